@@ -1,0 +1,35 @@
+"""The `qnn.*` ops. Importing this package registers them with Relax."""
+
+from relay_ops.qnn.base import OPS, PointwiseOp, QnnOp, Type, constant
+from relay_ops.qnn.batch_matmul import BatchMatmul
+from relay_ops.qnn.binary import Add, Mul
+from relay_ops.qnn.conv import Conv, Conv2d, Conv3d
+from relay_ops.qnn.dense import Dense
+from relay_ops.qnn.dynamic import ChooseParams, DynamicDequantize, DynamicQuantize, scale_and_zero_point
+from relay_ops.qnn.lookup import Lookup, all_codes
+from relay_ops.qnn.quantize import Dequantize, Quantize
+from relay_ops.qnn.requantize import Requantize
+
+__all__ = [
+    "OPS",
+    "Add",
+    "BatchMatmul",
+    "ChooseParams",
+    "Conv",
+    "Conv2d",
+    "Conv3d",
+    "Dense",
+    "Dequantize",
+    "DynamicDequantize",
+    "DynamicQuantize",
+    "Lookup",
+    "Mul",
+    "PointwiseOp",
+    "QnnOp",
+    "Quantize",
+    "Requantize",
+    "Type",
+    "all_codes",
+    "constant",
+    "scale_and_zero_point",
+]

@@ -1,0 +1,1 @@
+"""Target descriptions, and the compilation of QNN modules for them."""
