@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 
 class Step(NamedTuple):
     kind: str
-    """Either "operand" or "number", or the name of a TIR node such as "Add", or of an intrinsic such as "exp"."""
+    """Either "operand", "number", a TIR node such as "Add", or an intrinsic such as "exp"."""
     dtype: str
     sources: tuple[int, ...] = ()
     """Earlier steps."""

@@ -40,7 +40,7 @@ class Quantization:
         unusable = ~(np.isfinite(scales) & (scales >= np.finfo("float32").tiny))
         if unusable.any():
             raise UnsupportedModelError(
-                f"a scale is {scales[unusable][0]}, and must be positive and finite; calibrate the model again"
+                f"a scale is {scales[unusable][0]}, but must be positive and finite; calibrate again"
             )
         limits = np.iinfo(dtype)
         if ((zeros < limits.min) | (zeros > limits.max) | (zeros != np.rint(zeros))).any():

@@ -1,6 +1,10 @@
 """The geometry of a window that slides over spatial axes, as in convolution and pooling."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -30,3 +34,14 @@ class Window:
         return tuple(
             (size + before + after - span) // stride + 1 for size, before, after, span, stride in axes
         )
+
+    def widened(self, rank: int) -> Window:
+        """The same window on an image with more leading axes, each of extent 1."""
+        ones, zeros = ((value,) * (rank - len(self.kernel)) for value in (1, 0))
+        padding = zeros + self.before + zeros + self.after
+        return Window(ones + self.kernel, ones + self.strides, padding, ones + self.dilation)
+
+
+def window_of(attrs: Any, kernel: Iterable[int]) -> Window:
+    """The window of a Relax convolution or pooling call."""
+    return Window(*(tuple(map(int, each)) for each in (kernel, attrs.strides, attrs.padding, attrs.dilation)))

@@ -1,0 +1,42 @@
+"""Compute at import what depends on no input. Quantized weights stay codes while a product may want them."""
+
+import numpy as np
+
+from relay_ops import qnn
+from relay_ops.formula import evaluate, is_pointwise
+from relay_ops.graph import Builder, Node
+
+
+def constant_value(node: Node) -> np.ndarray | None:
+    """The elements of a constant or of a dequantized constant."""
+    if isinstance(node.qnn, qnn.Dequantize) and node.inputs[0].is_constant:
+        return node.qnn.reference(node.inputs[0].data)
+    return node.data if node.is_constant else None
+
+
+def scalar_value(node: Node) -> np.ndarray | None:
+    """The one value of a constant whose elements are all the same."""
+    value = constant_value(node)
+    if value is None or value.size == 0 or (value != value.flat[0]).any():
+        return None
+    return np.asarray(value.flat[0])
+
+
+def fold_constants(node: Node, builder: Builder) -> np.ndarray | None:
+    if node.op == "full" and node.inputs[0].is_constant:
+        return np.full(node.shape, node.inputs[0].data, node.dtype)
+    if node.op in ("zeros", "ones", "zeros_like", "ones_like"):
+        return np.full(node.shape, node.op.startswith("ones"), node.dtype)
+    if not node.inputs or not all(each.is_constant for each in node.inputs):
+        return None
+    if node.op == "concat":
+        return np.concatenate([each.data for each in node.inputs], int(node.attrs.axis))
+    keeps_codes = isinstance(node.qnn, qnn.Dequantize) and node.qnn.input.dtype != "int32"
+    if keeps_codes or not is_pointwise(node):
+        return None
+    return np.broadcast_to(evaluate(node, *(each.data for each in node.inputs)), node.shape)
+
+
+def fold_weights(node: Node, builder: Builder) -> np.ndarray | None:
+    """Dequantize the constants that no integer op took."""
+    return constant_value(node)

@@ -1,0 +1,102 @@
+"""Any chain of elementwise ops on one 8-bit tensor becomes one qnn.lookup."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax
+
+from bridge.passes.fold_constants import scalar_value
+from bridge.passes.form_output_stage import byte_output, clamp_bounds
+from bridge.passes.sink_dequantize import only_selects
+from relay_ops import qnn
+from relay_ops.formula import evaluate, formula_of
+from relay_ops.graph import Builder, Node
+from relay_ops.quantization import BYTE_DTYPES
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A value as a function of `source`, or of nothing if it is a scalar constant."""
+
+    source: Node | None
+    entries: np.ndarray
+    layer: str | None = None
+    """The first layer that does more than change the scale."""
+    is_cheap: bool = True
+
+
+def fold_tables(node: Node, builder: Builder) -> Node | None:
+    if byte_output(node) is None or (table := _tabulate(node, {})) is None or table.source is None:
+        return None
+    source = table.source
+    low, high = _code_range(source)
+    codes = np.arange(low, high + 1)
+    results = table.entries[codes]
+    if node.dtype == source.dtype and np.array_equal(results, codes):
+        return source
+    if node.dtype == source.dtype and np.array_equal(results, np.clip(codes, results[0], results[-1])):
+        return builder.emit(relax.op.clip(source.expr, int(results[0]), int(results[-1])), table.layer)
+    return builder.emit(qnn.Lookup(table.entries)(source.expr), table.layer)
+
+
+def fold_float_tables(node: Node, builder: Builder) -> Node | None:
+    """The same for chains that end in float, unless a few multiplies and adds do as well."""
+    if not node.is_tensor or node.dtype != "float32" or (table := _tabulate(node, {})) is None:
+        return None
+    already = isinstance(node.qnn, qnn.Lookup) and node.inputs[0] is table.source
+    if table.source is None or table.is_cheap or already:
+        return None
+    return builder.emit(qnn.Lookup(table.entries)(table.source.expr), table.layer)
+
+
+def _tabulate(node: Node, known: dict[Node, _Table | None]) -> _Table | None:
+    if node not in known:
+        known[node] = _through(node, known)
+    return known[node]
+
+
+def _operand(node: Node, known: dict[Node, _Table | None]) -> _Table | None:
+    if not node.is_tensor:
+        return None
+    if (value := scalar_value(node)) is not None:
+        return _Table(None, value)
+    if node.dtype not in BYTE_DTYPES:
+        return _tabulate(node, known)
+    # Codes that are themselves a table of other codes are seen through, so that tables compose.
+    composed = _tabulate(node, known) if node.op in ("qnn.lookup", "clip") else None
+    return composed or _Table(node, qnn.all_codes(node.dtype))
+
+
+def _through(node: Node, known: dict[Node, _Table | None]) -> _Table | None:
+    formula = formula_of(node)
+    if not formula and not (isinstance(node.qnn, qnn.PointwiseOp) and node.qnn.uniform):
+        return None
+    operands = []
+    for each in node.inputs:
+        if (operand := _operand(each, known)) is None:
+            return None
+        operands.append(operand)
+    sources = {each.source for each in operands} - {None}
+    if len(sources) != 1 or (source := sources.pop()) is None or source.shape != node.shape:
+        return None
+    entries = np.broadcast_to(evaluate(node, *(each.entries for each in operands)), 256)
+    rescales = isinstance(node.qnn, qnn.Quantize | qnn.Dequantize)
+    layers = [each.layer for each in operands if each.layer is not None] + ([] if rescales else [node.layer])
+    is_cheap = (formula.is_cheap if formula else rescales) and all(each.is_cheap for each in operands)
+    return _Table(source, entries, layers[0] if layers else None, is_cheap)
+
+
+def _code_range(node: Node) -> tuple[int, int]:
+    """Bounds on the codes that a node can hold."""
+    limits = np.iinfo(node.dtype)
+    if only_selects(node):
+        return _code_range(node.inputs[0])
+    if node.op == "concat":
+        lows, highs = zip(*map(_code_range, node.inputs), strict=True)
+        return min(lows), max(highs)
+    if isinstance(node.qnn, qnn.Quantize | qnn.Requantize | qnn.Add | qnn.Mul):
+        return node.qnn.output.low, node.qnn.output.high
+    if isinstance(node.qnn, qnn.Lookup):
+        return int(node.qnn.table.min()), int(node.qnn.table.max())
+    low, high = np.clip(clamp_bounds(node) or (limits.min, limits.max), limits.min, limits.max)
+    return int(low), int(high)

@@ -1,0 +1,116 @@
+"""Matrix products of quantized operands become qnn.dense and qnn.batch_matmul."""
+
+import functools
+import itertools
+
+import numpy as np
+from tvm import relax
+
+from bridge.passes.operands import activations, dequantize_totals, quantized, require_exact, weights
+from relay_ops import qnn
+from relay_ops.graph import Builder, Node
+from relay_ops.qnn.accumulation import INT32_MAX, heaviest_filter
+from relay_ops.quantization import Quantization, reach
+from relay_ops.views import slice_axis
+
+_WIDE = 2**15 - 1
+
+
+def form_dense(node: Node, builder: Builder) -> relax.Expr | None:
+    """qnn.dense takes matrices, so the input is reshaped before it and the result after it."""
+    if node.op != "matmul" or len(node.inputs[1].shape) != 2 or (weight := weights(node.inputs[1])) is None:
+        return None
+    data, parameters = node.inputs[0], weight.parameters
+    as_rows = (data.size // data.shape[-1], data.shape[-1])
+    by_input = parameters.axis == 0
+    zero_point = parameters.zero_point.reshape((1, -1) if by_input else (-1, 1))
+    layer = _Layer(
+        builder, weight.codes.data.T, parameters.zero_point if parameters.per_tensor else zero_point
+    )
+
+    if (static := activations(data)) and not by_input:
+        rows = relax.op.reshape(static.codes.expr, as_rows)
+        result = layer.apply(rows, static.parameters, parameters.scale)
+    elif _has_one_dynamic_scale(data) and not by_input and layer.is_exact(255):
+        codes, scale, zero = (each.expr for each in data.inputs)
+        result = layer.apply_dynamic(relax.op.reshape(codes, as_rows), scale, zero, parameters.scale)
+    else:
+        result = _apply_wide(layer, data, as_rows, parameters)
+    return relax.op.reshape(result, node.shape)
+
+
+def _has_one_dynamic_scale(data: Node) -> bool:
+    return isinstance(data.qnn, qnn.DynamicDequantize) and data.inputs[1].shape == data.inputs[2].shape == ()
+
+
+class _Layer:
+    def __init__(self, builder: Builder, codes: np.ndarray, zero_point: np.ndarray) -> None:
+        self.builder, self.codes, self.zero_point = builder, codes, zero_point
+        self.centered = qnn.Dense(0, zero_point).centered_weights(codes)
+
+    def is_exact(self, input_reach: int, depths: slice = slice(None)) -> bool:
+        return heaviest_filter(self.centered[:, depths]) * input_reach <= INT32_MAX
+
+    def apply(self, rows: relax.Expr, given: Quantization, weight_scale: np.ndarray) -> relax.Expr:
+        """The float result. A sum that could overflow int32 is made in parts."""
+        depth, input_reach = self.codes.shape[1], reach(given.dtype, given.zero_point)
+        for count in itertools.count(1):
+            parts = [slice(depth * i // count, depth * (i + 1) // count) for i in range(count)]
+            if all(self.is_exact(input_reach, part) for part in parts):
+                break
+        data, results = self.builder.emit(rows), []
+        for part in parts:
+            zero_point = self.zero_point[:, part] if self.zero_point.shape == (1, depth) else self.zero_point
+            dense = qnn.Dense(int(given.zero_point), zero_point)
+            total = dense(slice_axis(data, 1, part.start, part.stop), qnn.constant(self.codes[:, part]))
+            results.append(dequantize_totals(total, given.scale * weight_scale, 1))
+        return functools.reduce(relax.op.add, results)
+
+    def apply_dynamic(
+        self, rows: relax.Expr, scale: relax.Expr, zero: relax.Expr, weight_scale: np.ndarray
+    ) -> relax.Expr:
+        """The zero point is known only on the call, so its term is taken off the totals."""
+        total = qnn.Dense(0, self.zero_point)(rows, qnn.constant(self.codes))
+        sums = qnn.constant(self.centered.sum(1, dtype="int32"))
+        total = relax.op.subtract(total, relax.op.multiply(relax.op.astype(zero, "int32"), sums))
+        return relax.op.multiply(dequantize_totals(total, weight_scale, 1), scale)
+
+
+def _apply_wide(layer: _Layer, data: Node, as_rows: tuple[int, int], parameters: Quantization) -> relax.Expr:
+    """Activations become 16-bit, which has room for scales on the summed axis, and for float inputs."""
+    builder, static = layer.builder, activations(data)
+    if static:
+        rows = builder.emit(data.on(relax.op.reshape(static.codes.expr, as_rows)))
+    else:
+        rows = builder.emit(relax.op.reshape(data.expr, as_rows))
+    weight_scale = parameters.scale
+    if parameters.axis == 0:
+        weight_scale = np.asarray(parameters.scale.max())
+        rows = builder.emit(relax.op.multiply(rows.expr, qnn.constant(parameters.scale / weight_scale)))
+
+    peak = float(static.parameters.scale) * static.parameters.reach if static else 1.0
+    wide = Quantization.of(peak / _WIDE, 0, "int16", low=-_WIDE, high=_WIDE)
+    if static:
+        return layer.apply(qnn.Quantize(wide)(rows.expr), wide, weight_scale)
+    peaks = relax.op.max(relax.op.abs(rows.expr), axis=[1], keepdims=True)
+    peaks = builder.emit(relax.op.maximum(peaks, qnn.constant(np.finfo("float32").tiny))).expr
+    codes = qnn.Quantize(wide)(relax.op.divide(rows.expr, peaks))
+    return relax.op.multiply(layer.apply(codes, wide, weight_scale), peaks)
+
+
+def form_batch_matmul(node: Node, builder: Builder) -> relax.Expr | None:
+    if node.op != "matmul":
+        return None
+    lhs, rhs = map(quantized, node.inputs)
+    if lhs is None or rhs is None or lhs.zero_point is None or rhs.zero_point is None:
+        return None
+    # Scales may run along the rows or the columns of the result, where the output stage can apply them.
+    by_row = lhs.parameters.axis == len(lhs.codes.shape) - 2
+    by_column = rhs.parameters.axis == len(rhs.codes.shape) - 1
+    if not (lhs.parameters.per_tensor and (by_column or rhs.parameters.per_tensor)) and not (
+        by_row and rhs.parameters.per_tensor
+    ):
+        return None
+    require_exact(node, lhs.codes.shape[-1] * lhs.parameters.reach * rhs.parameters.reach)
+    total = qnn.BatchMatmul(lhs.zero_point, rhs.zero_point)(lhs.codes.expr, rhs.codes.expr)
+    return dequantize_totals(total, lhs.parameters.scale * rhs.parameters.scale, len(node.shape) - 1 - by_row)

@@ -1,0 +1,61 @@
+"""Move elementwise ops above the views before them, so that chains of arithmetic are unbroken."""
+
+import numpy as np
+from tvm import relax
+
+from relay_ops import qnn
+from relay_ops.formula import formula_of
+from relay_ops.graph import Builder, Node
+from relay_ops.views import inverse, order_of, ranges_of, reshape_groups, with_rank
+
+
+def hoist_pointwise(node: Node, builder: Builder) -> relax.Expr | None:
+    is_quantize = isinstance(node.qnn, qnn.Quantize) and node.qnn.uniform
+    variables = [each for each in node.inputs if not each.is_constant]
+    if len(variables) != 1 or not (is_quantize or formula_of(node)):
+        return None
+    view = variables[0]
+    if view.uses > 1 or view.shape != node.shape or view.dtype != "float32":
+        return None
+    if view.op == "concat" and is_quantize:
+        return view.on(*(node.on(each.expr) for each in view.inputs))
+    if view.op not in ("reshape", "permute_dims", "strided_slice"):
+        return None
+    # Before a slice there are more elements, which costs little only if a product's output stage does them.
+    if view.op == "strided_slice" and not _ends_product(view.inputs[0]):
+        return None
+    inputs = []
+    for each in node.inputs:
+        moved = view.inputs[0].expr if each is view else _before(view, each.data)
+        if moved is None:
+            return None
+        inputs.append(moved)
+    return view.on(builder.emit(node.on(*inputs)).expr)
+
+
+def _ends_product(node: Node) -> bool:
+    while node.uses == 1 and (node.op in ("reshape", "permute_dims") or formula_of(node)):
+        node = next(each for each in node.inputs if not each.is_constant)
+    return node.uses == 1 and isinstance(node.qnn, qnn.Dequantize) and node.qnn.input.dtype == "int32"
+
+
+def _before(view: Node, values: np.ndarray) -> relax.Expr | None:
+    """The constant that meets the view's source as `values` meets its result, if one is about as small."""
+    source, values = view.inputs[0].shape, with_rank(values, len(view.shape))
+    if values.size == 1:
+        return qnn.constant(values.reshape(()))
+    if view.op == "permute_dims":
+        return qnn.constant(values.transpose(inverse(order_of(view))))
+    if view.op == "strided_slice":
+        axes = zip(values.shape, ranges_of(view), source, strict=True)
+        return qnn.constant(values) if all(n == 1 or kept == range(size) for n, kept, size in axes) else None
+    spread, shape = list(values.shape), [1] * len(source)
+    for before, after in reshape_groups(source, view.shape):
+        if any(values.shape[axis] > 1 for axis in after):
+            for axis in before:
+                shape[axis] = source[axis]
+            for axis in after:
+                spread[axis] = view.shape[axis]
+    if np.prod(shape) > max(*source, values.size):
+        return None
+    return qnn.constant(np.broadcast_to(values, spread).reshape(shape))

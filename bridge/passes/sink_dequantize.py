@@ -1,0 +1,86 @@
+"""Do on codes what can be done on them exactly, so that each dequantize ends up beside its arithmetic."""
+
+from dataclasses import replace
+
+import numpy as np
+from tvm import relax
+
+from bridge.passes.fold_constants import scalar_value
+from relay_ops import qnn
+from relay_ops.graph import Builder, Node
+from relay_ops.quantization import Quantization
+from relay_ops.views import VIEWS, order_of, ranges_of, reshape_groups
+
+_SELECTIONS = (
+    *VIEWS,
+    *("take", "flip", "tile", "repeat", "nn.pixel_shuffle", "max", "min"),
+    *("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d"),
+)
+
+
+def only_selects(node: Node) -> bool:
+    """Whether every element of the result is an element of the first input, chosen by position or by rank."""
+    if node.op in ("image.resize2d", "image.resize3d"):
+        return node.attrs.method == "nearest_neighbor"
+    return node.op in _SELECTIONS or (node.op == "nn.pad" and node.attrs.pad_mode != "constant")
+
+
+def sink_dequantize(node: Node, builder: Builder) -> relax.Expr | None:
+    if node.op in ("multiply", "divide"):
+        return _absorb_gain(node)
+    if not node.inputs:
+        return None
+    source, *others = node.inputs
+    if isinstance(source.qnn, qnn.DynamicDequantize) and node.op in VIEWS:
+        codes, scale, zero_point = source.inputs
+        scalar = scale.shape == zero_point.shape == ()
+        return source.on(node.on(codes.expr), scale.expr, zero_point.expr) if scalar else None
+    if not isinstance(source.qnn, qnn.Dequantize) or source.qnn.input.dtype == "int32":
+        return None
+    codes, parameters = source.inputs[0], source.qnn.input
+    if not parameters.per_tensor:
+        return _sink_per_channel(node, codes, parameters)
+    zero = int(parameters.zero_point)
+    if only_selects(node):
+        return source.on(node.on(codes.expr, *(each.expr for each in others)))
+    if node.op == "nn.relu":
+        return source.on(relax.op.clip(codes.expr, zero, int(np.iinfo(codes.dtype).max)))
+    if node.op == "nn.pad" and node.attrs.pad_value == 0:
+        return source.on(relax.op.nn.pad(codes.expr, list(node.attrs.pad_width), "constant", zero))
+    if node.op == "concat" and all(
+        isinstance(each.qnn, qnn.Dequantize) and each.qnn.input.same_meaning(parameters) for each in others
+    ):
+        return source.on(node.on(*(each.inputs[0].expr for each in node.inputs)))
+    return None
+
+
+def _absorb_gain(node: Node) -> relax.Expr | None:
+    """A positive multiple of quantized values is the same codes with another scale."""
+    for data, factor in [node.inputs, node.inputs[::-1]][: 2 if node.op == "multiply" else 1]:
+        if not isinstance(data.qnn, qnn.Dequantize) or data.shape != node.shape or factor.size != 1:
+            continue
+        gain, parameters = scalar_value(factor), data.qnn.input
+        if gain is not None and 1e-12 < gain < 1e12 and parameters.dtype != "int32":
+            scale = parameters.scale * gain if node.op == "multiply" else parameters.scale / gain
+            return qnn.Dequantize(replace(parameters, scale=np.asarray(scale)))(data.inputs[0].expr)
+    return None
+
+
+def _sink_per_channel(node: Node, codes: Node, parameters: Quantization) -> relax.Expr | None:
+    assert parameters.axis is not None
+    if node.op == "permute_dims":
+        return qnn.Dequantize(parameters.permuted(order_of(node)))(node.on(codes.expr))
+    if node.op == "strided_slice":
+        kept = list(ranges_of(node)[parameters.axis])
+        sliced = replace(parameters, scale=parameters.scale[kept], zero_point=parameters.zero_point[kept])
+        return qnn.Dequantize(sliced)(node.on(codes.expr))
+    if node.op == "reshape":
+        for before, after in reshape_groups(codes.shape, node.shape):
+            if before == [parameters.axis] and len(after) == 1:
+                return qnn.Dequantize(replace(parameters, axis=after[0]))(node.on(codes.expr))
+    if node.op == "take" and node.attrs.axis == parameters.axis == 0 and len(codes.shape) == 2:
+        # An embedding with a scale for each row: look up the codes, the scale and the zero point alike.
+        columns = (each.astype("float32")[:, None] for each in (parameters.scale, parameters.zero_point))
+        tables = (codes.expr, *map(qnn.constant, columns))
+        return qnn.DynamicDequantize()(*(node.on(table, node.inputs[1].expr) for table in tables))
+    return None
