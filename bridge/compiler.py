@@ -1,0 +1,108 @@
+"""From a QNN module to an artifact: build it, link it and describe it."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.support import cc
+from tvm.target import Target
+
+from bridge.runtime.artifact import LIBRARY, Artifact
+from bridge.runtime.manifest import DTYPES, Manifest, TensorSpec
+from bridge.runtime.model import CompiledModel
+from relay_ops.errors import InputError, TargetError, UnsupportedModelError
+from relay_ops.graph import Graph, Node, ancestors
+from targets import host, spec
+from targets.build import build
+from targets.compiled import Build
+
+# Ops that a compiler may turn into a view of their operand.
+_VIEWS = {"reshape", "flatten", "squeeze", "expand_dims", "permute_dims", "broadcast_to", "astype"}
+_VIEWS |= {"strided_slice", "split", "concat", "item"}
+
+
+def compile(
+    mod: tvm.IRModule, target: str | Mapping[str, Any] | Target = "llvm", *, threads: int | None = None
+) -> CompiledModel:
+    """Compile a module from `from_pytorch_quantized` or `from_onnx_quantized`.
+
+    The target need not be this machine: that is checked at the first call.
+    """
+    if not isinstance(mod, tvm.IRModule) or "main" not in mod:
+        raise InputError(
+            "bridge.compile takes the IRModule that from_pytorch_quantized or from_onnx_quantized returns, "
+            f"not this {type(mod).__name__}."
+        )
+    parsed = spec.parse_target(target)
+    linker = find_linker(parsed)
+    return CompiledModel(package(mod, parsed, build(mod, parsed), linker), threads)
+
+
+def find_linker(target: Target, command: str | None = None) -> str:
+    """`command`, else the C compiler that CXX or CC names, else the system's for the target."""
+    architecture = spec.architecture(target.host or target)
+    if not command and architecture != host.architecture():
+        command = os.environ.get("CXX") or os.environ.get("CC") or f"{architecture}-linux-gnu-gcc"
+    command = command or cc.get_cc() or "gcc"
+    if not shutil.which(command):
+        raise TargetError(
+            f"No system linker for {architecture}: {command!r} was not found. Install gcc or clang (on Debian "
+            "and Ubuntu, `apt install gcc`), or set CXX to the path of a C compiler for the target."
+        )
+    return command
+
+
+def package(
+    mod: tvm.IRModule, target: Target, built: Build, linker: str, linker_options: Sequence[str] = ()
+) -> Artifact:
+    manifest = _describe(mod, target, built)
+    try:
+        with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
+            path = Path(folder, LIBRARY)
+            built.executable.export_library(
+                str(path), workspace_dir=folder, cc=linker, options=list(linker_options)
+            )
+            return Artifact(manifest, path.read_bytes())
+    except (OSError, RuntimeError) as error:
+        reason = " ".join(str(error).partition("Command line:")[0].split())
+        raise TargetError(f"Linking with {linker} failed: {reason:.600}") from error
+
+
+def _describe(mod: tvm.IRModule, target: Target, built: Build) -> Manifest:
+    graph, cpu = Graph(mod), target.host or target
+    attributes = mod["main"].attrs
+    if attributes is not None and "bridge.outputs" in attributes:
+        structure = json.loads(attributes["bridge.outputs"])
+    else:
+        structure = {"tuple": list(range(len(graph.outputs)))} if graph.returns_tuple else 0
+    return Manifest(
+        inputs=tuple(_spec(node.layer, node) for node in graph.parameters),
+        outputs=tuple(_spec(f"output_{index}", node) for index, node in enumerate(graph.outputs)),
+        structure=structure,
+        borrowed_outputs=tuple(index for index, node in enumerate(graph.outputs) if _may_be_borrowed(node)),
+        target=spec.describe(target),
+        architecture=spec.architecture(cpu),
+        cpu_features=tuple(spec.required_features(cpu)),
+        cuda_arch=int(target.attrs["arch"].removeprefix("sm_")) if target.kind.name == "cuda" else 0,
+        tvm_version=tvm.__version__,
+        launches=built.launches,
+    )
+
+
+def _spec(name: str, node: Node) -> TensorSpec:
+    if node.dtype not in DTYPES:
+        raise UnsupportedModelError(
+            f"{name!r} has the dtype {node.dtype}. A model's inputs and outputs may be {', '.join(DTYPES)}."
+        )
+    return TensorSpec(name, node.shape, node.dtype)
+
+
+def _may_be_borrowed(output: Node) -> bool:
+    while output.op in _VIEWS and len(output.inputs) == 1:
+        output = output.inputs[0]
+    return output.op == "parameter" or all(node.op != "parameter" for node in ancestors([output]))

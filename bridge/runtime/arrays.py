@@ -1,0 +1,131 @@
+"""Hand callers' arrays to TVM and back, without a copy where their memory allows."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+from bridge.runtime.manifest import TensorSpec
+from relay_ops.errors import InputError
+
+_CUDA = 2  # DLPack's device type
+_LEGACY_DEFAULT_STREAM = 1
+_CUDA_ALIGNMENT = 64
+
+
+class Port:
+    """One input of a model. It checks a value and gives something that a TVM function can take."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec, self.shape, self.dtype = spec, spec.shape, np.dtype(spec.dtype)
+        torch = sys.modules.get("torch")
+        self._torch_type = getattr(torch, "Tensor", None)
+        self._torch_dtype = getattr(torch, spec.dtype, None)
+        self._torch_layout = getattr(torch, "strided", None)
+
+    def on_host(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            if value.shape == self.shape and value.dtype == self.dtype and value.flags.carray:
+                return value
+        elif (
+            kind is self._torch_type
+            and value.dtype is self._torch_dtype
+            and value.is_cpu
+            and value.layout is self._torch_layout
+            and value.shape == self.shape
+            and value.is_contiguous()
+            and not value.data_ptr() % self.dtype.itemsize
+        ):
+            return value
+        return self._as_numpy(value)
+
+    def on_card(self, value: Any, card: tvm.runtime.Device) -> Any:
+        if not is_on_card(value):
+            return tvm.runtime.tensor(self._as_numpy(value), card)
+        if _is_torch(value):
+            value = _plain_torch(value).contiguous()
+        # Naming our stream makes the producer order its pending work before ours.
+        tensor = tvm.runtime.from_dlpack(value.__dlpack__(stream=_LEGACY_DEFAULT_STREAM))
+        self._check(tensor.shape, str(tensor.dtype))
+        if tensor.device != card or tensor.data_ptr() % _CUDA_ALIGNMENT:
+            return tensor.copyto(card)
+        return tensor
+
+    def _as_numpy(self, value: Any) -> np.ndarray:
+        name = self.spec.name
+        if _is_torch(value):
+            if not value.is_cpu:
+                raise InputError(f"Input {name!r} is on the device {value.device}. Move it with .cpu().")
+            value = _plain_torch(value)
+            self._check(value.shape, str(value.dtype).removeprefix("torch."))
+            value = value.numpy()
+        elif isinstance(value, np.ma.MaskedArray):
+            raise InputError(f"Input {name!r} is a masked array. Fill its gaps with .filled().")
+        elif isinstance(value, np.ndarray | np.generic):
+            value = np.asarray(value)
+        elif hasattr(value, "__dlpack__"):
+            try:
+                value = np.from_dlpack(value)
+            except (BufferError, RuntimeError, TypeError, ValueError) as error:
+                raise InputError(f"Input {name!r} cannot be read on the CPU: {error}") from error
+        elif not self.shape and type(value) is type(self.dtype.type(0).item()):
+            value = self.dtype.type(value)
+        else:
+            raise InputError(
+                f"Input {name!r} is a {type(value).__name__}. Give a NumPy array, a torch tensor or "
+                "another DLPack tensor."
+            )
+        self._check(value.shape, value.dtype.name)
+        # TVM's DLPack import takes no read-only memory, though kernels never write to an input.
+        return np.require(value, self.dtype, ["C_CONTIGUOUS", "ALIGNED", "WRITEABLE", "ENSUREARRAY"])
+
+    def _check(self, shape: Any, dtype: str) -> None:
+        name = self.spec.name
+        if tuple(shape) != self.shape:
+            raise InputError(
+                f"Input {name!r} has the shape {list(shape)}, and the model was compiled for "
+                f"{list(self.shape)}. Shapes are static: compile the model again for another."
+            )
+        if dtype != self.spec.dtype:
+            raise InputError(
+                f"Input {name!r} has the dtype {dtype}, and the model takes {self.spec.dtype}. "
+                f"Convert it to {self.spec.dtype}."
+            )
+
+
+def is_on_card(value: Any) -> bool:
+    if _is_torch(value):
+        return bool(value.is_cuda)
+    return hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] == _CUDA
+
+
+def converter(given: Any) -> Callable[[Any], Any]:
+    """The function that makes an output the same kind of array as `given`."""
+    if type(given) is np.ndarray:
+        return np.from_dlpack
+    if _is_torch(given):
+        return _to_torch
+    if isinstance(given, tvm_ffi.Tensor):
+        return tvm.runtime.from_dlpack
+    if hasattr(given, "__array_namespace__"):
+        return given.__array_namespace__().from_dlpack
+    library = sys.modules.get(type(given).__module__.partition(".")[0])
+    return getattr(library, "from_dlpack", tvm.runtime.from_dlpack if is_on_card(given) else np.from_dlpack)
+
+
+def _to_torch(tensor: Any) -> Any:
+    # A TVM function that is given a torch tensor answers with torch tensors by itself.
+    return sys.modules["torch"].from_dlpack(tensor) if isinstance(tensor, tvm_ffi.Tensor) else tensor
+
+
+def _is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _plain_torch(tensor: Any) -> Any:
+    return tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense().resolve_neg()

@@ -1,0 +1,62 @@
+"""Check that this machine can run an artifact, then load its code."""
+
+import tempfile
+from pathlib import Path
+
+import tvm
+
+from bridge.runtime.artifact import LIBRARY, Artifact
+from bridge.runtime.manifest import Manifest
+from relay_ops.errors import ArtifactError, TargetError
+from targets import host
+
+
+def check_machine(manifest: Manifest) -> None:
+    built, installed = (".".join(each.split(".")[:2]) for each in (manifest.tvm_version, tvm.__version__))
+    if built != installed:
+        raise ArtifactError(
+            f"The model was compiled with TVM {manifest.tvm_version}, and TVM {tvm.__version__} is "
+            f"installed. Install TVM {built}, or compile the model again."
+        )
+    if manifest.architecture != host.architecture():
+        raise TargetError(
+            f"The model was compiled for {manifest.architecture}, and this machine is "
+            f'{host.architecture()}. Compile it here, with the target "llvm".'
+        )
+    if missing := [each for each in manifest.cpu_features if each not in host.features()]:
+        raise TargetError(
+            f'The model was compiled for "{manifest.target}", and this CPU lacks {", ".join(missing)}. '
+            'Compile it here with the target "llvm", or for an older CPU, as in "llvm -mcpu=haswell".'
+        )
+    if manifest.cuda_arch:
+        _check_card(manifest.cuda_arch)
+
+
+def _check_card(arch: int) -> None:
+    card = tvm.cuda()
+    if not card.exist:
+        raise TargetError(
+            f"The model was compiled for a CUDA card (sm_{arch}), and this machine has no card or no "
+            'NVIDIA driver. Run it on a machine with both, or compile it with the target "llvm".'
+        )
+    found = int(card.compute_version.replace(".", ""))
+    if found < arch:
+        raise TargetError(
+            f"The model was compiled for sm_{arch}, and the {card.device_name} is sm_{found}. "
+            f'Compile it with the target "cuda -arch=sm_{found}".'
+        )
+
+
+def load_library(artifact: Artifact) -> tvm.runtime.Module:
+    check_machine(artifact.manifest)
+    try:
+        # A new path each time: the dynamic loader would answer an old path with the old library.
+        with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
+            path = Path(folder, LIBRARY)
+            path.write_bytes(artifact.library)
+            return tvm.runtime.load_module(str(path))
+    except (OSError, RuntimeError) as error:
+        needs = "TMPDIR must name a folder with free space whose files may be executed"
+        if artifact.manifest.cuda_arch:
+            needs += ", and the CUDA source needs this package's `cuda` extra to compile"
+        raise ArtifactError(f"Cannot load the model's library: {str(error).strip()}. {needs}.") from error

@@ -1,0 +1,156 @@
+"""A compiled model, ready to call."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm.runtime.vm import VirtualMachine
+
+from bridge.runtime import arrays, timing
+from bridge.runtime.artifact import Artifact
+from bridge.runtime.library import load_library
+from bridge.runtime.manifest import Manifest, TensorSpec
+from bridge.runtime.structure import assembler
+from bridge.runtime.threads import run_on, thread_count
+from relay_ops.errors import InputError
+
+
+class CompiledModel:
+    """Call it with arrays, by position or by input name. Calls from several threads are safe."""
+
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        self._artifact = artifact
+        self.manifest: Manifest = artifact.manifest
+        self._threads = thread_count(threads)
+        self._ports = [arrays.Port(spec) for spec in self.inputs]
+        self._assemble = assembler(self.manifest.structure, len(self.outputs))
+        self._card = tvm.cuda() if self.manifest.cuda_arch else None
+        self._library: tvm.runtime.Module | None = None
+        self._loading = threading.Lock()
+        # A virtual machine runs one call at a time, so each call in flight takes one from here.
+        self._idle: list[Callable[..., Any]] = []
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self.manifest.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self.manifest.outputs
+
+    @property
+    def threads(self) -> int:
+        """How many threads one call uses. Setting None restores the default."""
+        return self._threads
+
+    @threads.setter
+    def threads(self, count: int | None) -> None:
+        self._threads = thread_count(count)
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if named or len(args) != len(self._ports):
+            args = self._in_order(args, named)
+        return self._assemble(self.run_flat(args))
+
+    def run_flat(self, values: Sequence[Any], main: Callable[..., Any] | None = None) -> list[Any]:
+        """One array for each of `outputs`, from one for each of `inputs`."""
+        card = self._card
+        try:
+            function = main or self._idle.pop()
+        except IndexError:
+            function = self.new_machine()["main"]
+        try:
+            if card is None:
+                arguments = list(map(arrays.Port.on_host, self._ports, values))
+                result = run_on(self._threads, function, arguments)
+            else:
+                pairs = zip(self._ports, values, strict=True)
+                arguments = [port.on_card(value, card) for port, value in pairs]
+                result = function(*arguments)
+                card.sync()
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if "out of range" not in str(error):
+                raise
+            raise InputError(str(error).strip().splitlines()[-1]) from None
+        finally:
+            if main is None:
+                self._idle.append(function)
+
+        flat = list(result) if type(result) is tvm_ffi.Array else [result]
+        for index in self.manifest.borrowed_outputs:
+            flat[index] = tvm.runtime.from_dlpack(flat[index]).copyto(card or tvm.cpu())
+        given = values[0] if values else np.empty(0)
+        if card is not None and not arrays.is_on_card(given):
+            flat = [each.copyto(tvm.cpu()) for each in flat]
+        return list(map(arrays.converter(given), flat))
+
+    def new_machine(self) -> VirtualMachine:
+        """A TVM virtual machine of the caller's own. The first one checks this computer and loads the code."""
+        with self._loading:
+            if self._library is None:
+                self._library = load_library(self._artifact)
+        return VirtualMachine(self._library, self._card or tvm.cpu())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the artifact. If that fails, an earlier file at `path` stays as it was."""
+        self._artifact.write(path)
+
+    def benchmark(self, inputs: Any = None, *, seconds: float = 1.0, warmup: float = 0.2) -> timing.Timing:
+        """Time whole calls for about `seconds`, after `warmup` seconds.
+
+        `inputs` is an array, a tuple or a dict. The default is seeded random data.
+        """
+        if inputs is None:
+            values = self.resident([timing.filled(spec, "random") for spec in self.inputs])
+        elif isinstance(inputs, Mapping):
+            values = self._in_order((), inputs)
+        else:
+            values = self._in_order(inputs if isinstance(inputs, tuple | list) else (inputs,), {})
+        return timing.interleave([lambda: self(*values)], seconds, warmup)[0]
+
+    def resident(self, values: Sequence[np.ndarray]) -> Sequence[Any]:
+        """The inputs where the model computes, so that timing a call leaves out copies to a card."""
+        if self._card is None:
+            return values
+        self._load()
+        return [port.on_card(value, self._card) for port, value in zip(self._ports, values, strict=True)]
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
+        return f"<CompiledModel ({inputs}) -> ({outputs}) for {self.manifest.target!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledModel, (self._artifact, self._threads)
+
+    def _load(self) -> None:
+        if self._library is None:
+            self._idle.append(self.new_machine()["main"])
+
+    def _in_order(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        names = [spec.name for spec in self.inputs]
+        rest = names[len(args) :]
+        if len(args) <= len(names) and named.keys() == set(rest):
+            return (*args, *[named[name] for name in rest])
+        if len(args) > len(names):
+            problem = f"Got {len(args)} inputs"
+        elif unknown := [name for name in named if name not in names]:
+            problem = f"There is no input named {unknown[0]!r}"
+        elif repeated := [name for name in named if name not in rest]:
+            problem = f"Input {repeated[0]!r} was given twice"
+        else:
+            problem = f"Input {next(name for name in rest if name not in named)!r} is missing"
+        raise InputError(f"{problem}. The model takes {', '.join(map(str, self.inputs)) or 'none'}.")
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> CompiledModel:
+    """Load an artifact, after checking that it is whole and that this machine can run it.
+
+    An artifact holds machine code: load only those that you trust.
+    """
+    model = CompiledModel(Artifact.read(path), threads)
+    model._load()
+    return model

@@ -1,0 +1,95 @@
+"""Time Python calls, fairly when there are several."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bridge.runtime.manifest import TensorSpec
+from relay_ops.errors import InputError
+
+_ROUNDS = 5
+_MIN_CALLS_A_ROUND = 2
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The time of a call, in milliseconds."""
+
+    calls: int
+    mean_ms: float
+    median_ms: float
+    p90_ms: float
+    p99_ms: float
+    min_ms: float
+    max_ms: float
+    std_ms: float
+    calls_per_second: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "calls_per_second", 1000 / self.mean_ms)
+
+    @staticmethod
+    def of(seconds: Sequence[float]) -> "Timing":
+        ms = np.array(seconds) * 1000
+        figures = (ms.mean(), *np.percentile(ms, [50, 90, 99]), ms.min(), ms.max(), ms.std())
+        return Timing(len(ms), *map(float, figures))
+
+    def __str__(self) -> str:
+        return (
+            f"median {self.median_ms:.4g} ms, p90 {self.p90_ms:.4g} ms, p99 {self.p99_ms:.4g} ms, "
+            f"{self.calls_per_second:,.1f} calls/s over {self.calls:,} calls"
+        )
+
+
+def sample(call: Callable[[], object], seconds: float, at_least: int = 1) -> list[float]:
+    """The duration of each of as many calls as fit in `seconds`."""
+    durations: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while True:
+        start = time.perf_counter()
+        call()
+        end = time.perf_counter()
+        durations.append(end - start)
+        if end >= deadline and len(durations) >= at_least:
+            return durations
+
+
+def interleave(calls: Sequence[Callable[[], object]], seconds: float, warmup: float) -> list[Timing]:
+    """Time each call for `seconds` in all. They take turns, so that drift in the machine touches all alike."""
+    if not (0 < seconds < math.inf and 0 <= warmup < math.inf):
+        raise InputError(
+            f"Cannot time for {seconds} seconds after a warm-up of {warmup}: give positive times."
+        )
+    durations: list[list[float]] = [[] for _ in calls]
+    for round_number in range(_ROUNDS):
+        for call, found in zip(calls, durations, strict=True):
+            if len(calls) > 1:
+                wait_for_idle_threads()
+            if len(calls) > 1 or not round_number:
+                sample(call, warmup / _ROUNDS if round_number else warmup)
+            found += sample(call, seconds / _ROUNDS, _MIN_CALLS_A_ROUND)
+    return [Timing.of(each) for each in durations]
+
+
+def wait_for_idle_threads(patience: float = 2.0) -> None:
+    """Wait until this process's workers stop spinning, so that they take no core from the next runtime."""
+    nap, deadline = 0.02, time.perf_counter() + patience
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - used < nap / 20:
+            return
+
+
+def filled(spec: TensorSpec, mode: str) -> np.ndarray:
+    """An input of "zeros", "ones" or "random" data."""
+    if mode != "random":
+        return np.full(spec.shape, mode == "ones", spec.dtype)
+    random = np.random.default_rng([0, *spec.name.encode(errors="replace")])
+    if np.dtype(spec.dtype).kind == "f":
+        return np.asarray(random.uniform(-1, 1, spec.shape), spec.dtype)
+    # Integers may be indices or masks, for which only 0 and 1 are sure to be valid.
+    return np.asarray(random.integers(0, 2, spec.shape), spec.dtype)

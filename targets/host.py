@@ -1,0 +1,100 @@
+"""What this machine's CPU can do, as Linux reports it. Nothing here needs TVM."""
+
+import contextlib
+import functools
+import math
+import os
+import platform
+from pathlib import Path
+
+X86_FLAGS = {
+    "sse3": "pni",
+    "ssse3": "ssse3",
+    "sse4.1": "sse4_1",
+    "sse4.2": "sse4_2",
+    "sse4a": "sse4a",
+    "popcnt": "popcnt",
+    "lzcnt": "abm",
+    "bmi": "bmi1",
+    "bmi2": "bmi2",
+    "tbm": "tbm",
+    "movbe": "movbe",
+    "pclmul": "pclmulqdq",
+    "vpclmulqdq": "vpclmulqdq",
+    "gfni": "gfni",
+    "f16c": "f16c",
+    "fma": "fma",
+    "fma4": "fma4",
+    "xop": "xop",
+    "avx": "avx",
+    "avx2": "avx2",
+    "avxvnni": "avx_vnni",
+    "avx512f": "avx512f",
+    "avx512bw": "avx512bw",
+    "avx512cd": "avx512cd",
+    "avx512dq": "avx512dq",
+    "avx512vl": "avx512vl",
+    "avx512ifma": "avx512ifma",
+    "avx512vbmi": "avx512vbmi",
+    "avx512vbmi2": "avx512_vbmi2",
+    "avx512vnni": "avx512_vnni",
+    "avx512bitalg": "avx512_bitalg",
+    "avx512vpopcntdq": "avx512_vpopcntdq",
+    "avx512bf16": "avx512_bf16",
+    "avx512fp16": "avx512_fp16",
+}
+ARM_FLAGS = {
+    "lse": "atomics",
+    "rdm": "asimdrdm",
+    "dotprod": "asimddp",
+    "fullfp16": "asimdhp",
+    "fp16fml": "asimdfhm",
+    "sha3": "sha3",
+    "i8mm": "i8mm",
+    "bf16": "bf16",
+    "sve": "sve",
+    "sve2": "sve2",
+}
+FLAGS = {"x86_64": X86_FLAGS, "aarch64": ARM_FLAGS}
+"""For each architecture, the extensions that compiled kernels may use: LLVM's name, and Linux's."""
+
+
+def architecture(name: str | None = None) -> str:
+    """One spelling for an architecture's several names. The default is this machine's."""
+    name = (name or platform.machine()).lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    """The extensions in `FLAGS` that this CPU has and that the system lets us use, by LLVM's names."""
+    reported: list[str] = []
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        reported = next((line.split() for line in lines if line.startswith(("flags", "Features"))), [])
+    return frozenset(name for name, flag in FLAGS.get(architecture(), {}).items() if flag in reported)
+
+
+def allowed_cpus() -> list[int]:
+    """The logical CPUs in the calling thread's affinity mask."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def physical_cores() -> int:
+    """How many cores we can keep busy: those in the affinity mask, within a container's CPU quota."""
+    cores = {
+        _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        for cpu in allowed_cpus()
+    }
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    if quota.isdigit() and period.isdigit():
+        return min(len(cores), math.ceil(int(quota) / int(period)))
+    return len(cores)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
