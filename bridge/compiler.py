@@ -51,8 +51,8 @@ def find_linker(target: Target, command: str | None = None) -> str:
     command = command or cc.get_cc() or "gcc"
     if not shutil.which(command):
         raise TargetError(
-            f"No system linker for {architecture}: {command!r} was not found. Install gcc or clang (on Debian "
-            "and Ubuntu, `apt install gcc`), or set CXX to the path of a C compiler for the target."
+            f"No system linker for {architecture}: {command!r} was not found. Install gcc or clang "
+            "(`apt install gcc` on Debian), or set CXX to the path of a C compiler for the target."
         )
     return command
 

@@ -89,7 +89,7 @@ class CompiledModel:
         return list(map(arrays.converter(given), flat))
 
     def new_machine(self) -> VirtualMachine:
-        """A TVM virtual machine of the caller's own. The first one checks this computer and loads the code."""
+        """A TVM virtual machine of the caller's own. The first checks this computer and loads the code."""
         with self._loading:
             if self._library is None:
                 self._library = load_library(self._artifact)

@@ -58,7 +58,7 @@ def sample(call: Callable[[], object], seconds: float, at_least: int = 1) -> lis
 
 
 def interleave(calls: Sequence[Callable[[], object]], seconds: float, warmup: float) -> list[Timing]:
-    """Time each call for `seconds` in all. They take turns, so that drift in the machine touches all alike."""
+    """Time each call for `seconds` in all. They take turns, so that drift touches all alike."""
     if not (0 < seconds < math.inf and 0 <= warmup < math.inf):
         raise InputError(
             f"Cannot time for {seconds} seconds after a warm-up of {warmup}: give positive times."

@@ -1,0 +1,1 @@
+"""Time the workloads against PyTorch, ONNX Runtime and OpenVINO: `python -m benchmarks`."""

@@ -1,0 +1,137 @@
+"""One workload, checked and timed in every runtime."""
+
+import hashlib
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import bridge
+from benchmarks import networks, workloads
+from bridge import peers
+from bridge.runtime import timing
+
+Call = Callable[[], Any]
+BOUND = 1.2
+"""How much further from the float model than its source a compiled model may be."""
+_ONLY_PEERS = {"axis1": ["torch-fp32"], "distilbert": ["torch-fp32", "torch-int8", "onnxruntime"]}
+
+
+class WrongAnswerError(Exception):
+    pass
+
+
+class Contest:
+    def __init__(self, name: str, source: str, target: str, batch: int, cache: Path) -> None:
+        self.name, self.batch, self.cache = name, batch, cache
+        self.model, self.inputs = workloads.workload(name, batch)
+        self.feed = workloads.onnx_feed(self.inputs)
+        self.expected = peers.pytorch_call(self.model, self.inputs, 1)().numpy()
+
+        if source == "onnx":
+            arguments: tuple[Any, ...] = (self.onnx_file,)
+            own_run = peers.onnxruntime_call(self.onnx_file, self.feed, 1)
+        elif source == "pt2e":
+            arguments = (workloads.pt2e(self.model, self.inputs, dynamic=name == "distilbert"),)
+            own_run = peers.pytorch_call(arguments[0].module(), self.inputs, 1)
+        else:
+            arguments = (self.quantized, self.inputs)
+            own_run = peers.pytorch_call(self.quantized, self.inputs, 1)
+        frontend = bridge.from_onnx_quantized if source == "onnx" else bridge.from_pytorch_quantized
+        compile_module = bridge.compile  # Python's own imports stay out of the times.
+        start = time.perf_counter()
+        mod = frontend(*arguments)
+        self.import_seconds = time.perf_counter() - start
+        self.compiled = compile_module(mod, target)
+        self.compile_seconds = time.perf_counter() - start - self.import_seconds
+        self.source_error = self.error(own_run)
+
+    @cached_property
+    def quantized(self) -> torch.nn.Module:
+        return workloads.best_pytorch_int8(self.name, self.model, self.inputs)
+
+    @cached_property
+    def frozen_float(self) -> Any:
+        return peers.frozen(self.model, self.inputs)
+
+    @cached_property
+    def frozen_int8(self) -> Any:
+        return peers.frozen(self.quantized, self.inputs)
+
+    @cached_property
+    def onnx_file(self) -> Path:
+        recipe = [Path(each.__file__ or "").read_text() for each in (networks, workloads)]
+        recipe += [metadata.version(each) for each in ("torch", "onnxruntime")]
+        digest = hashlib.sha256("".join(recipe).encode()).hexdigest()[:12]
+        path = self.cache / f"{self.name}-{self.batch}-{digest}.onnx"
+        if not path.exists():
+            self.cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.cache) as folder:
+                dynamic = self.name == "distilbert"
+                os.replace(workloads.onnx_int8(self.model, self.inputs, Path(folder), dynamic), path)
+        return path
+
+    def error(self, call: Call) -> float:
+        """The relative L2 distance of a call's output from the float model's."""
+        output = call()
+        output = np.asarray(output[0] if isinstance(output, list | tuple) else output)
+        if output.shape != self.expected.shape:
+            raise WrongAnswerError(f"an output has the shape {output.shape}, not {self.expected.shape}")
+        return float(np.linalg.norm(output - self.expected) / np.linalg.norm(self.expected))
+
+    def peer(self, name: str, threads: int) -> Call:
+        if name == "onnxruntime":
+            return peers.onnxruntime_call(self.onnx_file, self.feed, threads)
+        if name == "openvino":
+            return self._openvino(threads)
+        model = self.frozen_int8 if name == "torch-int8" else self.frozen_float
+        return peers.pytorch_call(model, self.inputs, threads)
+
+    def run(self, peer_names: Sequence[str], threads: int, seconds: float) -> dict[str, Any]:
+        self.compiled.threads = threads
+        values = list(self.feed.values())
+        calls: dict[str, Call] = {"ours": lambda: self.compiled(*values)}
+        errors = {"ours": self.error(calls["ours"])}
+        if not errors["ours"] <= BOUND * self.source_error + 1e-6:
+            raise WrongAnswerError(
+                f"our output is {errors['ours']:.4g} from float, and the source's is {self.source_error:.4g}"
+            )
+        for name in peer_names:
+            if name in _ONLY_PEERS.get(self.name, peer_names):
+                calls[name] = self.peer(name, threads)
+                errors[name] = self.error(calls[name])
+        timings = timing.interleave(list(calls.values()), seconds, warmup=seconds / 3)
+        medians = {name: each.median_ms for name, each in zip(calls, timings, strict=True)}
+        fastest = min(list(medians)[1:], key=medians.__getitem__, default=None)
+        return {
+            "workload": self.name,
+            "threads": self.compiled.threads,
+            "median_ms": medians,
+            "error": errors,
+            "fastest_peer": fastest,
+            "ratio": fastest and medians[fastest] / medians["ours"],
+            "import_seconds": self.import_seconds,
+            "compile_seconds": self.compile_seconds,
+        }
+
+    def _openvino(self, threads: int) -> Call:
+        """In float32, or in its default precision for float layers if that is faster and as accurate."""
+        import openvino
+
+        def start(**hints: str) -> Call:
+            settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, **hints}
+            request = openvino.Core().compile_model(self.onnx_file, "CPU", settings).create_infer_request()
+            return lambda: request.infer(self.feed, share_inputs=True, share_outputs=True)[0]
+
+        exact, default = start(INFERENCE_PRECISION_HINT="f32"), start()
+        if not self.error(default) <= BOUND * self.error(exact):
+            return exact
+        exact_time, default_time = timing.interleave([exact, default], seconds=0.15, warmup=0.05)
+        return default if default_time.median_ms < exact_time.median_ms else exact
