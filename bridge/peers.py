@@ -1,5 +1,6 @@
 """Run a source model in its own runtime, with that runtime's best usual settings, to time it beside ours."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,24 @@ def frozen(model: Any, inputs: Sequence[Any]) -> Any:
         if not isinstance(model, torch.jit.ScriptModule):
             model = torch.jit.trace(model, tuple(inputs), check_trace=False)
         return torch.jit.freeze(model.eval()) if hasattr(model, "training") else model
+
+
+def saved_pytorch_call(
+    model: Any, arrays: Sequence[Any], threads: int
+) -> tuple[Callable[[], Any], list[Any]]:
+    """A call of a ScriptModule or an ExportedProgram on flat NumPy inputs, and its flat NumPy outputs."""
+    import torch
+    from torch.utils import _pytree as pytree
+
+    inputs = [torch.tensor(each) for each in arrays]
+    if isinstance(model, torch.export.ExportedProgram):
+        inputs, named = pytree.tree_unflatten(inputs, model.call_spec.in_spec)
+        model = functools.partial(model.module(), **named)
+    else:
+        model = frozen(model, inputs)
+    call = pytorch_call(model, inputs, threads)
+    outputs = [each for each in pytree.tree_leaves(call()) if isinstance(each, torch.Tensor)]
+    return call, [(each.dequantize() if each.is_quantized else each).numpy() for each in outputs]
 
 
 def onnxruntime_call(

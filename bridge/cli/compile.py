@@ -1,0 +1,103 @@
+"""Compile a quantized model into an artifact."""
+
+import argparse
+import shlex
+from typing import TYPE_CHECKING
+
+import bridge
+from bridge.cli import data, models, terminal
+from bridge.files import check_writable, replacing
+from relay_ops.errors import InputError
+
+if TYPE_CHECKING:
+    import tvm
+
+    from targets.compiled import Build
+
+_SOURCE_DUMPS = ("relax", "relay")
+_DUMPS = (*_SOURCE_DUMPS, "tir", "ll", "asm", "cuda")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    models.add_model_arguments(parser)
+    models.add_target_arguments(parser)
+    add = parser.add_argument
+    add("-o", "--output", help="default: module.tar, or model.relay")
+    add("-f", "--output-format", choices=["so", "relay"], default="so", help="relay: a program for TVM 0.19")
+    add(
+        "--dump-code",
+        metavar="FORMATS",
+        default="",
+        help=f"write OUTPUT.FORMAT for any of {','.join(_DUMPS)}",
+    )
+    add("--cross-compiler", metavar="CC", help="the C compiler that links the library")
+    add("--cross-compiler-options", metavar="FLAGS", default="", help="flags for that compiler")
+
+
+def run(args: argparse.Namespace) -> int:
+    as_relay = args.output_format == "relay"
+    output = args.output or ("model.relay" if as_relay else "module.tar")
+    formats = _dump_formats(args.dump_code, _SOURCE_DUMPS if as_relay else _DUMPS)
+    for path in (output, *(f"{output}.{each}" for each in formats)):
+        check_writable(path)
+        data.refuse_overwriting(path, args.FILE)
+    models.model_format(args.FILE, args.model_format)
+    models.declared_inputs(args)
+    try:
+        linker_options = shlex.split(args.cross_compiler_options)
+    except ValueError as error:
+        raise InputError(f"Cannot read --cross-compiler-options: {error}.") from None
+
+    with terminal.progress(args.verbose) as step:
+        step("Loading TVM")
+        from bridge import compiler
+        from targets.build import build
+
+        target = models.chosen_target(args)
+        if "cuda" in formats and target.kind.name != "cuda":
+            raise InputError('--dump-code cuda needs a CUDA target, such as "cuda -arch=sm_90".')
+        linker = "" if as_relay else compiler.find_linker(target, args.cross_compiler)
+        step(f"Importing {args.FILE}")
+        mod = models.import_model(args)
+        dumps = {each: _source(mod, each) for each in formats if each in _SOURCE_DUMPS}
+        if as_relay:
+            step("Writing Relay")
+            _write_text(output, _source(mod, "relay"))
+        else:
+            step("Compiling")
+            built = build(mod, target, progress=step)
+            dumps |= {each: _generated(built, each) for each in formats if each not in dumps}
+            step("Linking")
+            compiler.package(mod, target, built, linker, linker_options).write(output)
+        for name, text in dumps.items():
+            _write_text(f"{output}.{name}", text)
+    terminal.say(f"Wrote {output}")
+    return 0
+
+
+def _dump_formats(text: str, allowed: tuple[str, ...]) -> list[str]:
+    formats = text.replace(",", " ").split()
+    if unknown := [each for each in formats if each not in allowed]:
+        raise InputError(f"--dump-code cannot write {unknown[0]!r}. It takes any of {','.join(allowed)}.")
+    return formats
+
+
+def _source(mod: "tvm.IRModule", name: str) -> str:
+    return bridge.to_relay(mod) if name == "relay" else str(mod.script())
+
+
+def _generated(built: "Build", name: str) -> str:
+    if name == "tir":
+        return str(built.lowered.script())
+    kind, form = ("cuda", "cuda") if name == "cuda" else ("llvm", name)
+    modules, sources = [built.executable.mod], []
+    for module in modules:
+        modules += module.imports
+        if module.kind == kind:
+            sources.append(module.inspect_source(form))
+    return "\n".join(sources)
+
+
+def _write_text(path: str, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -1,0 +1,96 @@
+"""The flags and steps that commands share to open a source model and to name a target."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import bridge
+from bridge.cli.shapes import Declared, parse_shapes
+from relay_ops.errors import InputError
+
+if TYPE_CHECKING:
+    import tvm
+
+_SUFFIXES = {".pt": "pytorch", ".pth": "pytorch", ".ts": "pytorch", ".pt2": "pt2", ".onnx": "onnx"}
+_TARGET_OPTIONS = {"llvm": ["mcpu", "mattr", "mtriple"], "cuda": ["arch"]}
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("FILE", help="a quantized model: TorchScript (.pt, .pth), .pt2 or .onnx")
+    add_format_argument(parser)
+    parser.add_argument(
+        "--input-shapes",
+        metavar="SHAPES",
+        help='as in "x:[1,900,256] ids:[1,8]:int64"; for TorchScript these name the inputs, in order',
+    )
+
+
+def add_format_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model-format", choices=sorted(set(_SUFFIXES.values())), help="default: from the file's suffix"
+    )
+
+
+def model_format(path: str, given: str | None) -> str:
+    if not os.path.isfile(path):
+        raise InputError(f"{path} is {'not a file' if os.path.exists(path) else 'missing'}.")
+    found = given or _SUFFIXES.get(Path(path).suffix.lower())
+    if found is None:
+        raise InputError(
+            f"Cannot tell the format of {path} from its suffix. A model is a TorchScript (.pt, .pth), .pt2 "
+            "or .onnx file; for another suffix, give --model-format."
+        )
+    return found
+
+
+def open_model(path: str, given_format: str | None) -> Any:
+    """A ScriptModule or an ExportedProgram; for ONNX, the file's `Path`."""
+    if model_format(path, given_format) == "onnx":
+        return Path(path)
+    from bridge.frontend.pytorch import load_model
+
+    return load_model(path, given_format)
+
+
+def declared_inputs(args: argparse.Namespace) -> dict[str, Declared]:
+    return {} if args.input_shapes is None else parse_shapes(args.input_shapes)
+
+
+def import_model(args: argparse.Namespace) -> "tvm.IRModule":
+    declared = declared_inputs(args)
+    model = open_model(args.FILE, args.model_format)
+    if isinstance(model, Path):
+        mod = bridge.from_onnx_quantized(model, {name: each.shape for name, each in declared.items()} or None)
+    else:
+        inputs = [(name, (shape, dtype) if dtype else shape) for name, (shape, dtype) in declared.items()]
+        mod = bridge.from_pytorch_quantized(model, inputs or None)
+    for parameter in mod["main"].params:
+        name, dtype = str(parameter.name), str(parameter.ty.dtype)
+        if name in declared and declared[name].dtype not in (None, dtype):
+            raise InputError(f"Input {name!r} is {dtype} in the model, not {declared[name].dtype}.")
+    return mod
+
+
+def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        default="llvm",
+        help='"llvm" (this CPU; default), "llvm -mcpu=haswell", "cuda -arch=sm_90"',
+    )
+    for kind, names in _TARGET_OPTIONS.items():
+        for name in names:
+            parser.add_argument(
+                f"--target-{kind}-{name}", metavar=name.upper(), help=f"the {kind} target's -{name}"
+            )
+
+
+def chosen_target(args: argparse.Namespace) -> "tvm.target.Target":
+    from targets.spec import parse_target
+
+    flags = {
+        name: getattr(args, f"target_{kind}_{name}")
+        for kind, names in _TARGET_OPTIONS.items()
+        for name in names
+    }
+    return parse_target(args.target, {name: value for name, value in flags.items() if value is not None})

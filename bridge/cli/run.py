@@ -1,0 +1,103 @@
+"""Run an artifact."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import bridge
+from bridge.cli import data, terminal
+from bridge.files import check_writable
+from relay_ops.errors import TargetError
+
+if TYPE_CHECKING:
+    from bridge.runtime.model import CompiledModel
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, {"type": terminal.positive_integer, "metavar": "N"}
+    add("FILE", help="an artifact from `tvmc compile`")
+    data.add_input_arguments(parser)
+    add("-o", "--outputs", "--output", metavar="FILE", help="a .npz file for output_0, output_1, ...")
+    add("--device", choices=["cpu", "cuda"], help="default: the one that the artifact was compiled for")
+    add("--threads", **count, help="default: TVM_NUM_THREADS, else the physical cores")
+    add("--print-top", **count, help="print the indices and values of output_0's N largest elements")
+    add("--print-time", action="store_true", help="time REPEAT groups of NUMBER calls")
+    add("--repeat", **count, default=1, help="how many times are measured (default: 1)")
+    add("--number", **count, default=1, help="how many calls each is the mean of (default: 1)")
+    add("--end-to-end", action="store_true", help="on CUDA, time the copies to and from the card too")
+    add("--profile", action="store_true", help="print each layer's time and GOP/s")
+
+
+def run(args: argparse.Namespace) -> int:
+    destination = args.outputs
+    if destination is not None:
+        if not destination.endswith(".npz") and (
+            os.path.isfile(destination) or not os.path.exists(destination)
+        ):
+            destination += ".npz"  # As numpy.savez and TVM 0.19 do.
+        check_writable(destination)
+        data.refuse_overwriting(destination, args.inputs, args.FILE)
+    model = bridge.load(args.FILE, args.threads)
+    device = "cuda" if model.manifest.cuda_arch else "cpu"
+    if args.device not in (None, device):
+        raise TargetError(f'{args.FILE} was compiled for "{model.manifest.target}". Use --device {device}.')
+    values = data.inputs_for(model.inputs, args)
+    outputs = model.run_flat(values)
+    if destination is not None:
+        data.write_arrays(
+            destination, {spec.name: each for spec, each in zip(model.outputs, outputs, strict=True)}
+        )
+    if args.print_time:
+        _print_time(model, values if args.end_to_end else model.resident(values), args.repeat, args.number)
+    if args.profile:
+        _print_profile(model, model.resident(values))
+    if args.print_top:
+        _print_top(outputs[0], args.print_top)
+    if not (destination or args.print_time or args.profile or args.print_top):
+        terminal.say(f"Computed {', '.join(map(str, model.outputs))}. Use -o FILE.npz to keep the result.")
+    return 0
+
+
+def _print_time(model: "CompiledModel", values: Sequence[Any], repeat: int, number: int) -> None:
+    from bridge.runtime.timing import Timing, sample
+
+    sample(lambda: model(*values), 0, 2)  # The allocator's pool is full after two more calls.
+    timing = Timing.of([sum(sample(lambda: model(*values), 0, number)) / number for _ in range(repeat)])
+    names = ("mean", "median", "max", "min", "std")
+    print("Execution time summary:")
+    print(" ".join(f"{name + ' (ms)':^12}" for name in names))
+    print(" ".join(f"{getattr(timing, name + '_ms'):^12.4f}" for name in names))
+
+
+def _print_profile(model: "CompiledModel", values: Sequence[Any]) -> None:
+    from bridge.runtime.profile import profile
+
+    launches = profile(model, values)
+    total = sum(seconds for _, seconds in launches)
+
+    def figures(seconds: float, multiply_adds: int) -> list[str]:
+        rate = f"{2 * multiply_adds / seconds / 1e9:.1f}" if multiply_adds else "-"
+        return [f"{seconds * 1e6:.1f}", f"{seconds / (total or 1):.1%}", rate]
+
+    rows = [
+        [
+            next(iter(each.layers), "") or "-",
+            *figures(seconds, each.multiply_adds),
+            " ".join(each.ops),
+            each.kernel,
+        ]
+        for each, seconds in launches
+    ]
+    rows.append(["total", *figures(total, sum(each.multiply_adds for each, _ in launches)), "", ""])
+    terminal.print_table(["layer", "time (us)", "share", "GOP/s", "ops", "kernel"], rows, numeric=(1, 2, 3))
+
+
+def _print_top(output: Any, count: int) -> None:
+    """Indices above values, as TVM 0.19 prints them, for the first row of the last axis."""
+    import numpy as np
+
+    row = output.reshape(-1, output.shape[-1])[0] if output.ndim and output.size else output.ravel()
+    indices = np.argsort(-row.astype("float64"), kind="stable")[:count]
+    with np.printoptions(suppress=True, threshold=2 * count):
+        print(np.array([indices, row[indices]]))

@@ -1,0 +1,95 @@
+"""A QNN module seen as the source model's layers: how each is computed, and with what scales."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+
+from bridge.passes import why_float
+from relay_ops import qnn
+from relay_ops.graph import Graph, Node
+from relay_ops.quantization import Quantization
+from targets.compiled import Launch
+
+_PRODUCTS = (qnn.Dense, qnn.BatchMatmul, qnn.Conv2d, qnn.Conv3d)
+_CONVERSIONS = (qnn.Quantize, qnn.Dequantize, qnn.ChooseParams, qnn.DynamicQuantize, qnn.DynamicDequantize)
+_VIEWS = ("reshape", "permute_dims", "tuple", "item")
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: str
+    ops: list[str]
+    arithmetic: str
+    """One of "integer", "float", "conversion" between the two, or "layout" where nothing is computed."""
+    why_float: str | None
+    scales: list[str]
+    kernels: list[str]
+
+
+def describe_layers(mod: tvm.IRModule, launches: Sequence[Launch]) -> list[Layer]:
+    groups: dict[str, list[Node]] = {}
+    for node in Graph(mod).nodes:
+        groups.setdefault(node.layer, []).append(node)
+    kernels: dict[str, dict[str, None]] = {path: {} for path in groups}
+    for launch in launches:
+        for path in kernels.keys() & launch.layers:
+            owner = launch.layers[0]
+            kernels[path][launch.kernel if path == owner else f"fused into {owner}"] = None
+    return [
+        Layer(
+            path,
+            list(dict.fromkeys(node.op for node in nodes)),
+            *_arithmetic(nodes),
+            list(dict.fromkeys(each for node in nodes for each in _scales(node))),
+            list(kernels[path]),
+        )
+        for path, nodes in groups.items()
+    ]
+
+
+def _arithmetic(nodes: Sequence[Node]) -> tuple[str, str | None]:
+    if reason := next(filter(None, map(why_float, nodes)), None):
+        return "float", reason
+    if any(isinstance(node.qnn, _PRODUCTS) for node in nodes):
+        return "integer", None
+    computing = [node for node in nodes if node.op not in _VIEWS and not isinstance(node.qnn, _CONVERSIONS)]
+    for node in computing:
+        if node.qnn is None and any(_is_float(each) for each in (node, *node.inputs)):
+            from_codes = all(_is_dequantized(each) or each.is_constant for each in node.inputs)
+            return (
+                "float",
+                f"no integer op replaces this {node.op}" if from_codes else "it reads float values",
+            )
+    if computing:
+        return "integer", None
+    return "conversion" if any(node.qnn for node in nodes) else "layout", None
+
+
+def _is_float(node: Node) -> bool:
+    return node.is_tensor and "float" in node.dtype
+
+
+def _is_dequantized(node: Node) -> bool:
+    return isinstance(node.qnn, qnn.Dequantize) and node.inputs[0].dtype != "int32"
+
+
+def _scales(node: Node) -> list[str]:
+    """A "sum" is the scale of a product's int32 totals: the input's scale times the weights'."""
+    op = node.qnn
+    if isinstance(op, qnn.ChooseParams):
+        return ["chosen on each call"]
+    found = [f"sum {_span(op.input_scale)}"] if isinstance(op, qnn.Requantize) else []
+    for field, label in (("input", "in"), ("lhs", "in"), ("rhs", "in"), ("output", "out")):
+        codes = getattr(op, field, None)
+        if isinstance(codes, Quantization) and codes.dtype == "int32":
+            found.append(f"sum {_span(codes.scale)}")
+        elif isinstance(codes, Quantization):
+            found.append(f"{label} {codes.dtype} {_span(codes.scale)} zero {_span(codes.zero_point)}")
+    return found
+
+
+def _span(values: np.ndarray) -> str:
+    low, high = values.min(), values.max()
+    return f"{low:.4g}" if low == high else f"{low:.3g}..{high:.3g}"

@@ -1,0 +1,52 @@
+"""What an artifact costs a new process: the time to load it, and the memory to load and call it."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from relay_ops.errors import ArtifactError
+
+_CALLS = 3
+# A deployed process has no torch, and TVM would import it if it were installed.
+_PROGRAM = """
+import json, sys
+sys.modules["torch"] = None
+sys.path[:] = json.loads(sys.argv[1])
+from bridge.runtime.footprint import report
+report(sys.argv[2], int(sys.argv[3]))
+"""
+
+
+def footprint(path: str, threads: int) -> dict[str, float | None]:
+    """`load_ms`, and `peak_memory_mib` beyond Python, NumPy and TVM's own, where Linux tells us.
+
+    A process of its own keeps one artifact's memory from hiding in another's freed blocks.
+    """
+    command = [sys.executable, "-c", _PROGRAM, json.dumps(sys.path), path, str(threads)]
+    child = subprocess.run(command, capture_output=True, text=True, check=False)
+    if child.returncode:
+        reason = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+        raise ArtifactError(f"Cannot measure {path} in a new process: {reason}")
+    return dict(json.loads(child.stdout.splitlines()[-1]))
+
+
+def report(path: str, threads: int) -> None:
+    from bridge.runtime.model import load
+    from bridge.runtime.timing import filled
+
+    before, start = _memory_mib("VmRSS"), time.perf_counter()
+    model = load(path, threads)
+    load_ms = (time.perf_counter() - start) * 1000
+    values = [filled(spec, "zeros") for spec in model.inputs]
+    for _ in range(_CALLS):
+        model(*values)
+    peak = _memory_mib("VmHWM")
+    print(json.dumps({"load_ms": load_ms, "peak_memory_mib": peak and before and peak - before}))
+
+
+def _memory_mib(field: str) -> float | None:
+    status = Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(field)), None)
