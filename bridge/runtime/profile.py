@@ -17,7 +17,7 @@ _MIN_RUNS = 5
 
 
 def profile(model: CompiledModel, values: Sequence[Any], seconds: float = 0.5) -> list[tuple[Launch, float]]:
-    """Each launch in order, with its median seconds over whole runs, so that caches are as they are in use."""
+    """Each launch in order, with its median seconds. Whole runs are timed, so caches are as in real use."""
     runs: list[list[tuple[str, float]]] = []
     finish = tvm.cuda().sync if model.manifest.cuda_arch else lambda: None
 

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Tests run side by side, and workers that spin while they wait would take each other's cores.
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "100")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import tvm
+
+        if not tvm.cuda().exist:
+            pytest.skip("this machine has no CUDA card, or no NVIDIA driver")
