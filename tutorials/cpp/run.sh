@@ -14,9 +14,10 @@ package() {
 tvm=$(package tvm)
 ffi=$(package tvm_ffi)
 
+# The runtime registers its functions when it loads, so it must be linked though no symbol of it is named.
 "${CXX:-g++}" -std=c++17 "$(dirname "$0")/run_model.cc" -o run_model \
-    -I"$tvm/include" -I"$ffi/include" -L"$tvm/lib" -L"$ffi/lib" \
-    -ltvm_runtime -ltvm_ffi -Wl,-rpath,"$tvm/lib:$ffi/lib"
+    -I"$ffi/include" -L"$tvm/lib" -L"$ffi/lib" \
+    -Wl,--no-as-needed -ltvm_runtime -ltvm_ffi -Wl,-rpath,"$tvm/lib:$ffi/lib"
 
 tar -xf "$artifact" manifest.json model.so SHA256SUMS
 sha256sum --check --quiet SHA256SUMS

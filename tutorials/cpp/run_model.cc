@@ -4,46 +4,52 @@
 //
 // The .bin files hold raw float32 values in row-major order. The last arguments are the input's shape.
 
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
 #include <tvm/ffi/function.h>
-#include <tvm/runtime/memory/memory_manager.h>
-#include <tvm/runtime/tensor.h>
 
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 using tvm::ffi::Module;
-using tvm::runtime::Tensor;
+using tvm::ffi::Tensor;
 
 constexpr DLDevice kCpu{kDLCPU, 0};
 constexpr DLDataType kFloat32{kDLFloat, 32, 1};
+constexpr int kPooledAllocator = 2;
+
+struct AlignedMemory {
+  static constexpr std::align_val_t kAlignment{64};
+  void AllocData(DLTensor* tensor) { tensor->data = operator new(tvm::ffi::GetDataSize(*tensor), kAlignment); }
+  void FreeData(DLTensor* tensor) { operator delete(tensor->data, kAlignment); }
+};
 
 // A virtual machine runs one call at a time. Make one for each thread; they share the library's weights.
 Module StartMachine(const Module& library) {
   Module machine = library->GetFunction("vm_load_executable").value()().cast<Module>();
-  int pooled = tvm::runtime::memory::kPooled;
-  machine->GetFunction("vm_initialization").value()(static_cast<int>(kDLCPU), 0, pooled);
+  machine->GetFunction("vm_initialization").value()(static_cast<int>(kDLCPU), 0, kPooledAllocator);
   return machine;
 }
 
 Tensor ReadTensor(const std::string& path, const std::vector<int64_t>& shape) {
-  Tensor tensor = Tensor::Empty(shape, kFloat32, kCpu);
+  Tensor tensor = Tensor::FromNDAlloc(AlignedMemory(), tvm::ffi::Shape(shape), kFloat32, kCpu);
   size_t bytes = tvm::ffi::GetDataSize(tensor);
   if (std::filesystem::file_size(path) != bytes) {
     throw std::runtime_error(path + " must hold " + std::to_string(bytes) + " bytes for that shape");
   }
   std::ifstream file(path, std::ios::binary);
-  if (!file.read(static_cast<char*>(tensor->data), bytes)) throw std::runtime_error("cannot read " + path);
+  if (!file.read(static_cast<char*>(tensor.data_ptr()), bytes)) throw std::runtime_error("cannot read " + path);
   return tensor;
 }
 
 void WriteTensor(const std::string& path, const Tensor& tensor) {
   std::ofstream file(path, std::ios::binary);
-  file.write(static_cast<const char*>(tensor->data) + tensor->byte_offset, tvm::ffi::GetDataSize(tensor));
+  file.write(static_cast<const char*>(tensor.data_ptr()) + tensor.byte_offset(), tvm::ffi::GetDataSize(tensor));
   if (!file.flush()) throw std::runtime_error("cannot write " + path);
 }
 
@@ -56,9 +62,10 @@ int main(int argc, char** argv) try {
   tvm::ffi::Function model = StartMachine(library)->GetFunction("main").value();
   // A model with several outputs returns a tvm::ffi::Array<Tensor>.
   Tensor output = model(ReadTensor(argv[2], shape)).cast<Tensor>();
+  if (output.dtype() != kFloat32) throw std::runtime_error("the output is not float32");
   WriteTensor(argv[3], output);
 
-  std::cout << "Wrote a tensor of shape " << output.Shape() << " to " << argv[3] << "\n";
+  std::cout << "Wrote " << output.numel() << " values to " << argv[3] << "\n";
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "Error: " << error.what() << "\n";
