@@ -27,7 +27,7 @@ def draw(report: dict[str, Any]) -> str:
     unit = (_WIDTH - _LEFT - _RIGHT) / max([1, *(row["ratio"] for row in rows)])
     shapes = [_text(12, 20, f"Fastest peer's time / ours, for {report['target']} (longer is better)")]
     for index, count in enumerate(counts):
-        x = _LEFT + 110 * index
+        x: float = _LEFT + 110 * index
         shapes += [
             _box(x, 32, 12, 12, colours[count]),
             _text(x + 18, 43, f"{count} thread{'s' * (count > 1)}"),

@@ -14,7 +14,7 @@ from targets import host
 CUDA_ARCHS = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 
 _OPTIONS: dict[str, dict[str, type]] = {
-    "llvm": {"mcpu": str, "mattr": list, "mtriple": str, "mabi": str, "mfloat-abi": str, "num-cores": int},
+    "llvm": {"mcpu": str, "mattr": list, "mtriple": str, "num-cores": int},
     "cuda": {
         "arch": str,
         "max_num_threads": int,

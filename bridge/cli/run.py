@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, {"type": terminal.positive_integer, "metavar": "N"}
+    add = parser.add_argument
+    count: dict[str, Any] = {"type": terminal.positive_integer, "metavar": "N"}
     add("FILE", help="an artifact from `tvmc compile`")
     data.add_input_arguments(parser)
     add("-o", "--outputs", "--output", metavar="FILE", help="a .npz file for output_0, output_1, ...")

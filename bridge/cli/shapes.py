@@ -8,14 +8,17 @@ from relay_ops.errors import InputError
 
 MAX_ELEMENTS = 2**31 - 1
 _DTYPE = r"(?:bool|float(?:16|32|64)|u?int(?:8|16|32|64))(?![\w.-])"
-_PLAIN = r"""[^\s\[\](),;"'=]"""
 _WORD = r"""[^\s\[\](),;"'=:]+"""
+# A bare name may hold colons or spaces, not both: "x:1 y:[2]" is a mistake, and not one name.
+_BARE = rf"{_WORD}(?::+{_WORD})*|(?!{_DTYPE}\s){_WORD}(?:[ ]+{_WORD})+"
 _ENTRY = re.compile(
-    # A bare name may hold colons or spaces, not both: "x:1 y:[2]" is a mistake, and not one name.
-    rf"""(?:"(?P<double>[^"]+)"|'(?P<single>[^']+)'|(?P<bare>{_PLAIN}+|(?!{_DTYPE}\s){_WORD}(?: +{_WORD})+))
-    \s*:\s*(?:\[(?P<square>[^\[\]()]*)\]|\((?P<round>[^\[\]()]*)\))
-    (?:\s*:\s*(?P<dtype>{_DTYPE}))?
-    (?:\s*[,;]\s*|\s+|\Z)""".replace("\n    ", "")
+    rf"""
+    (?: "(?P<double>[^"]+)" | '(?P<single>[^']+)' | (?P<bare>{_BARE}) )
+    \s*:\s* (?: \[(?P<square>[^\[\]()]*)\] | \((?P<round>[^\[\]()]*)\) )
+    (?: \s*:\s* (?P<dtype>{_DTYPE}) )?
+    (?: \s*[,;]\s* | \s+ | \Z )
+    """,
+    re.VERBOSE,
 )
 _FORM = 'Write "name:[1,900,256]", with a space between inputs, and a dtype if needed: "ids:[1,128]:int64".'
 
