@@ -1,0 +1,1 @@
+"""Readers of quantized models, one package for each source."""

@@ -1,0 +1,143 @@
+"""Turn one run of any PyTorch model into a graph of float ops between quantize and dequantize."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._export.utils import _compiling_state_context
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from bridge.frontend.pytorch.inputs import Call
+from bridge.frontend.pytorch.layers import follow_layers
+from bridge.frontend.pytorch.observers import freeze_observers
+from bridge.frontend.pytorch.primitives import DEQUANTIZING
+from bridge.frontend.pytorch.recorder import Recorder
+from bridge.frontend.pytorch.refusals import reads_value, refuse_all
+from bridge.frontend.pytorch.rules.quantization import quantize_as
+from bridge.frontend.pytorch.state import State, borrowed
+from bridge.frontend.pytorch.tape import ACTIVE, Tape
+from bridge.frontend.pytorch.torchscript import is_script
+from bridge.frontend.pytorch.values import quantization_of
+from relay_ops.errors import BridgeError, InputError, UnsupportedModelError
+
+
+@dataclasses.dataclass(frozen=True)
+class Capture:
+    module: fx.GraphModule
+    """Takes the call's inputs, and returns a flat tuple."""
+    call: Call
+    structure: Any
+    """How the model nests its outputs, in the form of the "bridge.outputs" attribute."""
+
+
+def capture(model: nn.Module, call: Call) -> Capture:
+    tape = Tape()
+    with borrowed(model), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch deprecates each quantized tensor that we make.
+        freeze_observers(model)
+        follow_layers(model, tape)
+        state = State(model)
+        outputs: list[torch.Tensor] = []
+        structure = _flatten(run_recorded(model, call, tape, state), outputs)
+        tape.refusals += state.refusals(tape.varies)
+        tape.graph.output(tuple(tape.value(each).node for each in outputs))
+    tape.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    refuse_all([*_refused_nodes(tape), *tape.refusals])
+    if not outputs:
+        raise UnsupportedModelError("the model returns no tensor")
+    if not any(node.target in DEQUANTIZING for node in tape.graph.nodes):
+        raise UnsupportedModelError(
+            "nothing in this model is quantized; quantize it first, with torchao's convert_pt2e or with "
+            "torch.ao.quantization's convert, convert_fx or quantize_dynamic"
+        )
+    return Capture(fx.GraphModule(tape.constants, tape.graph), call, structure)
+
+
+def run_recorded(model: nn.Module, call: Call, tape: Tape, state: State) -> Any:
+    inputs = [
+        tape.handle(tape.input(name, x.detach().dequantize() if x.is_quantized else x.detach().contiguous()))
+        for name, x in call.inputs.items()
+    ]
+    # An exported module's hooks insist on its own mix of positional and keyword arguments.
+    run = model.forward if hasattr(model, "_in_spec") else model
+    with ExitStack() as stack:
+        stack.callback(ACTIVE.reset, ACTIVE.set(tape))
+        # Above autograd, PyTorch would break ops such as linear into pieces before we saw them.
+        stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        if not any(map(is_script, model.modules())):  # TorchScript will not run during an export.
+            # Libraries skip their value-dependent shortcuts when they are being exported.
+            stack.enter_context(_compiling_state_context())
+        stack.enter_context(_ReadGuard(tape))
+        stack.enter_context(Recorder(tape, state))
+        try:
+            examples = zip(inputs, call.inputs.values(), strict=True)
+            args, kwargs = call.with_inputs(
+                [quantize_as(x, quantization_of(e)) if e.is_quantized else x for x, e in examples]
+            )
+            return run(*args, **kwargs)
+        except Exception as error:
+            failure = error
+    refuse_all([*_refused_nodes(tape), *tape.refusals] if tape.refusals else [])
+    if isinstance(failure, BridgeError):
+        raise failure
+    shapes = ", ".join(f"{name}: {x.dtype} {list(x.shape)}" for name, x in call.inputs.items())
+    cause = (str(failure).strip().splitlines() or [type(failure).__name__])[-1]
+    where = f" in layer {tape.layer!r}" if tape.layer else ""
+    raise InputError(f"the model fails{where} on its inputs ({shapes}): {cause}") from failure
+
+
+def _refused_nodes(tape: Tape) -> list[Any]:
+    return [node.meta["refusal"] for node in tape.graph.nodes if "refusal" in node.meta]
+
+
+def _flatten(result: Any, outputs: list[torch.Tensor]) -> Any:
+    if result is None:
+        return None
+    if isinstance(result, torch.Tensor | bool | int | float):
+        outputs.append(torch.as_tensor(result))
+        return len(outputs) - 1
+    if isinstance(result, Mapping) and all(isinstance(key, str) for key in result):
+        return {"dict": {key: _flatten(value, outputs) for key, value in result.items()}}
+    fields = getattr(result, "__match_args__", None)  # Named tuples, dataclasses and torch.return_types.
+    if fields:
+        return {"namedtuple": {field: _flatten(getattr(result, field), outputs) for field in fields}}
+    if isinstance(result, tuple | list):
+        return {"list" if isinstance(result, list) else "tuple": [_flatten(each, outputs) for each in result]}
+    raise UnsupportedModelError(
+        f"the model returns a {type(result).__name__}; return tensors, in tuples, lists or dicts with text keys "
+        "(for a transformers model, pass use_cache=False)"
+    )
+
+
+class _ReadGuard(TorchFunctionMode):
+    """Notices the ways of reading a tensor's elements that go round the dispatcher."""
+
+    _READERS = ("tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_")
+    _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        tape, name = self._tape, getattr(function, "__name__", "")
+        read: list[Any] = []
+        if name in self._READERS:
+            read = list(args)
+        elif name in self._CONSTRUCTORS:
+            read = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, list | tuple)]
+        tensors = [each for each in tree_leaves(read) if isinstance(each, torch.Tensor)]
+        if any(map(tape.varies, tensors)):
+            tape.refusals.append(reads_value(tape.layer, name))
+        if tensors:
+            args, kwargs = tree_map_only(torch.Tensor, tape.example, (args, kwargs))
+        return function(*args, **(kwargs or {}))

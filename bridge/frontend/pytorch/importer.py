@@ -1,0 +1,172 @@
+"""From a captured graph to Relax, by TVM's own PyTorch converters wherever they serve."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import tvm
+from torch import fx
+from torch.utils._pytree import tree_leaves, tree_map_only
+from tvm import relax
+from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+
+from bridge.frontend.pytorch.capture import Capture
+from bridge.frontend.pytorch.refusals import Refusal, refuse_all
+from bridge.frontend.pytorch.values import dtype_name
+from relay_ops import qnn
+from relay_ops.errors import UnsupportedModelError
+from relay_ops.graph import Builder, Graph
+from relay_ops.quantization import Quantization
+
+_DTYPES = ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "float64")
+
+
+def to_relax(captured: Capture) -> tuple[tvm.IRModule, dict[fx.Node, relax.Expr]]:
+    """The module, with float ops between quantize and dequantize, and what each node became."""
+    importer = _Importer(captured)
+    refusals = []
+    for node in captured.module.graph.nodes:
+        if node.op != "call_function":
+            continue
+        try:
+            importer.convert(node)
+        except UnsupportedModelError as error:
+            refusals.append(
+                Refusal(node.meta["layer"], node.meta["source_op"][0].rpartition(".")[0], str(error))
+            )
+            importer.env[node] = tree_map_only(torch.Tensor, _variable, node.meta["val"])
+    refuse_all(refusals)
+    return importer.finish(), importer.env
+
+
+def _variable(like: torch.Tensor, name: str = "") -> relax.Var:
+    return relax.Var(name, relax.TensorType(tuple(like.shape), dtype_name(like.dtype)))
+
+
+class _Emitter:
+    """What TVM's converters need of a BlockBuilder, whose own `emit` would mangle the layers' names."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def emit(self, value: relax.Expr) -> relax.Expr:
+        return self._builder.emit(value).expr
+
+
+class _Importer(ExportedProgramImporter):
+    def __init__(self, captured: Capture) -> None:
+        super().__init__()
+        self._module, graph = captured.module, captured.module.graph
+        inputs = {
+            node: _variable(node.meta["val"], node.meta["layer"])
+            for node in graph.find_nodes(op="placeholder")
+        }
+        self.env.update(inputs)
+        self._outputs = graph.output_node().args[0]
+        parameters = list(inputs.values())
+        body = parameters[0] if isinstance(captured.structure, int) else relax.Tuple(parameters)
+        main = relax.Function(parameters, relax.BlockBuilder().normalize(body))
+        main = main.with_attr({"global_symbol": "main", "bridge.outputs": json.dumps(captured.structure)})
+        self._builder = Builder(Graph(tvm.IRModule({"main": main})))
+        self.block_builder = _Emitter(self._builder)
+        self._chosen: dict[relax.Expr, relax.Expr] = {}
+        """Dynamic scales and zero points, from PyTorch's dtypes back to the float32 scalars that they were."""
+
+    def create_convert_map(self) -> dict[str, Callable[[fx.Node], Any]]:
+        def call(op: Callable[..., relax.Expr]) -> Callable[[fx.Node], relax.Expr]:
+            return lambda node: op(*self.retrieve_args(node))
+
+        return super().create_convert_map() | {
+            "quantize_per_tensor.default": self._static(qnn.Quantize),
+            "quantize_per_channel.default": self._static(qnn.Quantize),
+            "dequantize_per_tensor.default": self._static(qnn.Dequantize),
+            "dequantize_per_channel.default": self._static(qnn.Dequantize),
+            "choose_qparams.tensor": call(self._choose_parameters),
+            "quantize_per_tensor.tensor": call(self._quantize_dynamically),
+            "dequantize_per_tensor.tensor": call(self._dequantize_dynamically),
+            "amax.default": call(relax.op.max),
+            "amin.default": call(relax.op.min),
+            "prod.dim_int": self._prod,
+            "upsample_nearest2d.vec": call(_upsample_nearest),
+        }
+
+    def convert(self, node: fx.Node) -> None:
+        for tensor in tree_leaves([each.meta["val"] for each in (node, *node.all_input_nodes)]):
+            if dtype_name(tensor.dtype) not in _DTYPES:
+                raise UnsupportedModelError(f"{tensor.dtype} is not supported; use float32")
+        self._load_constants(node.all_input_nodes)
+        self._builder.layer = node.meta["layer"]
+        result = self.convert_map[node.target.__name__](node)
+        self.env[node] = result if isinstance(result, tuple) else self.block_builder.emit(result)
+        expected = node.meta["val"]
+        if isinstance(expected, torch.Tensor):
+            found = qnn.Type.of(self.env[node])
+            if found != (tuple(expected.shape), dtype_name(expected.dtype)):
+                raise UnsupportedModelError(
+                    f"TVM gives {found.dtype} {list(found.shape)} where PyTorch gives {expected.dtype} {list(expected.shape)}"
+                )
+
+    def finish(self) -> tvm.IRModule:
+        self._load_constants(self._outputs)
+        return self._builder.finish([self._builder.emit(self.env[node]) for node in self._outputs])
+
+    def _load_constants(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            if node not in self.env:
+                self.env[node] = qnn.constant(getattr(self._module, node.target).numpy())
+
+    def _static(self, op: Callable[[Quantization], qnn.QnnOp]) -> Callable[[fx.Node], relax.Expr]:
+        def convert(node: fx.Node) -> relax.Expr:
+            data, scale, zero_point, *axes, low, high, dtype = self.retrieve_args(node)
+            axis = axes[0] % data.ty.ndim if axes else None
+            if axes:
+                scale, zero_point = scale.value.numpy(), 0 if zero_point is None else zero_point.value.numpy()
+            return op(Quantization.of(scale, zero_point, dtype_name(dtype), axis, low, high))(data)
+
+        return convert
+
+    def _choose_parameters(
+        self, data: relax.Expr, low: int, high: int, eps: float, _dtype: Any
+    ) -> tuple[Any, ...]:
+        emit = self.block_builder.emit
+        scalars = [
+            emit(each) for each in qnn.scale_and_zero_point(emit(qnn.ChooseParams(low, high, eps)(data)))
+        ]
+        results = tuple(
+            emit(relax.op.astype(relax.op.reshape(scalar, [1]), dtype))
+            for scalar, dtype in zip(scalars, ("float64", "int64"), strict=True)
+        )
+        self._chosen.update(zip(results, scalars, strict=True))
+        return results
+
+    def _scalars(self, *tensors: relax.Expr) -> list[relax.Expr]:
+        return [
+            self._chosen[each]
+            if each in self._chosen
+            else relax.op.reshape(relax.op.astype(each, "float32"), [])
+            for each in tensors
+        ]
+
+    def _quantize_dynamically(
+        self, data: relax.Expr, scale: relax.Expr, zero: relax.Expr, low: int, high: int, dtype: torch.dtype
+    ) -> relax.Expr:
+        return qnn.DynamicQuantize(dtype_name(dtype), low, high)(data, *self._scalars(scale, zero))
+
+    def _dequantize_dynamically(
+        self, data: relax.Expr, scale: relax.Expr, zero: relax.Expr, *_: Any
+    ) -> relax.Expr:
+        return qnn.DynamicDequantize()(data, *self._scalars(scale, zero))
+
+
+def _upsample_nearest(data: relax.Expr, size: list[int], _factors: None) -> relax.Expr:
+    """TVM's converter samples at pixel centres, which is PyTorch's "nearest-exact"."""
+    return relax.op.image.resize2d(
+        data,
+        size,
+        method="nearest_neighbor",
+        coordinate_transformation_mode="asymmetric",
+        rounding_method="floor",
+    )

@@ -1,0 +1,63 @@
+"""Keep the tape told of the module path that is running."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import fx, nn
+
+from bridge.frontend.pytorch import torchscript
+from bridge.frontend.pytorch.tape import Tape
+
+
+def follow_layers(model: nn.Module, tape: Tape) -> None:
+    """Changes the modules' `forward`, so the model must be borrowed."""
+    inside_scripts: set[nn.Module] = set()
+    for path, module in model.named_modules():
+        if module in inside_scripts:
+            continue
+        if torchscript.is_script(module):
+            inside_scripts.update(module.modules())
+            forward = torchscript.with_markers(module, path)
+        elif isinstance(module, fx.GraphModule):
+            forward = partial(_Interpreter(module, path, tape).call, inspect.signature(module.forward))
+        else:
+            forward = module.forward
+        # An observer's quantization counts as the work of the layer that holds it.
+        owner = (
+            path.rpartition(".")[0]
+            if path.endswith(("activation_post_process", "weight_fake_quant"))
+            else path
+        )
+        vars(module)["forward"] = partial(_in_layer, tape, owner, forward)
+
+
+def _in_layer(tape: Tape, path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer, tape.layer = tape.layer, path
+    result = function(*args, **kwargs)
+    tape.layer = outer  # Not after an error, which then names the layer.
+    return result
+
+
+class _Interpreter(fx.Interpreter):
+    """Tracing flattens modules into calls of functions, and notes on each where it came from."""
+
+    def __init__(self, module: fx.GraphModule, path: str, tape: Tape) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._path, self._tape = path, tape
+
+    def call(self, signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return self.run(*bound.args, *([bound.kwargs] if bound.kwargs else []))
+
+    def run_node(self, node: fx.Node) -> Any:
+        stack = list(node.meta.get("nn_module_stack", {}).values())
+        inner = node.meta.get("custom", {}).get("layer") or (stack[-1][0] if stack else "")
+        inner = inner.removeprefix("L['self']").removeprefix(".") or node.name
+        path = f"{self._path}.{inner}" if self._path else inner
+        return _in_layer(self._tape, path, super().run_node, node)

@@ -1,0 +1,45 @@
+"""The few ops that capture records, and that the importer therefore has to convert."""
+
+import torch
+import torch.ao.quantization.fx._decomposed  # Defines the quantized_decomposed ops.
+from torch._ops import OpOverload
+
+aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
+
+
+def overloads(names: str, namespace: object = aten) -> tuple[OpOverload, ...]:
+    """The ops in a text such as "relu add.Tensor"."""
+    parts = (name.partition(".") for name in names.split())
+    return tuple(getattr(getattr(namespace, packet), overload or "default") for packet, _, overload in parts)
+
+
+FLOAT_FUNCTIONS = overloads(
+    "acos acosh asin asinh atan atanh cos cosh erf exp log log2 log10 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh"
+)
+ROUNDING = overloads("ceil floor round trunc")
+ARITHMETIC = overloads(
+    "add.Tensor sub.Tensor mul.Tensor maximum minimum bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor"
+)
+COMPARISONS = overloads("eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor")
+DEQUANTIZING = overloads(
+    "dequantize_per_tensor dequantize_per_tensor.tensor dequantize_per_channel", decomposed
+)
+
+PRIMITIVES = frozenset(
+    FLOAT_FUNCTIONS
+    + ROUNDING
+    + ARITHMETIC
+    + COMPARISONS
+    + DEQUANTIZING
+    + overloads(
+        "quantize_per_tensor quantize_per_tensor.tensor quantize_per_channel choose_qparams.tensor",
+        decomposed,
+    )
+    + overloads("abs neg sign isnan bitwise_not logical_not logical_and logical_or logical_xor where.self")
+    + overloads("div.Tensor atan2 floor_divide pow.Tensor_Tensor")
+    + overloads("relu hardtanh leaky_relu hardsigmoid hardswish silu gelu softmax.int log_softmax.int")
+    + overloads("linear matmul convolution layer_norm upsample_nearest2d.vec upsample_bilinear2d.vec")
+    + overloads(" ".join(f"max_pool{n}d avg_pool{n}d adaptive_avg_pool{n}d" for n in (1, 2, 3)))
+    + overloads("mean.dim sum.dim_IntList amax amin argmax argmin prod.dim_int cumsum topk")
+    + overloads("reshape permute expand slice.Tensor cat constant_pad_nd index_select _to_copy")
+)

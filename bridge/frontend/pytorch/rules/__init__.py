@@ -1,0 +1,27 @@
+"""Rules that rewrite PyTorch's ops into primitives. Importing this package registers them."""
+
+from bridge.frontend.pytorch.rules import (
+    arithmetic,
+    indexing,
+    normalization,
+    packed,
+    products,
+    quantization,
+    reductions,
+    shapes,
+    windows,
+)
+from bridge.frontend.pytorch.rules.registry import RULES
+
+__all__ = [
+    "RULES",
+    "arithmetic",
+    "indexing",
+    "normalization",
+    "packed",
+    "products",
+    "quantization",
+    "reductions",
+    "shapes",
+    "windows",
+]

@@ -1,0 +1,147 @@
+"""Elementwise ops. Their operands get one dtype here, since TVM's converters promote otherwise than PyTorch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge.frontend.pytorch.primitives import ARITHMETIC, COMPARISONS, FLOAT_FUNCTIONS, ROUNDING, aten
+from bridge.frontend.pytorch.rules.indexing import take
+from bridge.frontend.pytorch.rules.registry import record, rule
+
+Operand = Tensor | float
+
+
+def _cast(dtype: torch.dtype, *operands: Operand) -> list[Tensor]:
+    return [(x if isinstance(x, Tensor) else torch.tensor(x, dtype=_wide(x))).to(dtype) for x in operands]
+
+
+def _wide(number: float) -> torch.dtype:
+    return torch.float64 if isinstance(number, float) else torch.int64
+
+
+def _floating(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point else torch.float32
+
+
+def _binary(op: Any, a: Operand, b: Operand) -> Tensor:
+    dtype = torch.result_type(a, b)
+    if dtype == torch.bool:
+        return record(op, *_cast(torch.int32, a, b)).bool()
+    return record(op, *_cast(dtype, a, b))
+
+
+def _register_binary(op: Any) -> None:
+    def apply(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
+        return _binary(op, a, b if alpha == 1 else b * alpha)
+
+    rule(op)(apply)
+    if "Scalar" in op.overloadpacket.overloads():
+        rule(op.overloadpacket.Scalar)(apply)
+
+
+for _op in ARITHMETIC + COMPARISONS:
+    _register_binary(_op)
+for _op in FLOAT_FUNCTIONS:
+    rule(_op)(lambda x, op=_op: record(op, x.to(_floating(x.dtype))))
+for _op in ROUNDING:
+    rule(_op)(lambda x: NotImplemented if x.is_floating_point() else x.clone())
+
+rule("rsub.Tensor rsub.Scalar")(
+    lambda a, b, alpha: aten.sub.Tensor(*_cast(torch.result_type(a, b), b, a), alpha=alpha)
+)
+rule("where.self")(
+    lambda mask, a, b: record(aten.where.self, mask.bool(), *_cast(torch.result_type(a, b), a, b))
+)
+rule("masked_fill.Scalar masked_fill.Tensor")(
+    lambda x, mask, value: torch.where(mask, *_cast(x.dtype, value), x)
+)
+rule("bitwise_not")(lambda x: x.logical_not() if x.dtype == torch.bool else NotImplemented)
+rule("isnan")(lambda x: NotImplemented if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool))
+rule("isinf")(lambda x: x.abs() == math.inf)
+rule("gelu")(lambda x, approximate: record(aten.gelu.default, x, approximate=approximate))
+
+
+@rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
+def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
+    dtype = torch.result_type(a, b)
+    if rounding_mode is None:
+        return record(aten.div.Tensor, *_cast(_floating(dtype), a, b))
+    a, b = _cast(dtype, a, b)
+    if dtype.is_floating_point and rounding_mode == "trunc":
+        return (a / b).trunc()
+    if dtype.is_floating_point:  # In float32, a quotient just under a whole number can round up to it.
+        return (a.double() / b.double()).floor().to(dtype)
+    if rounding_mode == "trunc":
+        return _divide(a.abs(), b.abs(), "floor") * a.sign() * b.sign()
+    # The processor would trap on a zero divisor.
+    divisor = take(torch.tensor([0], dtype=dtype), 0, (b == 0).long()).view(b.shape) + b
+    return record(aten.floor_divide.default, a, divisor)
+
+
+rule("floor_divide floor_divide.Scalar")(lambda a, b: _divide(a, b, "floor"))
+
+
+def _left_over(a: Operand, b: Operand, rounding_mode: str) -> Tensor:
+    dtype = torch.result_type(a, b)
+    a, b = _cast(dtype, a, b)
+    if not dtype.is_floating_point:
+        return a - _divide(a, b, rounding_mode) * b
+    a, b = a.double(), b.double()
+    return (a - getattr(torch, rounding_mode)(a / b) * b).to(dtype)
+
+
+rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(lambda a, b: _left_over(a, b, "floor"))
+rule("fmod.Tensor fmod.Scalar")(lambda a, b: _left_over(a, b, "trunc"))
+
+
+@rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
+def _power(base: Operand, exponent: Operand) -> Tensor:
+    dtype = torch.result_type(base, exponent)
+    x, y = _cast(dtype, base, exponent)
+    if not isinstance(exponent, Tensor) and exponent in (1, 2, 3, 4):
+        return math.prod([x] * (int(exponent) - 1), start=x.clone())
+    if not isinstance(exponent, Tensor) and exponent in (0.5, -0.5):
+        return x.sqrt() if exponent > 0 else x.rsqrt()
+    if not dtype.is_floating_point:
+        return record(aten.pow.Tensor_Tensor, x.double(), y.double()).to(dtype)
+    return record(aten.pow.Tensor_Tensor, x, y)
+
+
+@rule("clamp clamp.Tensor hardtanh")
+def _clamp(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    if (
+        x.is_floating_point()
+        and isinstance(low, int | float)
+        and isinstance(high, int | float)
+        and low <= high
+    ):
+        return record(aten.hardtanh.default, x, float(low), float(high))
+    x = x if low is None else _binary(aten.maximum.default, x, low)
+    return x if high is None else _binary(aten.minimum.default, x, high)
+
+
+rule("clamp_min clamp_min.Tensor")(lambda x, low: _clamp(x, low, None))
+rule("clamp_max clamp_max.Tensor")(lambda x, high: _clamp(x, None, high))
+rule("leaky_relu")(lambda x, slope: record(aten.leaky_relu.default, x, float(slope)))
+rule("round.decimals")(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals)
+rule("exp2")(lambda x: 2.0**x)
+rule("erfc")(lambda x: 1 - x.erf())
+rule("hypot")(lambda a, b: (a * a + b * b).sqrt())
+rule("atan2")(lambda a, b: record(aten.atan2.default, *_cast(_floating(torch.result_type(a, b)), a, b)))
+
+
+@rule("log1p")
+def _log1p(x: Tensor) -> Tensor:
+    """Near 0, where adding 1 would lose digits, this and expm1 use their series."""
+    return torch.where(
+        x.abs() < 0.05, x * (1 - x * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x / 5)))), (x + 1).log()
+    )
+
+
+@rule("expm1")
+def _expm1(x: Tensor) -> Tensor:
+    return torch.where(x.abs() < 0.05, x * (1 + x * (1 / 2 + x * (1 / 6 + x / 24))), x.exp() - 1)

@@ -1,0 +1,119 @@
+"""Pooling and resizing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge.frontend.pytorch.primitives import aten
+from bridge.frontend.pytorch.rules.indexing import along_each_axis, take
+from bridge.frontend.pytorch.rules.registry import record, rule, unavailable
+
+
+def per_axis(values: list[int] | int, rank: int) -> list[int]:
+    values = [values] if isinstance(values, int) else list(values)
+    return values * rank if len(values) == 1 else values
+
+
+def _register_pools(rank: int) -> None:
+    max_pool, avg_pool, adaptive = (
+        getattr(aten, f"{kind}_pool{rank}d").default for kind in ("max", "avg", "adaptive_avg")
+    )
+
+    def pool(op: Any, x: Tensor, *options: Any) -> Tensor:
+        return record(op, x, *options) if x.ndim == rank + 2 else record(op, x[None], *options)[0]
+
+    def window(op: Any, x: Tensor, kernel: Any, stride: Any, *rest: Any, ceil_mode: bool) -> list[Any]:
+        """Rounding up is dropped where it changes nothing, which leaves a pool that more kernels take."""
+        sizes = [per_axis(each, rank) for each in (kernel, stride or kernel, *rest)]
+        image = torch.zeros(1, *x.shape[-rank:])
+        fits = all(n + 2 * pad >= k for n, pad, k in zip(image.shape[1:], sizes[2], sizes[0], strict=True))
+        return [
+            *sizes,
+            ceil_mode and (not fits or op(image, *sizes, True).shape != op(image, *sizes, False).shape),
+        ]
+
+    @rule(max_pool)
+    @rule(f"quantized_max_pool{rank}d")
+    def largest(x: Tensor, *options: Any) -> Tensor:
+        return pool(max_pool, x, *window(max_pool, x, *options[:4], ceil_mode=options[4]))
+
+    @rule(f"max_pool{rank}d_with_indices")
+    def largest_with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        values = largest(x, *options)
+        return values, unavailable(values.shape, "the indices of a pool are not supported")
+
+    @rule(avg_pool)
+    def average(
+        x: Tensor,
+        kernel: Any,
+        stride: Any,
+        padding: Any,
+        ceil_mode: bool,
+        counts_padding: bool,
+        divisor: int | None = None,
+    ) -> Tensor:
+        options = [*window(avg_pool, x, kernel, stride, padding, ceil_mode=ceil_mode), counts_padding]
+        if divisor is None:
+            return pool(avg_pool, x, *options)
+        ones = torch.ones(1, *x.shape[-rank:])
+        return pool(avg_pool, x, *options) * (avg_pool(ones, *options, divisor) / avg_pool(ones, *options))
+
+    @rule(adaptive)
+    def adaptive_average(x: Tensor, size: list[int]) -> Tensor:
+        return pool(adaptive, x, per_axis(size, rank))
+
+    if rank > 1:
+        rule(f"_adaptive_avg_pool{rank}d")(adaptive_average)
+
+    @rule(f"adaptive_max_pool{rank}d")
+    def adaptive_largest(x: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
+        for axis, count in enumerate(per_axis(size, rank), x.ndim - rank):
+            steps, length = torch.arange(count), x.shape[axis]
+            first, last = steps * length // count, ((steps + 1) * length - 1) // count
+            taps = first[:, None] + torch.arange(int((last - first).max()) + 1)
+            windows = (
+                x.unflatten(axis, (count, -1))
+                if length % count == 0
+                else take(x, axis, taps.minimum(last[:, None]))
+            )
+            x = windows.amax(axis + 1)
+        return x, unavailable(x.shape, "the indices of a pool are not supported")
+
+
+for _rank in (1, 2, 3):
+    _register_pools(_rank)
+
+
+def _is_plain(x: Tensor, size: list[int], factors: tuple[float | None, ...]) -> bool:
+    """Whether the sizes alone say where to sample."""
+    return all(
+        not factor or factor * old == new for factor, old, new in zip(factors, x.shape[2:], size, strict=True)
+    )
+
+
+@rule("upsample_nearest2d")
+def _nearest(x: Tensor, size: list[int], *factors: float | None) -> Tensor:
+    if _is_plain(x, size, factors) and all(
+        new % old == 0 for new, old in zip(size, x.shape[2:], strict=True)
+    ):
+        return record(aten.upsample_nearest2d.vec, x, size, None)
+    return along_each_axis(x, lambda positions: aten.upsample_nearest2d(positions, size, *factors))
+
+
+@rule("upsample_bilinear2d")
+def _bilinear(x: Tensor, size: list[int], align_corners: bool, *factors: float | None) -> Any:
+    if min(size) == 1 or not (align_corners or _is_plain(x, size, factors)):
+        return NotImplemented
+    return record(aten.upsample_bilinear2d.vec, x, size, align_corners, None)
+
+
+def _register_by_factors(op: Any) -> None:
+    """These primitives are recorded only by the rules above, to which PyTorch's definition leads."""
+    rule(op)(lambda *args: op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args))
+
+
+_register_by_factors(aten.upsample_nearest2d.vec)
+_register_by_factors(aten.upsample_bilinear2d.vec)

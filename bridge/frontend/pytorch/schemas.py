@@ -1,0 +1,50 @@
+"""What an op's schema says about a call."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+
+def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument by name, in the schema's order, with defaults filled in."""
+    return {
+        each.name: args[index] if index < len(args) else kwargs.get(each.name, each.default_value)
+        for index, each in enumerate(op._schema.arguments)
+    }
+
+
+def split(op: OpOverload, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Bound arguments as positional and keyword-only ones."""
+    keywords = {each.name: arguments[each.name] for each in op._schema.arguments if each.kwarg_only}
+    return [value for name, value in arguments.items() if name not in keywords], keywords
+
+
+@cache
+def written(op: OpOverload) -> tuple[str, ...]:
+    """The names of the arguments that the op writes to."""
+    return tuple(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch defines the op only by calls to other ops."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), key
+    )
+
+
+@cache
+def functional_form(op: OpOverload) -> OpOverload | None:
+    """The op that returns what an in-place or `out=` op writes."""
+
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
+
+    name = op.overloadpacket.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return next((each for each in overloads if not written(each) and signature(each) == signature(op)), None)

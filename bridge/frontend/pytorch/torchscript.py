@@ -1,0 +1,111 @@
+"""Run a TorchScript module so that the recorder sees each op, and the module path that it belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from bridge.frontend.pytorch.refusals import Refusal, refuse_all
+
+# TorchScript calls no hooks. This op reaches the dispatcher, and is not removed as dead code.
+_MARKER_OP = "profiler::_record_function_enter_new"
+_MARKER_PREFIX = "bridge layer "
+
+
+def is_script(model: object) -> bool:
+    return isinstance(getattr(model, "_c", None), torch._C.ScriptModule)
+
+
+def marked_layer(op: Any, args: tuple[Any, ...]) -> str | None:
+    """The path that a marker announces, or None if the op is something else."""
+    is_marker = op.name() == _MARKER_OP and args[0].startswith(_MARKER_PREFIX)
+    return args[0].removeprefix(_MARKER_PREFIX) if is_marker else None
+
+
+def with_markers(script: Any, path: str) -> Callable[..., Any]:
+    """The module's `forward`, as a new function: no fused plan from an earlier call can hide its ops."""
+    graph = _marked_graph(script._c, "forward", path)
+    torch._C._jit_pass_inline(graph)
+    reason = "reads a tensor into Python; use tensor ops"
+    refuse_all(Refusal(path, "tolist", reason) for node in _nodes(graph) if node.kind() == "prim::tolist")
+    return partial(_call, torch._C._create_function_from_graph("forward", graph), script)
+
+
+def _call(function: Callable[..., Any], script: Any, *args: Any, **kwargs: Any) -> Any:
+    rest = parameters(script)[len(args) :]
+    unknown = kwargs.keys() - {each.name for each in rest}
+    missing = [each.name for each in rest if each.name not in kwargs and not each.has_default_value()]
+    if unknown or missing:
+        raise TypeError(f"forward takes ({', '.join(each.name for each in parameters(script))})")
+    optimizing = torch._C._get_graph_executor_optimize(False)
+    try:
+        return function(script._c, *args, *(kwargs.get(each.name, each.default_value) for each in rest))
+    finally:
+        torch._C._set_graph_executor_optimize(optimizing)
+
+
+def parameters(script: Any) -> list[torch._C.Argument]:
+    return script._c._get_method("forward").schema.arguments[1:]
+
+
+def traced_inputs(script: Any) -> list[Any] | None:
+    """What the module was traced on, if it still knows."""
+    stored = dict(script._c._retrieve_traced_inputs().items()).get("forward")
+    if stored and len(stored) == len(parameters(script)):
+        return list(stored)
+    types = [each.type() for each in script._c._get_method("forward").graph.inputs()][1:]
+    if all(isinstance(each, torch._C.TensorType) and each.sizes() is not None for each in types):
+        return [torch.zeros(each.sizes(), dtype=each.dtype()) for each in types]
+    return None
+
+
+def _nodes(block: Any) -> Iterator[torch._C.Node]:
+    for node in list(block.nodes()):
+        for inner in node.blocks():
+            yield from _nodes(inner)
+        yield node
+
+
+def _marked_graph(module: Any, method: str, path: str) -> torch._C.Graph:
+    graph = module._get_method(method).graph.copy()
+
+    def mark(layer: str) -> None:
+        graph.insert(_MARKER_OP, [graph.insertConstant(_MARKER_PREFIX + layer)])
+
+    for node in list(_nodes(graph)):
+        names = _attribute_path(node.inputsAt(0), graph) if node.kind() == "prim::CallMethod" else None
+        callee = None if names is None else reduce(lambda owner, name: owner.getattr(name), names, module)
+        with graph.insert_point_guard(node):
+            if isinstance(callee, torch._C.ScriptModule):
+                inner = ".".join(filter(None, [path, *(names or ())]))
+                mark(inner)
+                body = _marked_graph(callee, node.s("name"), inner)
+                for old, new in zip(
+                    node.outputs(), graph.insertGraph(body, list(node.inputs())), strict=True
+                ):
+                    old.replaceAllUsesWith(new)
+                mark(path)
+            elif not node.kind().startswith("prim::") and not path:
+                mark(_inlined_path(node))
+        if isinstance(callee, torch._C.ScriptModule):
+            node.destroy()
+    return graph
+
+
+def _attribute_path(value: torch._C.Value, graph: torch._C.Graph) -> list[str] | None:
+    """The names that lead from `self` to the value."""
+    names: list[str] = []
+    while value.node().kind() == "prim::GetAttr":
+        names.insert(0, value.node().s("name"))
+        value = value.node().inputsAt(0)
+    return names if value.unique() == next(graph.inputs()).unique() else None
+
+
+def _inlined_path(node: torch._C.Node) -> str:
+    """What freezing left of the path of an op's module."""
+    scope = node.scopeName().rpartition("/")[2].removeprefix("__module").removeprefix(".")
+    names = (each.partition("(")[0] for each in node.getModuleHierarchy().split("."))
+    return scope or ".".join(each for each in names if each not in ("SELF", "UNKNOWN_INSTANCE", ""))
