@@ -1,0 +1,23 @@
+"""Quantized ONNX models, in QDQ or operator form."""
+
+from collections.abc import Mapping, Sequence
+
+import tvm
+
+from bridge.frontend.onnx.importer import import_model
+from bridge.frontend.onnx.reading import ModelSource, read_model, require_quantized
+from bridge.passes import to_qnn
+
+__all__ = ["from_onnx_quantized"]
+
+
+def from_onnx_quantized(
+    path_or_proto: ModelSource, input_shapes: Mapping[str, Sequence[int]] | None = None
+) -> tvm.IRModule:
+    """Import a quantized ONNX model as a Relax module of `qnn.*` ops.
+
+    `input_shapes` maps input names to shapes, and must fix every symbolic dimension.
+    """
+    model = read_model(path_or_proto)
+    require_quantized(model)
+    return to_qnn(import_model(model, input_shapes).mod)

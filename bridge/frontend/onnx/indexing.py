@@ -1,0 +1,111 @@
+"""Ops that select or place elements. TVM's converters read shapes at run time, or hide the op in TIR."""
+
+import numpy as np
+from tvm import relax
+
+from bridge.frontend.onnx.site import Site, Value, converts, require
+
+op = relax.op
+
+
+def take_at(site: Site, data: relax.Expr, positions: np.ndarray, axis: int) -> relax.Expr:
+    """The positions are in range. Any mode but the default keeps TVM from warning that they may not be."""
+    return site.emit(op.take(data, site.emit(np.asarray(positions, "int64")), axis, mode="clip"))
+
+
+def _from_front(site: Site, extents: int | tuple[int, ...]) -> Value:
+    """The indices, which are the second input, with negative ones counted from the front."""
+    indices, counts = site[1], np.array(extents, "int64")
+    if isinstance(indices, np.ndarray):
+        require(((-counts <= indices) & (indices < counts)).all(), "a constant index is out of range")
+        return np.asarray(indices % counts)
+    wide = site.emit(site.as_op("CastLike", indices, counts))
+    return site.emit(
+        op.where(op.less(wide, site.emit(np.zeros((), "int64"))), wide + site.emit(counts), wide)
+    )
+
+
+def _within(site: Site, extents: int | tuple[int, ...]) -> relax.Expr:
+    """For ops that would reach outside the tensor, given an index that does."""
+    last = site.emit(np.array(np.subtract(extents, 1), "int64"))
+    return op.minimum(
+        op.maximum(site.emit(_from_front(site, extents)), site.emit(np.zeros((), "int64"))), last
+    )
+
+
+def _axis(site: Site) -> int:
+    return site.attrs.get("axis", 0) % len(site.shape(0))
+
+
+@converts("Gather")
+def _gather(site: Site) -> Value:
+    indices = _from_front(site, site.shape(0)[_axis(site)])
+    return op.take(site.tensor(0), site.emit(indices), _axis(site), mode="clip")
+
+
+@converts("GatherElements")
+def _gather_elements(site: Site) -> Value:
+    return op.gather_elements(site.tensor(0), _within(site, site.shape(0)[_axis(site)]), _axis(site))
+
+
+@converts("GatherND")
+def _gather_nd(site: Site) -> Value:
+    first = site.attrs.get("batch_dims", 0)
+    return op.gather_nd(site.tensor(0), _within(site, site.shape(0)[first:][: site.shape(1)[-1]]), first)
+
+
+@converts("ScatterElements")
+def _scatter_elements(site: Site) -> Value:
+    indices, reduction = _within(site, site.shape(0)[_axis(site)]), _reduction(site)
+    return op.scatter_elements(site.tensor(0), indices, site.tensor(2), _axis(site), reduction)
+
+
+@converts("ScatterND")
+def _scatter_nd(site: Site) -> Value:
+    indices = _within(site, site.shape(0)[: site.shape(1)[-1]])
+    return op.scatter_nd(site.tensor(0), indices, site.tensor(2), _reduction(site))
+
+
+def _reduction(site: Site) -> str:
+    name = site.attrs.text("reduction", "none")
+    require(name in ("none", "add", "mul", "min", "max"), f"its reduction {name!r} is not supported")
+    return name.replace("none", "update")
+
+
+@converts("OneHot")
+def _one_hot(site: Site) -> Value:
+    depth, (off, on) = int(site.constant(1, "depth").item()), site.constant(2, "values")
+    rank = len(site.shape(0)) + 1
+    axis = site.attrs.get("axis", -1) % rank
+    indices = site.emit(op.expand_dims(op.astype(site.tensor(0), "int64"), axis))
+    classes = np.arange(depth).reshape((-1,) + (1,) * (rank - axis - 1))
+    is_hot = op.logical_or(*(op.equal(indices, site.emit(each)) for each in (classes, classes - depth)))
+    return op.where(is_hot, site.emit(np.array(on)), site.emit(np.array(off)))
+
+
+@converts("Tile")
+def _tile(site: Site) -> Value:
+    return op.tile(site.tensor(0), site.constant(1, "repeats").tolist())
+
+
+@converts("Pad")
+def _pad(site: Site) -> Value:
+    shape, mode = np.array(site.shape(0)), site.attrs.text("mode", "constant")
+    stated = site.attrs.get("pads") or site.constant(1, "pads")
+    fill = site.attrs.get("value", 0) if site[2] is None else site.constant(2, "value").item()
+    pads = np.zeros((2, len(shape)), "int64")
+    pads[:, slice(None) if site[3] is None else site.constant(3, "axes")] = np.reshape(stated, (2, -1))
+    result, added, (front, back) = site.tensor(0), np.maximum(pads, 0), np.maximum(-pads, 0)
+    if mode != "constant":
+        for axis in map(int, np.flatnonzero(pads.any(0))):
+            kept = np.arange(front[axis], shape[axis] - back[axis])
+            result = take_at(site, result, np.pad(kept, added[:, axis], mode), axis)  # type: ignore[call-overload]
+        return result
+    if added.any():
+        result = op.nn.pad(result, added.T.ravel().tolist(), pad_value=float(fill))
+    ends = (shape + added.sum(0) - back).tolist()
+    return (
+        op.strided_slice(result, list(range(len(shape))), front.tolist(), ends)
+        if (pads < 0).any()
+        else result
+    )

@@ -1,0 +1,135 @@
+"""Ops that give a product's int32 totals, and the dynamic quantization that usually feeds them.
+
+A zero point that is only known at run time comes out of the product: (a - z) . b = a . b - z * sum(b).
+"""
+
+import math
+
+import numpy as np
+from tvm import relax
+
+from bridge.frontend.onnx.site import MICROSOFT, Site, Value, converts, require, type_of
+from bridge.frontend.onnx.windows import window_of
+from relay_ops import qnn
+from relay_ops.quantization import BYTE_DTYPES, along
+
+op = relax.op
+
+
+def dynamic_quantize(site: Site, data: Value) -> list[Value]:
+    """uint8 codes, their scale and their zero point."""
+    choose = qnn.ChooseParams(0, 255)
+    scale, zero = map(site.emit, qnn.scale_and_zero_point(site.emit(choose(site.emit(data)))))
+    one, least = (site.emit(np.array(each, "float32")) for each in (1, choose.min_scale))
+    # ONNX gives a tensor of zeros the scale 1, and divides where we would multiply by the reciprocal.
+    scale = site.emit(op.where(op.less_equal(scale, least), one, scale))
+    codes = qnn.DynamicQuantize("uint8", 0, 255)(op.divide(site.emit(data), scale), one, zero)
+    return [site.emit(each) for each in (codes, scale, op.astype(zero, "uint8"))]
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantize_linear(site: Site) -> Value:
+    return dynamic_quantize(site, site[0])
+
+
+def _split(site: Site, zero: Value, vector_shape: tuple[int, ...]) -> tuple[int, relax.Expr | None]:
+    """A zero point as the number that the product takes, or else as an int32 tensor to correct it by."""
+    if zero is None:
+        return 0, None
+    if isinstance(zero, np.ndarray) and (zero == zero.flat[0]).all():
+        return int(zero.flat[0]), None
+    tensor, shape = site.emit(op.astype(site.emit(zero), "int32")), type_of(zero).shape
+    return 0, site.emit(op.reshape(tensor, vector_shape) if len(shape) == 1 else tensor)
+
+
+def _sum_less_zero(site: Site, codes: Value, zero: Value, axis: int) -> relax.Expr:
+    if isinstance(codes, np.ndarray) and isinstance(zero, np.ndarray):
+        return site.emit((codes.astype("int32") - zero).sum(axis, "int32", keepdims=True))
+    return op.sum(op.astype(site.emit(codes), "int32") - site.emit(zero), axis, keepdims=True)
+
+
+def matmul_totals(site: Site, lhs: Value, rhs: Value, lhs_zero: Value, rhs_zero: Value) -> relax.Expr:
+    left, right = type_of(lhs), type_of(rhs)
+    require(left.dtype in BYTE_DTYPES and right.dtype in BYTE_DTYPES, "its operands must be 8-bit codes")
+    if len(left.shape) == 1:
+        row = site.emit(op.expand_dims(site.emit(lhs), 0))
+        axis = -1 if len(right.shape) == 1 else -2
+        return site.emit(op.squeeze(matmul_totals(site, row, rhs, lhs_zero, rhs_zero), axis))
+    if len(right.shape) == 1:
+        column = rhs[:, None] if isinstance(rhs, np.ndarray) else site.emit(op.expand_dims(rhs, 1))
+        return site.emit(op.squeeze(matmul_totals(site, lhs, column, lhs_zero, rhs_zero), -1))
+
+    left_fixed, left_rest = _split(site, lhs_zero, (-1, 1))
+    right_fixed, right_rest = _split(site, rhs_zero, (1, -1))
+    right_zero = np.array(right_fixed, "int32") if right_rest is None else right_rest
+    if isinstance(rhs, np.ndarray) and rhs.ndim == 2:
+        if right_rest is not None and isinstance(rhs_zero, np.ndarray):
+            right_zero, right_rest = rhs_zero.astype("int32").reshape(1, -1), None
+        kernel_zero = right_zero.T if right_rest is None else np.zeros((), "int32")
+        rows = op.reshape(site.emit(lhs), (math.prod(left.shape[:-1]), left.shape[-1]))
+        total = qnn.Dense(left_fixed, kernel_zero)(rows, site.emit(rhs.T))
+        total = op.reshape(total, (*left.shape[:-1], right.shape[-1]))
+    else:
+        total = qnn.BatchMatmul(left_fixed, right_fixed)(site.emit(lhs), site.emit(rhs))
+    total = site.emit(total)
+    if right_rest is not None:
+        total = site.emit(total - right_rest * _sum_less_zero(site, lhs, np.array(left_fixed, "int32"), -1))
+    if left_rest is not None:
+        total = site.emit(total - left_rest * _sum_less_zero(site, rhs, right_zero, -2))
+    return total
+
+
+@converts("MatMulInteger")
+def _matmul_integer(site: Site) -> Value:
+    return matmul_totals(site, site[0], site[1], site[2], site[3])
+
+
+def scaled(site: Site, total: relax.Expr, left_scale: Value, right_scale: Value, bias: Value) -> relax.Expr:
+    real = op.astype(total, "float32") * (site.emit(left_scale) * site.emit(right_scale))
+    return site.emit(real if bias is None else real + site.emit(bias))
+
+
+@converts(f"{MICROSOFT}.MatMulIntegerToFloat")
+def _matmul_integer_to_float(site: Site) -> Value:
+    require(math.prod(site.shape(2)) == 1, "its first operand must have one scale")
+    return scaled(site, matmul_totals(site, site[0], site[1], site[4], site[5]), site[2], site[3], site[6])
+
+
+@converts(f"{MICROSOFT}.DynamicQuantizeMatMul")
+def _dynamic_quantize_matmul(site: Site) -> Value:
+    codes, scale, zero = dynamic_quantize(site, site[0])
+    return scaled(site, matmul_totals(site, codes, site[1], zero, site[3]), scale, site[2], site[4])
+
+
+@converts("ConvInteger")
+def _conv_integer(site: Site) -> Value:
+    data, weight, rank = site.tensor(0), site.tensor(1), len(site.shape(0))
+    require(rank in (3, 4, 5), "it must slide over 1 to 3 axes")
+    window = window_of(site, site.shape(1)[2:])
+    strides, padding, dilation = window.strides, window.padding, window.dilation
+    if rank == 3:
+        data = site.emit(op.expand_dims(data, 2))
+        weight = site.emit(
+            site[1][:, :, None] if isinstance(site[1], np.ndarray) else op.expand_dims(weight, 2)
+        )
+        strides, padding, dilation = (1, *strides), (0, padding[0], 0, padding[1]), (1, *dilation)
+    kind, groups = qnn.Conv3d if rank == 5 else qnn.Conv2d, site.attrs.get("group", 1)
+    kernel_zero = np.zeros((), "int32") if site[3] is None else site.constant(3, "weight zero point")
+    fixed, rest = _split(site, site[2], ())
+    conv = kind(fixed, kernel_zero.astype("int32").squeeze(), strides, padding, dilation, groups)
+    total = site.emit(conv(data, weight))
+    if rest is not None:
+        total = site.emit(total - rest * _weights_inside(site, conv, data, weight))
+    return op.squeeze(total, 2) if rank == 3 else total
+
+
+def _weights_inside(site: Site, conv: qnn.Conv, data: relax.Expr, weight: relax.Expr) -> relax.Expr:
+    """For each output, the sum of the weights that meet the image and not its padding."""
+    ones = np.ones((1, *type_of(data).shape[1:]), type_of(data).dtype)
+    if not isinstance(site[1], np.ndarray):
+        return conv(site.emit(ones), weight)
+    filters = site[1].reshape(type_of(weight).shape)
+    if any(conv.padding):
+        return site.emit(conv.reference(ones, filters))
+    sums = conv.centered_weights(filters).reshape(len(filters), -1).sum(1, "int32")
+    return site.emit(along(sums, 1, ones.ndim))

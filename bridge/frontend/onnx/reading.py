@@ -1,0 +1,107 @@
+"""Load an ONNX file, and check what can be checked before any node is converted."""
+
+import os
+from collections.abc import Iterator
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, inliner
+
+from relay_ops.errors import InputError, UnsupportedModelError
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto
+FIRST_QUANTIZED_OPSET = 10
+
+
+def read_model(source: ModelSource) -> onnx.ModelProto:
+    """The whole model, with external data loaded and its own functions inlined. A proto is not changed."""
+    if isinstance(source, onnx.ModelProto):
+        model, label = source, "the model"
+        if any(map(external_data_helper.uses_external_data, model.graph.initializer)):
+            raise UnsupportedModelError(
+                "the model's weights are in external data that was not loaded; pass the path of the .onnx file"
+            )
+    elif isinstance(source, str | os.PathLike):
+        label = os.fspath(source)
+        model = _load(label)
+    else:
+        raise InputError(f"expected an ONNX file's path or an onnx.ModelProto, not {type(source).__name__}")
+    # A file cut between two fields still parses. The opsets are written after the graph.
+    if not model.graph.output or not model.opset_import:
+        raise UnsupportedModelError(f"{label} is not a whole ONNX model; export or copy it again")
+    return inliner.inline_local_functions(model) if model.functions else model
+
+
+def _load(path: str) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except DecodeError:
+        raise UnsupportedModelError(
+            f"{path} is truncated or is not an ONNX model; export or copy it again"
+        ) from None
+    try:
+        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise UnsupportedModelError(
+            f"cannot load the external data of {path}; keep its data files whole and beside it. {error}"
+        ) from None
+    return model
+
+
+def standard_opset(model: onnx.ModelProto) -> int:
+    versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+    opset, newest = max(versions, default=FIRST_QUANTIZED_OPSET), onnx.defs.onnx_opset_version()
+    if opset < FIRST_QUANTIZED_OPSET:
+        raise UnsupportedModelError(
+            f"opset {opset} is older than ONNX's quantized ops; export with opset 13 or later"
+        )
+    if opset > newest:
+        raise UnsupportedModelError(f"opset {opset} is newer than the installed onnx knows; upgrade onnx")
+    return opset
+
+
+def is_quantized_op(op_type: str) -> bool:
+    marks = ("Quantize", "Dequantize", "Integer", "QLinear", "QGemm", "QAttention", "QEmbed", "NBits")
+    return any(mark in op_type for mark in marks)
+
+
+def require_quantized(model: onnx.ModelProto) -> None:
+    if not any(is_quantized_op(node.op_type) for node in _all_nodes(model.graph)):
+        raise UnsupportedModelError(
+            "nothing in this ONNX model is quantized; quantize it first, with quantize_static or "
+            "quantize_dynamic from onnxruntime.quantization"
+        )
+
+
+def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on, each after its inputs. Some tools write them unsorted."""
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+
+    def sources(node: onnx.NodeProto) -> list[int]:
+        inner = [name for part in _subgraphs(node) for each in _all_nodes(part) for name in each.input]
+        return [producers[name] for name in (*node.input, *inner) if name in producers]
+
+    order, seen = [], set()
+    pending = [(producers[each.name], False) for each in reversed(graph.output) if each.name in producers]
+    while pending:
+        index, is_ready = pending.pop()
+        if is_ready:
+            order.append(index)
+        elif index not in seen:
+            seen.add(index)
+            pending += [(index, True), *((each, False) for each in reversed(sources(graph.node[index])))]
+    is_sorted = all(source < index for index in order for source in sources(graph.node[index]))
+    return [graph.node[index] for index in (sorted(order) if is_sorted else order)]
+
+
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for part in _subgraphs(node):
+            yield from _all_nodes(part)

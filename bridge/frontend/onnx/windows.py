@@ -1,0 +1,87 @@
+"""Convolutions and pools. TVM's converters misread `auto_pad`, `output_shape` and `ceil_mode`."""
+
+from dataclasses import replace
+
+import numpy as np
+from tvm import relax
+
+from bridge.frontend.onnx.site import Site, Value, converts, require
+from relay_ops.window import Window
+
+
+def _stated_window(site: Site, kernel: tuple[int, ...]) -> Window:
+    ones = (1,) * len(kernel)
+    strides, dilation = site.attrs.get("strides") or ones, site.attrs.get("dilations") or ones
+    return Window(kernel, strides, site.attrs.get("pads") or (0, 0) * len(kernel), dilation)
+
+
+def _shared_out(window: Window, totals: list[int], more_after: bool) -> Window:
+    small, large = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return replace(window, padding=(*small, *large) if more_after else (*large, *small))
+
+
+def window_of(site: Site, kernel: tuple[int, ...]) -> Window:
+    """The node's window over its first input, with `auto_pad` turned into amounts."""
+    window, mode = _stated_window(site, kernel), site.attrs.text("auto_pad", "NOTSET")
+    require(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"auto_pad {mode!r} is not known")
+    if mode == "NOTSET":
+        return window
+    axes = zip(site.shape(0)[2:], window.strides, window.spans, strict=True)
+    totals = [max((size - 1) // stride * stride + span - size, 0) for size, stride, span in axes]
+    return _shared_out(window, [0] * len(kernel) if mode == "VALID" else totals, mode == "SAME_UPPER")
+
+
+def _convolve(site: Site, window: Window, **attrs: object) -> Value:
+    result = site.by_tvm(site[0], site[1], auto_pad=b"NOTSET", pads=window.padding, **attrs)
+    if site[2] is None:
+        return result
+    shape, bias = (-1,) + (1,) * len(window.kernel), site.known(2)
+    return result + (relax.op.reshape(site[2], shape) if bias is None else site.emit(bias.reshape(shape)))
+
+
+@converts("Conv")
+def _conv(site: Site) -> Value:
+    return _convolve(site, window_of(site, site.shape(1)[2:]))
+
+
+@converts("ConvTranspose")
+def _conv_transpose(site: Site) -> Value:
+    window, mode = _stated_window(site, site.shape(1)[2:]), site.attrs.text("auto_pad", "NOTSET")
+    image, strides = np.array(site.shape(0)[2:]), np.array(window.strides)
+    extra = np.array(site.attrs.get("output_padding") or [0] * len(image))
+    wanted = site.attrs.get("output_shape")
+    if wanted or mode.startswith("SAME"):
+        full = strides * (image - 1) + extra + window.spans
+        totals = full - (np.array(wanted[-len(image) :]) if wanted else np.minimum(image * strides, full))
+        extra = extra - np.minimum(totals, 0)
+        window = _shared_out(window, np.maximum(totals, 0).tolist(), mode == "SAME_UPPER")
+    require((extra < strides).all(), "its output_padding must be less than its strides")
+    return _convolve(site, window, output_padding=extra.tolist())
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(site: Site) -> Value:
+    """`ceil_mode` becomes padding at the end, which an average does not count."""
+    stated, image = window_of(site, site.attrs["kernel_shape"]), site.shape(0)[2:]
+    overhang = [0] * len(image)
+    if site.attrs.get("ceil_mode") and site.attrs.text("auto_pad", "NOTSET") in ("NOTSET", "VALID"):
+        for axis, (count, stride) in enumerate(zip(stated.output(image), stated.strides, strict=True)):
+            end, start = stated.before[axis] + image[axis], count * stride
+            missing = start + stated.spans[axis] - end - stated.after[axis]
+            overhang[axis] = missing if missing < stride and start < end else 0
+    window = replace(stated, padding=(*stated.before, *np.add(stated.after, overhang).tolist()))
+    kind = "max" if site.op_type == "MaxPool" else "avg"
+    pool = getattr(relax.op.nn, f"{kind}_pool{len(image)}d")
+    geometry = (window.kernel, window.strides, window.padding, window.dilation)
+    counts_padding = kind == "avg" and bool(site.attrs.get("count_include_pad"))
+    if kind == "max" or not (any(overhang) or max(window.dilation) > 1):
+        return pool(site.tensor(0), *geometry, count_include_pad=counts_padding)
+    # TVM's divisor is wrong for these windows, so take the mean of all taps and correct it.
+    factor = np.ones((), "float64")
+    for axis, count in enumerate(window.output(image)):
+        taps = np.arange(window.kernel[axis]) * window.dilation[axis] - window.before[axis]
+        places = np.arange(count)[:, None] * window.strides[axis] + taps
+        first, last = (-stated.before[axis], stated.after[axis]) if counts_padding else (0, 0)
+        counted = ((places >= first) & (places < image[axis] + last)).sum(1)
+        factor = np.multiply.outer(factor, len(taps) / np.maximum(counted, 1))
+    return pool(site.tensor(0), *geometry, count_include_pad=True) * site.emit(factor.astype(site.dtype(0)))
