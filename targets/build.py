@@ -1,18 +1,91 @@
 """Compile a module with `qnn.*` ops for a target."""
 
+import warnings
 from collections.abc import Callable
+from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
+from tvm.tirx import compilation_pipeline
 
+from targets.backend import FINISHED, Backend
 from targets.compiled import Build, Launch
+from targets.lower import lower
+from targets.x86.backend import X86
+from targets.x86.isa import isa_of
+
+_TIR_PIPELINE = "tvm-qnn-bridge"
+
+
+def backend_for(target: tvm.target.Target) -> Backend | None:
+    isa = isa_of(target)
+    if isa is None:
+        warnings.warn(
+            f"there are no tuned kernels for the CPU {target.attrs.get('mcpu', 'generic')!s}, so it gets the "
+            "portable lowering: the same answers, far more slowly. The tuned kernels need x86-64 with AVX2 and FMA",
+            stacklevel=2,
+        )
+    return isa and X86(target, isa)
 
 
 def plan(mod: tvm.IRModule, target: tvm.target.Target) -> tuple[Launch, ...]:
-    return ()
+    return lower(mod, backend_for(target))[1]
 
 
 def build(
     mod: tvm.IRModule, target: tvm.target.Target, *, progress: Callable[[str], None] | None = None
 ) -> Build:
-    return Build(tvm.compile(mod, target), (), relax.transform.LegalizeOps()(mod))
+    return build_with(mod, backend_for(target), target, progress or (lambda step: None))
+
+
+def build_with(
+    mod: tvm.IRModule, backend: Backend | None, target: tvm.target.Target, progress: Callable[[str], None]
+) -> Build:
+    target = target if backend is None else backend.target
+    progress("writing kernels")
+    with target:
+        lowered, launches = lower(mod, backend)
+    progress(f"compiling {len({each.symbol for each in launches})} kernels")
+    executable = relax.build(lowered, target, relax_pipeline=_plan_memory(), tir_pipeline=_TIR_PIPELINE)
+    return Build(executable, launches, lowered)
+
+
+def _plan_memory() -> tvm.transform.Pass:
+    """The end of TVM's own pipeline: from kernel calls to the virtual machine's instructions."""
+    return tvm.transform.Sequential(
+        [
+            relax.transform.ToNonDataflow(),
+            relax.transform.RemovePurityChecking(),
+            relax.transform.CallTIRRewrite(),
+            relax.transform.StaticPlanBlockMemory(),
+            relax.transform.LowerAllocTensor(),
+            relax.transform.KillAfterLastUse(),
+            relax.transform.LowerRuntimeBuiltin(),
+            relax.transform.ComputePrimValue(),
+            relax.transform.VMShapeLower(),
+            relax.transform.AttachGlobalSymbol(),
+        ]
+    )
+
+
+def _tir_pipeline() -> tuple[Any, ...]:
+    """TVM's lowering, of which finished kernels need only the calling convention."""
+    standard, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
+    return (
+        _either(tirx.transform.MakePackedAPI(), standard),
+        lambda: _either(tirx.transform.LowerTVMBuiltin(), finalize_host()),
+        finalize_device,
+    )
+
+
+def _either(if_finished: tvm.transform.Pass, otherwise: tvm.transform.Pass) -> tvm.transform.Pass:
+    @tvm.transform.module_pass(opt_level=0)
+    def lower_tir(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        result = otherwise(tirx.transform.Filter(lambda function: FINISHED not in function.attrs)(mod))
+        result.update(if_finished(tirx.transform.Filter(lambda function: FINISHED in function.attrs)(mod)))
+        return result
+
+    return lower_tir
+
+
+compilation_pipeline.register_tir_pipeline(_TIR_PIPELINE, _tir_pipeline)

@@ -1,0 +1,1 @@
+"""Kernels for x86-64 with AVX2 or better."""

@@ -1,0 +1,70 @@
+"""Which kernel serves which op on x86."""
+
+import functools
+from collections.abc import Callable
+
+import tvm
+from tvm import tirx
+
+from relay_ops.graph import Node
+from targets.backend import Kernel
+from targets.fallback import schedule_for_cpu
+from targets.fusion import Group
+from targets.terms import Term, is_gathered
+from targets.x86 import elementwise, normalize, pointwise, pool, products
+from targets.x86.isa import Isa
+from targets.x86.tiling import default_tiling
+from targets.x86.writer import Writer
+
+Write = Callable[[Writer, Node], str]
+
+# The kernels are unrolled as far as is useful. More costs compile time and instruction cache.
+_LLVM_OPTIONS = ["-unroll-runtime=0", "-unroll-allow-partial=0", "-unroll-threshold:uint=100"]
+
+
+class X86:
+    def __init__(
+        self, target: tvm.target.Target, isa: Isa, choose: products.ChooseTiling = default_tiling
+    ) -> None:
+        self.target = tvm.target.Target({**target.export(), "cl-opt": _LLVM_OPTIONS})
+        self.isa = isa
+        self._kernels: list[tuple[Callable[[Node], bool], Write]] = [
+            (products.is_matmul, functools.partial(products.write_matmul, choose=choose)),
+            (products.is_conv, functools.partial(products.write_conv, choose=choose)),
+            (normalize.is_softmax, normalize.write_softmax),
+            (normalize.is_layer_norm, normalize.write_layer_norm),
+            (lambda node: node.op == "qnn.choose_params", normalize.write_choose_params),
+            (pool.is_pool, pool.write_pool),
+            (pool.is_reduction, pool.write_reduction),
+            (lambda node: node.op == "concat", elementwise.write_concat),
+            (elementwise.is_take, elementwise.write_take),
+        ]
+
+    def _writer_of(self, node: Node) -> Write | None:
+        if not all(
+            each.is_tensor and each.size and each.dtype in pointwise.DTYPES for each in (node, *node.inputs)
+        ):
+            return None
+        return next((write for takes, write in self._kernels if takes(node)), None)
+
+    def anchors(self, node: Node) -> bool:
+        return self._writer_of(node) is not None
+
+    def computes(self, node: Node) -> bool:
+        return pointwise.computes(node)
+
+    def reads(self, anchor: Node, position: int, operand: Term) -> bool:
+        if products.is_matmul(anchor) or products.is_conv(anchor):
+            return products.product_reads(anchor, position, operand)
+        return not is_gathered(operand)
+
+    def kernel(self, group: Group) -> Kernel:
+        writer = Writer(self.isa, group)
+        if group.anchor is None:
+            return writer.finish(elementwise.write_elementwise(writer))
+        write = self._writer_of(group.anchor)
+        assert write is not None
+        return writer.finish(write(writer, group.anchor))
+
+    def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        return schedule_for_cpu(function)

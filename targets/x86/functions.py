@@ -1,0 +1,135 @@
+"""Vector forms of the common float32 functions, to a few units in the last place. LLVM would call libm per lane.
+
+The polynomials are Chebyshev interpolants, worked out on first use.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+from tvm import tirx
+
+from targets.code import Code, Expr
+from targets.x86.vector import bits_as, cast, fma, intrinsic, like
+
+
+@functools.cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    series = Chebyshev.interpolate(np.vectorize(function), degree, domain=(low, high))
+    return series.convert(kind=Polynomial).coef.tolist()
+
+
+def _horner(code: Code, x: Expr, coefficients: list[float]) -> Expr:
+    total = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = code.let(fma(total, x, like(x, coefficient)))
+    return total
+
+
+def _unary(name: str, x: Expr) -> Expr:
+    return intrinsic(str(x.ty), name, x)
+
+
+def _with_sign_of(magnitude: Expr, x: Expr) -> Expr:
+    return intrinsic(str(x.ty), "copysign", magnitude, x)
+
+
+def _exp_slope(r: float) -> float:
+    return 2 * math.expm1(r) / r if r else 2.0
+
+
+def exp(code: Code, x: Expr) -> Expr:
+    """exp(x) = 2**n * exp(r). Results below 2e-38 are zero."""
+    x = code.let(tirx.Min(like(x, 88.8), tirx.Max(like(x, -87.3), x)))  # In this order, NaN passes.
+    # Adding 1.5 * 2**23 leaves a whole number in the low bits; 126 makes it the exponent of 2**(n - 1).
+    rounder = like(x, 1.5 * 2**23 + 126)
+    shifted = code.let(fma(x, like(x, 1 / math.log(2)), rounder))
+    n = code.let(shifted - rounder)
+    coarse = 0.693359375  # So few bits of log(2) that its product with n is exact.
+    r = code.let(fma(n, like(x, coarse - math.log(2)), fma(n, like(x, -coarse), x)))
+    twice = _horner(code, r, [2.0, *_fit(_exp_slope, -0.347, 0.347, 4)])
+    return code.let(twice * bits_as("float32", bits_as("int32", shifted) << 23))
+
+
+def _atanh_ratio(square: float) -> float:
+    return 2 * math.atanh(math.sqrt(square)) / math.sqrt(square)
+
+
+def log(code: Code, x: Expr) -> Expr:
+    """log(m * 2**e) = e * log(2) + 2 * atanh((m - 1) / (m + 1)), with m near 1."""
+    is_tiny = code.let(x < like(x, 2.0**-120))
+    bits = code.let(bits_as("int32", tirx.Select(is_tiny, x * 2.0**32, x)))
+    e = code.let((bits - int(np.float32(0.5**0.5).view("int32"))) >> 23)
+    m = code.let(bits_as("float32", bits - (e << 23)))
+    ratio = code.let((m - 1.0) / (m + 1.0))
+    series = ratio * _horner(code, code.let(ratio * ratio), _fit(_atanh_ratio, 0.0, 0.0295, 3))
+    exponent = cast("float32", e) - tirx.Select(is_tiny, like(x, 32), like(x, 0))
+    usual = tirx.And(x > like(x, 0), x < like(x, math.inf))
+    unusual = tirx.Select(tirx.EQ(x, like(x, 0)), like(x, -math.inf), _unary("sqrt", x))  # Infinity or NaN.
+    return tirx.Select(usual, fma(exponent, like(x, math.log(2)), series), unusual)
+
+
+def sigmoid(code: Code, x: Expr) -> Expr:
+    return like(x, 1) / (exp(code, like(x, 0) - x) + 1.0)
+
+
+def _tanh_ratio(square: float) -> float:
+    return math.tanh(math.sqrt(square)) / math.sqrt(square)
+
+
+def tanh(code: Code, x: Expr) -> Expr:
+    size = code.let(_unary("fabs", x))
+    near_zero = x * _horner(code, code.let(x * x), _fit(_tanh_ratio, 0.0, 0.25, 4))
+    elsewhere = like(x, 1) - like(x, 2) / (exp(code, size + size) + 1.0)
+    return tirx.Select(size < like(x, 0.5), near_zero, _with_sign_of(elsewhere, x))
+
+
+def _erf_ratio(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log_erfc(beyond: float) -> float:
+    return math.log(math.erfc(beyond + 2))
+
+
+def erf(code: Code, x: Expr) -> Expr:
+    size = code.let(_unary("fabs", x))
+    near_zero = x * _horner(code, code.let(x * x), _fit(_erf_ratio, 0.0, 0.85, 5))
+    beyond = code.let(tirx.Min(like(x, 4), size) - 2.0)
+    elsewhere = like(x, 1) - exp(code, _horner(code, beyond, _fit(_log_erfc, -1.1, 2.0, 8)))
+    return tirx.Select(size < like(x, 0.92), near_zero, _with_sign_of(elsewhere, x))
+
+
+def _sine_ratio(square: float) -> float:
+    return math.sin(math.sqrt(square)) / math.sqrt(square)
+
+
+def _sine(code: Code, x: Expr, half_turns: float) -> Expr:
+    """sin(x + half_turns * pi). The angle is reduced in float64, which serves for |x| up to 1e15."""
+    wide = code.let(cast("float64", x))
+    rounder = like(wide, 1.5 * 2**52)
+    shifted = code.let(fma(wide, like(wide, 1 / math.pi), like(wide, half_turns)) + rounder)
+    back = code.let(like(wide, half_turns) - (shifted - rounder))
+    rest_of_pi = math.sin(math.pi)
+    r = code.let(cast("float32", fma(back, like(wide, rest_of_pi), fma(back, like(wide, math.pi), wide))))
+    value = r * _horner(code, code.let(r * r), _fit(_sine_ratio, 0.0, 2.48, 5))
+    odd = cast("int32", bits_as("int64", shifted)) << 31
+    return bits_as("float32", bits_as("int32", value) ^ odd)
+
+
+FUNCTIONS: dict[str, Callable[[Code, Expr], Expr]] = {
+    "exp": exp,
+    "log": log,
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "erf": erf,
+    "sin": lambda code, x: _sine(code, x, 0.0),
+    "cos": lambda code, x: _sine(code, x, 0.5),
+    "rsqrt": lambda code, x: like(x, 1) / _unary("sqrt", x),
+    **{
+        name: lambda code, x, name=name: _unary(name, x)  # type: ignore[misc]
+        for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint")
+    },
+}

@@ -1,0 +1,86 @@
+"""Turn a product's operands into the elements that its dot instruction takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from relay_ops import qnn
+from relay_ops.graph import Node
+from targets.code import Expr
+from targets.terms import Term
+from targets.x86.chunks import Chunk, Packed, Vectors
+from targets.x86.isa import Dot, Isa
+from targets.x86.vector import bits_as, cast, like, splat
+from targets.x86.writer import Place, Writer
+
+
+class Operand:
+    """An activation tensor, re-encoded as `element`s as it is read."""
+
+    def __init__(self, writer: Writer, term: Term, zero_point: int, element: str) -> None:
+        self.writer, self.term, self.element = writer, term, element
+        self.flips = {term.dtype, element} == {"uint8", "int8"}
+        """Flipping the top bit moves a code, and its zero point, between the signed and the unsigned range."""
+        self.shifts = element == "int16" and (term.dtype != "int16" or zero_point != 0)
+        self._given_zero = writer.scalar(zero_point, "int16")
+        moved = (128 if element == "uint8" else -128) if self.flips else 0
+        self.zero_point = 0 if element == "int16" else zero_point + moved
+        """The element that stands for a real zero."""
+        self._zero = writer.scalar(self.zero_point, element)
+
+    @property
+    def is_unchanged(self) -> bool:
+        return not (self.flips or self.shifts)
+
+    def zeros(self, count: int) -> Expr:
+        return splat(self._zero.load(self.element), count)
+
+    def read(self, place: Place, term: Term | None = None) -> Chunk:
+        """`term` may be a view of the operand."""
+        chunk = self.writer.evaluate(term or self.term, place)
+        lanes = chunk.lanes
+        if self.flips:
+            raw = bits_as("uint8", chunk.packed())
+            return Packed(lanes, self.element, raw ^ like(raw, 128))
+        if self.shifts:
+            zero = splat(self._given_zero.load("int16"), lanes.isa.lanes)
+            return Vectors(
+                lanes, "int16", lanes.map(lambda x: tirx.Sub(cast("int16", x), zero), chunk.vectors())
+            )
+        return chunk
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Constant weights as the dot takes them, with output channels first."""
+
+    dot: Dot
+    values: np.ndarray
+    """int8 if they fit, else int16; or float32."""
+    zero_points: np.ndarray | None = None
+    """One a channel, where they could not be taken off the values. The product then needs row sums."""
+
+
+def prepare_weights(isa: Isa, anchor: Node, sums_rows: bool) -> Weights:
+    """Choose the fastest exact dot. `sums_rows` says whether the kernel can correct for weights' zero points."""
+    op, codes = anchor.qnn, anchor.inputs[1].data
+    if not isinstance(op, qnn.Dense | qnn.Conv):
+        return Weights(Dot(isa, "float32"), codes.T if anchor.op == "matmul" else codes)
+    centered = op.centered_weights(codes)
+    fits = centered.min() >= -128 and centered.max() <= 127
+    if isa.vnni and anchor.inputs[0].dtype != "int16":
+        if fits:
+            return Weights(Dot(isa, "uint8"), centered.astype("int8"))
+        if sums_rows and op.kernel_zero_point.shape[1:] in ((), (1,)):
+            shift = 128 if codes.dtype == "uint8" else 0
+            zeros = np.broadcast_to(op.kernel_zero_point.reshape(-1) - shift, len(codes)).astype("int32")
+            return Weights(Dot(isa, "uint8"), (codes.astype("int16") - shift).astype("int8"), zeros)
+    return Weights(Dot(isa, "int16"), centered.astype("int8" if fits else "int16"))
+
+
+def input_zero_point(anchor: Node) -> int:
+    op = anchor.qnn
+    if isinstance(op, qnn.BatchMatmul):
+        return op.lhs_zero_point
+    return op.input_zero_point if isinstance(op, qnn.Dense | qnn.Conv) else 0

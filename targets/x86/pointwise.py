@@ -1,0 +1,118 @@
+"""Elementwise ops on chunks. The QNN ones follow their NumPy references step for step."""
+
+import functools
+
+import numpy as np
+from tvm import tirx
+
+from relay_ops import qnn
+from relay_ops.formula import Step, apply_scalar, formula_of
+from relay_ops.graph import Node
+from relay_ops.quantization import BYTE_DTYPES, Quantization
+from targets.code import Expr
+from targets.x86.chunks import Chunk, CodeRange, Lanes, Rounded, Uniform, Vectors
+from targets.x86.functions import FUNCTIONS
+from targets.x86.vector import cast, concat, filled, fma, library_call, like, nan_to_zero, part
+
+DTYPES = ("float32", "float64", "int64", "int32", "int16", "uint16", "bool", *BYTE_DTYPES)
+_DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
+
+
+def computes(node: Node) -> bool:
+    if not node.is_tensor or node.size == 0 or node.dtype not in DTYPES:
+        return False
+    if isinstance(node.qnn, qnn.PointwiseOp):
+        return True
+    # An unused lane holds zero, which an integer division would trap on.
+    formula = formula_of(node)
+    return formula is not None and all(
+        step.dtype in DTYPES and (step.kind not in _DIVISIONS or step.dtype.startswith("float"))
+        for step in formula.steps
+    )
+
+
+def apply(node: Node, lanes: Lanes, operands: list[Chunk]) -> Chunk:
+    op = node.qnn
+    match op:
+        case qnn.Quantize():
+            data, inverse, *code = operands
+            steps = lanes.map(lambda x, by: nan_to_zero(x) * by, data.vectors(), inverse.vectors())
+            return Rounded(lanes, node.dtype, steps, _code_range(op.output, code), fits_int32=False)
+        case qnn.Dequantize():
+            data, scale, zero = operands
+            centered = data.centered(zero, op.input.zero_point)
+            return Vectors(lanes, "float32", lanes.map(tirx.Mul, centered, scale.vectors()))
+        case qnn.Requantize():
+            return _requantize(op, lanes, operands)
+        case qnn.Add() | qnn.Mul():
+            return _binary(op, lanes, operands)
+        case qnn.DynamicQuantize():
+            return _dynamic_quantize(op, lanes, *operands)
+        case qnn.DynamicDequantize():
+            vectors = (each.vectors() for each in operands)
+            return Vectors(
+                lanes, "float32", lanes.map(lambda q, by, zero: (cast("float32", q) - zero) * by, *vectors)
+            )
+    formula = formula_of(node)
+    assert formula is not None
+    step = functools.partial(_apply_step, lanes)
+    vectors = lanes.map(lambda *each: formula.evaluate(each, step), *(each.vectors() for each in operands))
+    return Vectors(lanes, node.dtype, vectors)
+
+
+def _code_range(output: Quantization, code: list[Chunk]) -> CodeRange:
+    zero, low, high = code
+    return CodeRange(zero, low, high, output.zero_point, (output.low, output.high))
+
+
+def _requantize(op: qnn.Requantize, lanes: Lanes, operands: list[Chunk]) -> Chunk:
+    total, offset, multiplier, *code = operands
+    factors = (total.vectors(), offset.vectors(), multiplier.vectors())
+    steps = lanes.map(lambda x, plus, times: (cast("float32", x) + plus) * times, *factors)
+    offsets, multipliers = (np.abs(each, dtype="float64") for each in op.constants(op.axis + 1)[:2])
+    fits_int32 = bool(((2**31 + offsets) * multipliers < 2**30).all())
+    return Rounded(lanes, op.output.dtype, steps, _code_range(op.output, code), fits_int32)
+
+
+def _binary(op: qnn.Add | qnn.Mul, lanes: Lanes, operands: list[Chunk]) -> Chunk:
+    lhs, rhs, lhs_zero, rhs_zero = operands[:4]
+    sides = (lhs.centered(lhs_zero, op.lhs.zero_point), rhs.centered(rhs_zero, op.rhs.zero_point))
+    multipliers = [each.vectors() for each in operands[4:-3]]
+    if isinstance(op, qnn.Add):
+        steps = lanes.map(lambda a, b, by_a, by_b: fma(a, by_a, b * by_b), *sides, *multipliers)
+    else:
+        steps = lanes.map(lambda a, b, by: a * b * by, *sides, *multipliers)
+    fits_int32 = bool(max(op.multipliers()) < 2**14)
+    return Rounded(lanes, op.output.dtype, steps, _code_range(op.output, operands[-3:]), fits_int32)
+
+
+def _dynamic_quantize(op: qnn.DynamicQuantize, lanes: Lanes, data: Chunk, scale: Chunk, zero: Chunk) -> Chunk:
+    def from_zero(code: int) -> Chunk:
+        if isinstance(zero, Uniform):
+            return Uniform(lanes, "float32", tirx.const(code, "float32") - zero.scalar)
+        return Vectors(lanes, "float32", lanes.map(lambda each: like(each, code) - each, zero.vectors()))
+
+    scaled = lanes.map(lambda x, by: x * (like(by, 1) / by), data.vectors(), scale.vectors())
+    bounds = CodeRange(zero, from_zero(op.low), from_zero(op.high), None, (op.low, op.high))
+    return Rounded(lanes, op.dtype, lanes.map(nan_to_zero, scaled), bounds, fits_int32=False)
+
+
+def _apply_step(lanes: Lanes, step: Step, values: list[Expr]) -> Expr:
+    code, width = lanes.code, lanes.isa.lanes
+    if step.kind == "number":
+        return filled(step.number, step.dtype, width)
+    if step.kind == "Cast":
+        return code.let(cast(step.dtype, *values))
+    if step.kind in ("Min", "Max") and step.dtype.startswith("float"):
+        # x86 gives the second operand if either is NaN. PyTorch and ONNX give NaN.
+        a, b = values
+        return code.let(tirx.Select(tirx.isnan(a), a, getattr(tirx, step.kind)(a, b)))
+    if step.dtype == "bool":
+        # Through a register: TVM simplifies what a variable is bound to, and fails on a vector's x == x.
+        return code.let(cast("bool", code.register(cast("int8", apply_scalar(step, values))).value))
+    if step.kind[0].isupper():
+        return code.let(apply_scalar(step, values))
+    if step.kind in FUNCTIONS and step.dtype == "float32":
+        return code.let(FUNCTIONS[step.kind](code, *values))
+    by_lane = ([code.let(part(each, lane, 1)) for each in values] for lane in range(width))
+    return code.let(concat([library_call(apply_scalar(step, each)) for each in by_lane]))

@@ -1,0 +1,131 @@
+"""Set up the product kernel for each op that uses it."""
+
+import math
+from collections.abc import Callable
+
+from relay_ops import qnn
+from relay_ops.graph import Node
+from relay_ops.window import Window, window_of
+from targets.strided import Layout
+from targets.terms import Term, is_gathered, loads, viewed
+from targets.x86.depthwise import write_depthwise
+from targets.x86.image import Band, ImageRows, as_planes
+from targets.x86.isa import Dot
+from targets.x86.operands import Operand, input_zero_point, prepare_weights
+from targets.x86.panels import ActivationPanels, ConstantPanels
+from targets.x86.product import Product
+from targets.x86.rows import MatrixRows
+from targets.x86.tiling import ProductShape, Tiling
+from targets.x86.writer import Writer
+
+ChooseTiling = Callable[[Dot, ProductShape], Tiling]
+
+
+def is_matmul(node: Node) -> bool:
+    if node.op == "matmul":
+        return all(len(each.shape) >= 2 and each.dtype == node.dtype == "float32" for each in node.inputs)
+    return node.op == "qnn.batch_matmul" or (node.op == "qnn.dense" and node.inputs[1].is_constant)
+
+
+def is_conv(node: Node) -> bool:
+    if node.op == "nn.conv2d":
+        layouts = (node.attrs.data_layout, node.attrs.kernel_layout)
+        return (
+            layouts == ("NHWC", "OIHW") and node.inputs[0].dtype == "float32" and node.inputs[1].is_constant
+        )
+    return isinstance(node.qnn, qnn.Conv2d) and node.qnn.channels_last and node.inputs[1].is_constant
+
+
+def product_reads(anchor: Node, position: int, operand: Term) -> bool:
+    shape = anchor.inputs[position].shape
+    if not all(each.layout.split(shape) is not None for each in loads(operand)):
+        return False
+    if is_conv(anchor):
+        return not is_gathered(operand) or (
+            as_planes(operand, shape) is not None and not _is_pointwise(anchor)
+        )
+    return position == 1 or not is_gathered(operand)
+
+
+def _geometry(conv: Node) -> tuple[Window, int]:
+    weights = conv.inputs[1].shape
+    if isinstance(conv.qnn, qnn.Conv):
+        return conv.qnn.window(weights), conv.qnn.groups
+    return window_of(conv.attrs, weights[2:]), int(conv.attrs.groups)
+
+
+def _is_pointwise(conv: Node) -> bool:
+    window, groups = _geometry(conv)
+    return window.kernel == (1, 1) and not any(window.padding) and groups == 1
+
+
+def _view(term: Term, view: Callable[[Layout], Layout | None]) -> Term:
+    found = viewed(term, view)
+    assert found is not None, "product_reads admits only operands that split along their axes"
+    return found
+
+
+def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
+    (lhs, rhs), (left_term, right_term) = anchor.inputs, writer.group.operands
+    depth, columns = lhs.shape[-1], anchor.shape[-1]
+    if anchor.op != "qnn.batch_matmul" and rhs.is_constant and len(rhs.shape) == 2:
+        return _write_dense(writer, anchor, left_term, (1, anchor.size // columns, depth), choose)
+
+    def over_batches(node: Node, term: Term) -> Term:
+        return _view(
+            term, lambda layout: layout.broadcast(node.shape, (*anchor.shape[:-2], *node.shape[-2:]))
+        )
+
+    batches, rows = math.prod(anchor.shape[:-2]), anchor.shape[-2]
+    left_term = over_batches(lhs, left_term)
+    if math.prod(rhs.shape[:-2]) == 1:
+        batches, rows = 1, batches * rows
+    else:
+        right_term = over_batches(rhs, right_term)
+    op = anchor.qnn
+    dot = Dot(writer.isa, "float32" if op is None else "uint8" if writer.isa.vnni else "int16")
+    left = Operand(writer, left_term, input_zero_point(anchor), dot.element)
+    right_zero = op.rhs_zero_point if isinstance(op, qnn.BatchMatmul) else 0
+    right = Operand(writer, right_term, right_zero, dot.element.removeprefix("u"))
+    panels = ActivationPanels(left, right, dot, (batches, depth, columns))
+    matrix = MatrixRows(left, dot, (batches, rows, depth), panels.has_terms)
+    shape = ProductShape(batches, rows, 1, columns, matrix.words, matrix.row_size)
+    return _write("matmul", Product(writer, dot, shape, matrix, panels, choose(dot, shape)))
+
+
+def _write_dense(
+    writer: Writer, anchor: Node, term: Term, rows: tuple[int, int, int], choose: ChooseTiling
+) -> str:
+    weights = prepare_weights(writer.isa, anchor, sums_rows=True)
+    dot, columns = weights.dot, len(weights.values)
+    left = Operand(writer, term, input_zero_point(anchor), dot.element)
+    matrix = MatrixRows(left, dot, rows, weights.zero_points is not None)
+    panels = ConstantPanels(left, weights, weights.values.reshape(1, columns, 1, -1))
+    shape = ProductShape(1, rows[1], 1, columns, matrix.words, matrix.row_size)
+    return _write("dense", Product(writer, dot, shape, matrix, panels, choose(dot, shape)))
+
+
+def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
+    (window, groups), image, term = _geometry(anchor), anchor.inputs[0].shape, writer.group.operands[0]
+    outputs, pixels = anchor.shape[-1], anchor.size // anchor.shape[-1]
+    if _is_pointwise(anchor):
+        ranges = [range(0, size, step) for size, step in zip(image, (1, *window.strides, 1), strict=True)]
+        if (sampled := viewed(term, lambda layout: layout.sliced(image, ranges))) is not None:
+            return _write_dense(writer, anchor, sampled, (1, pixels, image[-1]), choose)
+
+    weights = prepare_weights(writer.isa, anchor, sums_rows=False)
+    dot = weights.dot
+    band = Band(Operand(writer, term, input_zero_point(anchor), dot.element), dot, image, window)
+    if 1 < groups == image[-1] == outputs:
+        return write_depthwise(band, weights)
+    rows = ImageRows(band, groups)
+    runs = weights.values.transpose(0, 2, 3, 1).reshape(groups, outputs // groups, -1, rows.run)
+    shape = ProductShape(1, pixels, groups, outputs // groups, runs.shape[2] * rows.words, rows.row_size)
+    panels = ConstantPanels(band.operand, weights, runs)
+    return _write("convolution", Product(writer, dot, shape, rows, panels, choose(dot, shape)))
+
+
+def _write(kind: str, product: Product) -> str:
+    product.write()
+    tiling, dot = product.tiling, product.dot
+    return f"{kind} in {dot.element}, {tiling.rows}x{tiling.vectors * dot.isa.lanes} tiles"

@@ -1,0 +1,59 @@
+"""Look codes up in a table of 256 entries without leaving the registers."""
+
+import numpy as np
+from tvm import tirx
+
+from targets.code import Expr
+from targets.x86.chunks import Chunk, Packed, Vectors
+from targets.x86.memory import Constants
+from targets.x86.vector import bits_as, concat, interleave, intrinsic, like, part
+
+
+class Table:
+    def __init__(self, constants: Constants, entries: np.ndarray) -> None:
+        self.constants, self.entries = constants, entries
+        self.planes = np.ascontiguousarray(entries.view("uint8").reshape(256, -1).T)
+        """The entries' first bytes, their second bytes, and so on."""
+        blocks = self.planes[0].reshape(2, 8, 16)
+        self.differences = blocks ^ np.pad(blocks, ((0, 0), (1, 0), (0, 0)))[:, :-1]
+        """Each block of 16 entries, exclusive-or the block before it in the same half."""
+
+    def apply(self, codes: Chunk) -> Chunk:
+        lanes, dtype = codes.lanes, self.entries.dtype.name
+        if dtype != "float32":
+            look_up = self._by_permutes if codes.isa.byte_permutes else self._by_shuffles
+            return Packed(lanes, dtype, look_up(codes, bits_as("uint8", codes.packed())))
+        if not codes.isa.byte_permutes:
+            return Vectors(lanes, dtype, lanes.map(lambda each: self._gather(codes, each), codes.ints()))
+        keys, width = bits_as("uint8", codes.packed()), codes.isa.lanes
+        planes = [self._by_permutes(codes, keys, plane) for plane in range(4)]
+        words = [
+            interleave([part(each, i * width, width) for each in planes]) for i in range(len(lanes.counts))
+        ]
+        return Vectors(lanes, dtype, lanes.map(lambda each: bits_as(dtype, each), words))
+
+    def _by_permutes(self, codes: Chunk, keys: Expr, plane: int = 0) -> Expr:
+        table = self.constants.add(self.planes) + 256 * plane
+        quarters = [(table + 64 * i).load("uint8", 64) for i in range(4)]
+        low, high = (codes.isa.call("permute_two_tables", quarters[i], keys, quarters[i + 1]) for i in (0, 2))
+        signed = bits_as("int8", keys)
+        return codes.code.let(tirx.Select(tirx.LT(signed, like(signed, 0)), high, low))
+
+    def _by_shuffles(self, codes: Chunk, keys: Expr) -> Expr:
+        """A byte shuffle gives zero for a negative key. Taking 16 off the key for each block therefore
+        picks from the key's own block and those before it, whose differences cancel down to the entry."""
+        table, let = self.constants.add(self.differences), codes.code.let
+        found = like(keys, 0)
+        for half in range(2):
+            key = let(bits_as("int8", keys ^ like(keys, 128 * half)))
+            for block in range(8):
+                entries = (table + 16 * (8 * half + block)).load("uint8", 16)
+                repeated = concat([entries] * (codes.isa.width // 16))
+                found = let(found ^ codes.isa.call("shuffle_bytes", repeated, key))
+                key = let(intrinsic(str(key.ty), "ssub.sat", key, like(key, 16)))
+        return found
+
+    def _gather(self, codes: Chunk, keys: Expr) -> Expr:
+        table, offsets = self.constants.add(self.entries), codes.code.let((keys & 255) * 4)
+        lanes = range(codes.isa.lanes)
+        return concat([(table + part(offsets, lane, 1).astype("int64")).load("float32") for lane in lanes])

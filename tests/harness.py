@@ -1,0 +1,131 @@
+"""Build small Relax modules, evaluate them in NumPy, and run them on each instruction set."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+
+from relay_ops import formula, qnn, views
+from relay_ops.graph import Graph
+from relay_ops.quantization import Quantization
+from targets import host
+from targets.build import build_with
+from targets.spec import parse_target, required_features
+from targets.x86 import isa as isas
+from targets.x86.backend import X86
+
+_TARGETS = {
+    "vbmi": (isas.AVX512_VBMI, ["llvm -mcpu=x86-64-v4 -mattr=+avx512vnni,+avx512vbmi"]),
+    "avx512_vnni": (isas.AVX512_VNNI, ["llvm -mcpu=x86-64-v4 -mattr=+avx512vnni"]),
+    "avx512": (isas.AVX512, ["llvm -mcpu=x86-64-v4"]),
+    # A CPU with AVX-512 VNNI has the same 256-bit instructions in another encoding.
+    "avx_vnni": (
+        isas.AVX_VNNI,
+        ["llvm -mcpu=x86-64-v3 -mattr=+avxvnni", "llvm -mcpu=x86-64-v4 -mattr=+avx512vnni"],
+    ),
+    "avx2": (isas.AVX2, ["llvm -mcpu=x86-64-v3"]),
+    "portable": (None, ["llvm -mcpu=x86-64"]),
+}
+each_isa = pytest.mark.parametrize("isa", _TARGETS)
+
+
+def module(function, *inputs):
+    """The module that applies `function` to variables shaped like the arrays."""
+    parameters = [relax.Var(f"x{i}", relax.TensorType(x.shape, x.dtype.name)) for i, x in enumerate(inputs)]
+    builder = relax.BlockBuilder()
+    with builder.function("main", parameters):
+        with builder.dataflow():
+            result = function(*parameters)
+            output = builder.emit_output(relax.Tuple(result) if isinstance(result, tuple) else result)
+        builder.emit_func_output(output)
+    return builder.get()
+
+
+def ops(mod):
+    return [node.op for node in Graph(mod).nodes]
+
+
+def reference(mod, *inputs):
+    """The result by the ops' NumPy references. Takes QNN ops, elementwise ops and views."""
+    graph = Graph(mod)
+    values = dict(zip(graph.parameters, inputs, strict=True))
+    for node in graph.nodes:
+        arrays = [each.data if each.is_constant else values[each] for each in node.inputs]
+        match node.op:
+            case "reshape":
+                values[node] = arrays[0].reshape(node.shape)
+            case "permute_dims":
+                values[node] = arrays[0].transpose(views.order_of(node))
+            case "strided_slice":
+                values[node] = arrays[0][np.ix_(*views.ranges_of(node))]
+            case "broadcast_to":
+                values[node] = np.broadcast_to(arrays[0], node.shape)
+            case "concat":
+                values[node] = np.concatenate(arrays, int(node.attrs.axis))
+            case _:
+                values[node] = formula.evaluate(node, *arrays)
+    results = [values[each] for each in graph.outputs]
+    return results if graph.returns_tuple else results[0]
+
+
+def build_for(isa, mod, **options):
+    description, spellings = _TARGETS[isa]
+    targets = [parse_target(each) for each in spellings] if host.architecture() == "x86_64" else []
+    target = next((each for each in targets if set(required_features(each)) <= host.features()), None)
+    if target is None:
+        pytest.skip(f"this CPU cannot run {isa}")
+    return build_with(mod, description and X86(target, description, **options), target, lambda step: None)
+
+
+def execute(executable, *inputs):
+    result = relax.VirtualMachine(executable, tvm.cpu())["main"](*map(tvm.runtime.tensor, inputs))
+    return result.numpy() if isinstance(result, tvm.runtime.Tensor) else [each.numpy() for each in result]
+
+
+def run(isa, mod, *inputs, **options):
+    return execute(build_for(isa, mod, **options).executable, *inputs)
+
+
+def run_plainly(mod, *inputs):
+    """By TVM alone: no pass or kernel of ours."""
+    return execute(tvm.compile(mod, "llvm"), *inputs)
+
+
+def check_exact(isa, function, *inputs, launches=None, **options):
+    """The kernels give the reference's bits, on a result that is not mostly saturated."""
+    mod = module(function, *inputs)
+    expected = reference(mod, *inputs)
+    if expected.dtype.itemsize == 1 and expected.size >= 64:
+        limits = np.iinfo(expected.dtype)
+        assert np.isin(expected, [limits.min, limits.max]).mean() < 0.6
+    built = build_for(isa, mod, **options)
+    np.testing.assert_array_equal(execute(built.executable, *inputs), expected, strict=True)
+    if launches is not None and isa != "portable":
+        assert len(built.launches) == launches, built.launches
+        assert not any("TVM" in each.kernel for each in built.launches)
+
+
+def random_codes(rng, shape, dtype):
+    """Over the whole range, with the extremes more common than chance makes them."""
+    limits = np.iinfo(dtype)
+    codes = rng.integers(limits.min, limits.max, shape, endpoint=True)
+    extremes = rng.choice([limits.min, limits.max], shape)
+    return np.where(rng.random(shape) < 0.1, extremes, codes).astype(dtype)
+
+
+def random_parameters(rng, dtype, scale=0.05):
+    """Half of the scales are powers of two, which make ties."""
+    limits = np.iinfo(dtype)
+    chosen = 2.0 ** np.round(np.log2(scale)) if rng.random() < 0.5 else scale * rng.uniform(0.7, 1.4)
+    return Quantization.of(chosen, rng.integers(limits.min + 40, limits.max - 40), dtype)
+
+
+def output_stage(rng, totals, axis, dtype, relu=False):
+    """A requantize that spreads these totals over most of the codes."""
+    channels, output = totals.shape[axis], random_parameters(rng, dtype)
+    if relu:
+        output = Quantization.of(output.scale, output.zero_point, dtype, low=int(output.zero_point))
+    step = 2.0 ** np.round(np.log2(30 * float(output.scale) / (np.abs(totals).mean() + 1)))
+    scales = step * (rng.uniform(0.5, 1.5, channels) if rng.random() < 0.7 else np.array(1.0))
+    bias = rng.normal(0, 0.5, channels) if rng.random() < 0.7 else np.array(0.0)
+    return qnn.Requantize(np.asarray(scales, "float32"), bias.astype("float32"), axis, output)

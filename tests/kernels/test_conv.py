@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from tvm import relax
+
+from relay_ops import qnn
+from tests.harness import check_exact, each_isa, module, output_stage, random_codes, random_parameters, run
+
+
+def random_conv(rng, inputs, outputs, groups, axes=2, kernel=None):
+    kernel = kernel or tuple(int(each) for each in rng.integers(1, 6 - axes, axes))
+    strides, dilation = (tuple(int(each) for each in rng.choice([1, 1, 2, 3], axes)) for _ in range(2))
+    padding = tuple(int(each) for each in rng.integers(0, 3, 2 * axes))
+    image = [(taps - 1) * gap + int(rng.integers(1, 12)) for taps, gap in zip(kernel, dilation, strict=True)]
+    dtype = rng.choice(["uint8", "uint8", "int8"])
+    data = random_codes(rng, (int(rng.integers(1, 4)), inputs, *image), dtype)
+    weight = random_codes(rng, (outputs, inputs // groups, *kernel), "int8")
+    zeros = np.array(0) if rng.random() < 0.7 else rng.integers(-9, 9, outputs, dtype="int32")
+    kind = qnn.Conv2d if axes == 2 else qnn.Conv3d
+    return kind(int(random_codes(rng, (), dtype)), zeros, strides, padding, dilation, groups), data, weight
+
+
+def check(isa, rng, conv, data, weight):
+    stage = output_stage(
+        rng, conv.reference(data, weight), 1, rng.choice(["uint8", "int8"]), rng.random() < 0.3
+    )
+    check_exact(isa, lambda x: stage(conv(x, qnn.constant(weight))), data)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_reference_agrees_with_pytorch(seed):
+    conv, data, weight = random_conv(np.random.default_rng(seed), 6, 4, 1 + seed % 2, 2 + seed % 3 // 2)
+    window = conv.window(weight.shape)
+    pads = [each for pair in reversed(list(zip(window.before, window.after, strict=True))) for each in pair]
+    image = torch.nn.functional.pad(torch.tensor(data).double() - conv.input_zero_point, pads)
+    filters = torch.tensor(conv.centered_weights(weight)).double()
+    convolve = torch.conv2d if data.ndim == 4 else torch.conv3d
+    expected = convolve(image, filters, None, conv.strides, 0, conv.dilation, conv.groups)
+    np.testing.assert_array_equal(conv.reference(data, weight), expected.numpy())
+
+
+@each_isa
+@pytest.mark.parametrize("seed", range(5))
+def test_random_convolutions(isa, seed):
+    rng = np.random.default_rng(seed)
+    groups = [1, 1, 1, 2, 5][seed % 5]
+    inputs, outputs = (groups * int(each) for each in rng.integers(1, 80 // groups, 2))
+    check(isa, rng, *random_conv(rng, inputs, outputs, groups, kernel=(1, 1) if seed % 5 == 2 else None))
+
+
+@each_isa
+@pytest.mark.parametrize(("channels", "kernel"), [(70, (3, 3)), (19, (5, 5)), (32, (1, 4))])
+def test_depthwise(isa, channels, kernel):
+    rng = np.random.default_rng(channels)
+    check(isa, rng, *random_conv(rng, channels, channels, channels, kernel=kernel))
+
+
+@each_isa
+def test_first_layer_reads_float_planes(isa):
+    rng = np.random.default_rng(0)
+    given, weight = random_parameters(rng, "uint8"), random_codes(rng, (16, 3, 7, 7), "int8")
+    data = rng.standard_normal((2, 3, 11, 71), "float32")
+    conv = qnn.Conv2d(int(given.zero_point), np.array(0), (2, 2), (3, 3, 3, 3), (1, 1))
+
+    def network(x):
+        return relax.op.permute_dims(conv(qnn.Quantize(given)(x), qnn.constant(weight)), [0, 2, 3, 1])
+
+    check_exact(isa, network, data, launches=1)
+
+
+@pytest.mark.parametrize("isa", ["vbmi", "avx2", "portable"])
+def test_three_dimensions(isa):
+    rng = np.random.default_rng(0)
+    check(isa, rng, *random_conv(rng, 4, 6, 2, axes=3))
+
+
+@pytest.mark.parametrize("isa", ["vbmi", "avx2"])
+@pytest.mark.parametrize(("inputs", "groups"), [(3, 1), (20, 2), (20, 20)])
+def test_float_convolution(isa, inputs, groups):
+    rng = np.random.default_rng(0)
+    data, weight = (
+        rng.standard_normal(s, "float32") for s in [(2, inputs, 9, 21), (20, inputs // groups, 3, 3)]
+    )
+    mod = module(lambda x: relax.op.nn.conv2d(x, qnn.constant(weight), (2, 1), (1, 1), groups=groups), data)
+    expected = torch.conv2d(torch.tensor(data), torch.tensor(weight), None, (2, 1), 1, 1, groups)
+    np.testing.assert_allclose(run(isa, mod, data), expected.numpy(), atol=1e-4)
