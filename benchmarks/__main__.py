@@ -7,6 +7,7 @@ import os
 import statistics
 import sys
 import warnings
+from collections.abc import Sequence
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ _AVX2 = {
 }
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", help=f"default: {' '.join(MAIN)}; also {' '.join(EXTRA)}")
@@ -46,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, help="also write the results here, for `python -m benchmarks.chart`")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tvm-qnn-bridge")
     add("--cache", type=Path, default=cache, help="where the peers' ONNX files are kept (%(default)s)")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if unknown := set(args.names) - {*MAIN, *EXTRA}:
         parser.error(f"no workload is named {unknown.pop()!r}: choose from {', '.join(MAIN + EXTRA)}")
     installed = [name for name, packages in PEERS.items() if all(map(util.find_spec, packages))]
@@ -68,12 +69,10 @@ def print_result(row: dict[str, Any], runtimes: list[str]) -> None:
     print_row(row["workload"], [str(row["threads"]), *times, ratio, f"{row['error']['ours']:.4f}", seconds])
 
 
-def main() -> int:
-    args = parse_arguments()
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse_arguments(argv)
     if args.json:
         check_writable(args.json)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
     if args.avx2:
         os.environ.update(_AVX2)  # Read when PyTorch loads.
         args.target = "llvm -mcpu=haswell"
@@ -120,6 +119,8 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     try:
         sys.exit(main())
     except BridgeError as error:

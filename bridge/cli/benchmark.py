@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import bridge
 from bridge import peers
 from bridge.cli import data, models, terminal
+from bridge.tables import format_table
 from relay_ops.errors import BridgeError, InputError
 
 if TYPE_CHECKING:
@@ -120,4 +121,4 @@ def _print_rows(rows: Sequence[dict[str, Any]]) -> None:
         [row["name"], *("-" if row.get(key) is None else format(row[key], _COLUMNS[key][1]) for key in keys)]
         for row in rows
     ]
-    terminal.print_table(["model", *(_COLUMNS[key][0] for key in keys)], cells, range(1, len(keys) + 1))
+    print(format_table(["model", *(_COLUMNS[key][0] for key in keys)], cells, range(1, len(keys) + 1)))

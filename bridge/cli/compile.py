@@ -92,7 +92,7 @@ def _generated(built: "Build", name: str) -> str:
     kind, form = ("cuda", "cuda") if name == "cuda" else ("llvm", name)
     modules, sources = [built.executable.mod], []
     for module in modules:
-        modules += module.imports
+        modules.extend(module.imports)
         if module.kind == kind:
             sources.append(module.inspect_source(form))
     return "\n".join(sources)

@@ -35,7 +35,10 @@ def read_arrays(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             loaded = np.load(file, allow_pickle=False)
-            return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        if not all(isinstance(each, np.ndarray) for each in arrays.values()):
+            raise ValueError("NumPy opens any zip file, and gives other members as bytes")
+        return arrays
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except MemoryError:

@@ -6,6 +6,7 @@ import dataclasses
 import json
 
 from bridge.cli import models, terminal
+from bridge.tables import format_table, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +48,7 @@ def _print_model(args: argparse.Namespace) -> None:
         ]
         for each in layers
     ]
-    terminal.print_table(["layer", "arithmetic", "ops", "scales", "kernel", "why float"], rows)
+    print(format_table(["layer", "arithmetic", "ops", "scales", "kernel", "why float"], rows))
     counts = collections.Counter(each.arithmetic for each in layers)
     print(f"\nLayers: {counts['integer']} in integers, {counts['float']} in float.")
 
@@ -68,7 +69,7 @@ def _print_artifact(path: str, as_json: bool) -> None:
         "TVM": manifest.tvm_version,
     }
     for name, value in facts.items():
-        print(f"{name:<11}{terminal.printable(value)}")
+        print(f"{name:<11}{printable(value)}")
     print()
     rows = [[", ".join(each.layers) or "-", " ".join(each.ops), each.kernel] for each in manifest.launches]
-    terminal.print_table(["layers", "ops", "kernel"], rows)
+    print(format_table(["layers", "ops", "kernel"], rows))

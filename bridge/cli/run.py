@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import bridge
 from bridge.cli import data, terminal
 from bridge.files import check_writable
+from bridge.tables import format_table
 from relay_ops.errors import TargetError
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ def _print_profile(model: "CompiledModel", values: Sequence[Any]) -> None:
         for each, seconds in launches
     ]
     rows.append(["total", *figures(total, sum(each.multiply_adds for each, _ in launches)), "", ""])
-    terminal.print_table(["layer", "time (us)", "share", "GOP/s", "ops", "kernel"], rows, numeric=(1, 2, 3))
+    print(format_table(["layer", "time (us)", "share", "GOP/s", "ops", "kernel"], rows, numeric=(1, 2, 3)))
 
 
 def _print_top(output: Any, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Messages, progress and tables. Results go to standard output, and all else to standard error."""
+"""Messages, progress and numeric flags. Results go to standard output, and all else to standard error."""
 
 import argparse
 import contextlib
@@ -6,7 +6,9 @@ import math
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+
+from bridge.tables import printable
 
 _CLEAR_LINE = "\r\033[K"
 
@@ -40,20 +42,6 @@ def progress(verbose: bool = False) -> Iterator[Callable[[str], None]]:
         yield show
     finally:
         print(_CLEAR_LINE * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """A name from a model, with no character that could move the cursor or start a line."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> None:
-    """Columns whose index is in `numeric` are aligned to the right."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (f"{cell:{'>' if at in numeric else '<'}{widths[at]}}" for at, cell in enumerate(line))
-        print("  ".join(cells).rstrip())
 
 
 def positive_integer(text: str) -> int:
