@@ -57,7 +57,7 @@ def test_external_data(tmp_path):
         bridge.from_onnx_quantized(onnx.load(path, load_external_data=False))
     for damage in (lambda: data.write_bytes(data.read_bytes()[:5]), data.unlink):
         damage()
-        with pytest.raises(bridge.UnsupportedModelError, match="external data|damaged"):
+        with pytest.raises(bridge.UnsupportedModelError, match=r"external data|damaged"):
             bridge.from_onnx_quantized(path)
 
 

@@ -19,7 +19,7 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
         model, label = source, "the model"
         if any(map(external_data_helper.uses_external_data, model.graph.initializer)):
             raise UnsupportedModelError(
-                "the model's weights are in external data that was not loaded; pass the path of the .onnx file"
+                "the model's weights are in external data that was not loaded; pass the path of its file"
             )
     elif isinstance(source, str | os.PathLike):
         label = os.fspath(source)

@@ -1,0 +1,139 @@
+"""Where a model is cut into layers, and the module that runs every layer on inputs of its own.
+
+The cuts are made before `to_qnn`, where each value is still one that the source computes too.
+"""
+
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from relay_ops import qnn
+from relay_ops.formula import is_pointwise
+from relay_ops.graph import Builder, Graph, Node
+from relay_ops.views import VIEWS
+
+_INTEGER_PRODUCTS = (qnn.Dense, qnn.BatchMatmul, qnn.Conv)
+_QUANTIZING = (qnn.Quantize, qnn.DynamicQuantize)
+_DEQUANTIZING = (qnn.Dequantize, qnn.DynamicDequantize)
+_MOVES = (*VIEWS, "expand_dims", "squeeze", "flatten", "item")
+
+
+@dataclass(frozen=True)
+class Cut:
+    node: Node
+    layer: str
+    op: str
+    expected: np.ndarray
+    """The source's value."""
+    is_native: bool = True
+    """Whether the source computed it with the model's own op."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One run of the source."""
+
+    source: str
+    graph: Graph
+    inputs: list[np.ndarray]
+    cuts: list[Cut]
+    outputs: list[np.ndarray]
+
+
+def choose_cuts(graph: Graph, visible: Collection[relax.Expr]) -> dict[Node, Node]:
+    """Each value that ends a layer, with the layer's main op. `visible` are those that the source can show.
+
+    A layer ends in codes; or in float, at a dynamic quantization, an output or a product that stays float.
+    """
+    varying = set(graph.parameters)
+    for node in graph.nodes:
+        if varying.intersection(node.inputs):
+            varying.add(node)
+
+    def can_end(node: Node) -> bool:
+        return node.expr in visible and node in varying and node.is_tensor and node.op != "parameter"
+
+    ends = {node for node in graph.outputs if node.dtype not in ("int64", "bool")}
+    for node in graph.nodes:
+        if isinstance(node.qnn, qnn.Quantize):
+            ends.add(node)
+        elif isinstance(node.qnn, qnn.ChooseParams):
+            ends.add(_before_moves(node.inputs[0]))
+        elif _is_quantized_product(node):
+            ends.update([each for each in _float_output_stage(graph, node, varying) if can_end(each)][-1:])
+    chosen = [node for node in graph.nodes if node in ends and can_end(node)]
+    boundary = {*chosen, *graph.parameters}
+    return {node: _main_op(node, boundary, varying) for node in chosen}
+
+
+def _before_moves(node: Node) -> Node:
+    while node.op in _MOVES and node.inputs[0].is_tensor:
+        node = node.inputs[0]
+    return node
+
+
+def _is_product(node: Node) -> bool:
+    return isinstance(node.qnn, _INTEGER_PRODUCTS) or node.op == "matmul" or node.op.startswith("nn.conv")
+
+
+def _is_quantized_product(node: Node) -> bool:
+    has_codes = any(isinstance(_before_moves(each).qnn, _DEQUANTIZING) for each in node.inputs)
+    return _is_product(node) and (has_codes or node.qnn is not None)
+
+
+def _float_output_stage(graph: Graph, product: Node, varying: set[Node]) -> list[Node]:
+    """The product with its scales, bias and activation. Nothing, if these run on into a quantize."""
+    stage, node, is_own = [product], product, True
+    while node.uses == 1 and graph.users[node]:
+        (user,) = graph.users[node]
+        if isinstance(user.qnn, qnn.Quantize):
+            return []
+        if user.op not in _MOVES and not is_pointwise(user):
+            break
+        # A residual add belongs to the next layer. A zero point's correction, which is an integer, does not.
+        others = [
+            each for each in user.inputs if each is not node and each in varying and each.dtype != "int32"
+        ]
+        is_own = is_own and user.qnn is None and all(each.size < node.size for each in others)
+        stage += [user] * is_own
+        node = user
+    return stage
+
+
+def _main_op(end: Node, boundary: set[Node], varying: set[Node]) -> Node:
+    """The nearest product in the layer; else the nearest op that computes; else the nearest that moves."""
+    inside, pending = {end: None}, deque([end])
+    while pending:
+        for source in pending.popleft().inputs:
+            if source in varying and source not in boundary and source not in inside:
+                inside[source] = None
+                pending.append(source)
+
+    def rank(node: Node) -> int:
+        return (
+            0
+            if _is_product(node)
+            else 3
+            if isinstance(node.qnn, _QUANTIZING + _DEQUANTIZING)
+            else 1 + (node.op in _MOVES)
+        )
+
+    return min(inside, key=rank)
+
+
+def cut_apart(trace: Trace) -> tvm.IRModule:
+    """`main` takes the inputs and then the source's value at each cut, and returns its own value at each."""
+    graph = trace.graph
+    fed = {cut.node: relax.Var(f"layer {index}", cut.node.expr.ty) for index, cut in enumerate(trace.cuts)}
+    parameters = [*(each.expr for each in graph.parameters), *fed.values()]
+    empty = relax.Function(parameters, relax.BlockBuilder().normalize(relax.Tuple(parameters)))
+    builder = Builder(Graph(tvm.IRModule({"main": empty.with_attr("global_symbol", "main")})))
+    computed: dict[Node, Node] = {}
+    for node in graph.nodes:
+        sources = [fed[each] if each in fed else computed.get(each, each).expr for each in node.inputs]
+        computed[node] = builder.emit(node.on(*sources), node.layer)
+    return builder.finish([computed[node] for node in fed])

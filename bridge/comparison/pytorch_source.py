@@ -1,0 +1,158 @@
+"""A run of a PyTorch model on PyTorch's own kernels, with the tensors between its layers.
+
+Capture notes on each node which dispatcher call of the model it stands for. A second, real run counts the
+same calls. Where it has no value, because PyTorch failed before, the captured float ops supply one.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._export.utils import _compiling_state_context
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from bridge.comparison.cuts import Cut, Trace, choose_cuts
+from bridge.frontend.pytorch import capture_model, to_relax
+from bridge.frontend.pytorch.capture import Capture
+from bridge.frontend.pytorch.layers import follow_layers
+from bridge.frontend.pytorch.loading import as_module
+from bridge.frontend.pytorch.observers import freeze_observers
+from bridge.frontend.pytorch.state import borrowed
+from bridge.frontend.pytorch.tape import ACTIVE, Tape
+from bridge.frontend.pytorch.torchscript import is_script
+from relay_ops.errors import InputError
+from relay_ops.graph import Graph
+
+decomposed = torch.ops.quantized_decomposed
+_QUANTIZING = (decomposed.quantize_per_tensor.default, decomposed.quantize_per_channel.default)
+SourceOp = tuple[str, int]
+
+
+def trace_pytorch(model: Any, inputs: Any) -> Trace:
+    if inputs is None:
+        raise InputError("compare needs real inputs: a tensor, a tuple, or a dict by keyword")
+    module = as_module(model)
+    captured = capture_model(module, inputs)
+    mod, became = to_relax(captured)
+    graph, results = Graph(mod), _results_of_source_ops(captured)
+    nodes = {var: node for node, var in became.items() if node in results and not isinstance(var, tuple)}
+    ends = choose_cuts(graph, nodes)
+    returned = captured.module.graph.output_node().args[0]
+    wanted = {*returned, *(nodes[each.expr] for each in ends)}
+
+    real, failure = _run_for_real(module, captured, {results[each] for each in wanted if each in results})
+    feed = [x.dequantize() if x.is_quantized else x.detach() for x in captured.call.inputs.values()]
+    replay = _Replay(
+        captured.module, {node: real[results[node]] for node in wanted if results.get(node) in real}, wanted
+    )
+    with torch.no_grad():
+        outputs = replay.run(*feed)
+    cuts = [
+        Cut(end, main.layer, main.op, replay.kept[nodes[end.expr]].numpy(), nodes[end.expr] in replay.native)
+        for end, main in ends.items()
+    ]
+    source = f"PyTorch {torch.__version__} (engine {torch.backends.quantized.engine}){failure}"
+    return Trace(source, graph, [x.numpy() for x in feed], cuts, [each.numpy() for each in outputs])
+
+
+def _results_of_source_ops(captured: Capture) -> dict[fx.Node, SourceOp]:
+    """The last node of each call is its result. If that dequantizes, so are the codes before it."""
+    calls = [node for node in captured.module.graph.nodes if node.op == "call_function"]
+    results = {node: key for key, node in {each.meta["source_op"]: each for each in calls}.items()}
+    for node, key in list(results.items()):
+        codes = node.all_input_nodes[0] if node.all_input_nodes else node
+        if (
+            "dequantize" in str(node.target)
+            and codes.target in _QUANTIZING
+            and codes.meta["source_op"] == key
+        ):
+            results[codes] = key
+    return results
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, wanted: Collection[SourceOp]) -> None:
+        super().__init__()
+        self._wanted = wanted
+        self._calls: Counter[str] = Counter()
+        self.results: dict[SourceOp, list[torch.Tensor]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it.
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        key = (str(op), self._calls[str(op)])
+        self._calls[str(op)] += 1
+        result = op(*args, **(kwargs or {}))
+        if key in self._wanted:  # Copies, since a later op may write in place.
+            self.results[key] = [
+                each.clone() for each in tree_leaves(result) if isinstance(each, torch.Tensor)
+            ]
+        return result
+
+
+def _run_for_real(
+    module: nn.Module, captured: Capture, wanted: set[SourceOp]
+) -> tuple[dict[SourceOp, list[torch.Tensor]], str]:
+    """The results of the wanted calls, and why PyTorch stopped if it did. All else is as in capture."""
+    tape, watcher = Tape(), _Watcher(wanted)
+    args, kwargs = captured.call.with_inputs([x.detach().clone() for x in captured.call.inputs.values()])
+    with borrowed(module), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        freeze_observers(module)
+        follow_layers(module, tape)
+        run = module.forward if hasattr(module, "_in_spec") else module
+        exporting = nullcontext() if any(map(is_script, module.modules())) else _compiling_state_context()
+        token = ACTIVE.set(tape)
+        try:
+            with torch._C._AutoDispatchBelowAutograd(), exporting, watcher:
+                run(*args, **kwargs)
+        except (RuntimeError, AssertionError, TypeError, IndexError) as error:
+            lines = str(error).strip().splitlines() or [type(error).__name__]
+            cause = next((each for each in reversed(lines) if each.startswith("RuntimeError")), lines[0])
+            where = f" at {tape.layer!r}" if tape.layer else ""
+            return watcher.results, f", which cannot run this model: it stops{where} with {cause[:100]!r}"
+        finally:
+            ACTIVE.reset(token)
+    return watcher.results, ""
+
+
+class _Replay(fx.Interpreter):
+    """Runs the captured graph, with the real run's values in place of its own wherever there are any."""
+
+    def __init__(
+        self, module: fx.GraphModule, real: dict[fx.Node, list[torch.Tensor]], keep: set[fx.Node]
+    ) -> None:
+        super().__init__(module)
+        self._real, self._keep = real, keep
+        self.kept: dict[fx.Node, torch.Tensor] = {}
+        self.native: set[fx.Node] = set()
+
+    def run_node(self, node: fx.Node) -> Any:
+        value = self._real_value(node)
+        if value is None:
+            value = super().run_node(node)
+        else:
+            self.native.add(node)
+        if node in self._keep:
+            self.kept[node] = value
+        return value
+
+    def _real_value(self, node: fx.Node) -> torch.Tensor | None:
+        like = node.meta.get("val")
+        found = [
+            each for each in self._real.get(node, ()) if each.shape == like.shape and each.dtype != torch.bool
+        ]
+        if len(found) != 1:
+            return None
+        (value,) = found
+        if value.is_quantized:
+            value = value.int_repr() if node.target in _QUANTIZING else value.dequantize()
+        elif node.target in _QUANTIZING and value.is_floating_point():  # A fake-quantizer's result.
+            value = node.target(value, *self.fetch_args_kwargs_from_env(node)[0][1:])
+        return value.contiguous() if value.dtype == like.dtype else None
