@@ -14,7 +14,7 @@ from targets.lower import lower
 from targets.x86.backend import X86
 from targets.x86.isa import isa_of
 
-_TIR_PIPELINE = "tvm-qnn-bridge"
+TIR_PIPELINE = "tvm-qnn-bridge"
 
 
 def backend_for(target: tvm.target.Target) -> Backend | None:
@@ -46,7 +46,7 @@ def build_with(
     with target:
         lowered, launches = lower(mod, backend)
     progress(f"compiling {len({each.symbol for each in launches})} kernels")
-    executable = relax.build(lowered, target, relax_pipeline=_plan_memory(), tir_pipeline=_TIR_PIPELINE)
+    executable = relax.build(lowered, target, relax_pipeline=_plan_memory(), tir_pipeline=TIR_PIPELINE)
     return Build(executable, launches, lowered)
 
 
@@ -88,4 +88,4 @@ def _either(if_finished: tvm.transform.Pass, otherwise: tvm.transform.Pass) -> t
     return lower_tir
 
 
-compilation_pipeline.register_tir_pipeline(_TIR_PIPELINE, _tir_pipeline)
+compilation_pipeline.register_tir_pipeline(TIR_PIPELINE, _tir_pipeline)

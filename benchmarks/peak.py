@@ -1,0 +1,77 @@
+"""The share of one core's peak that a large dense layer reaches: `python -m benchmarks.peak`.
+
+The peak is measured too, as a loop of dot instructions on registers, in turns with the layer.
+"""
+
+import statistics
+import time
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+import bridge
+from relay_ops import qnn
+from relay_ops.quantization import Quantization
+from targets.backend import FINISHED
+from targets.build import TIR_PIPELINE
+from targets.code import Code
+from targets.spec import parse_target
+from targets.x86.isa import Dot, Isa, isa_of
+from targets.x86.memory import Pointer, byte_buffer
+
+ROWS, DEPTH, UNITS = 128, 768, 3072
+_TURNS, _TOTALS = 400_000, 12
+
+
+def dot_loop(isa: Isa) -> tirx.PrimFunc:
+    code, buffer, dot = Code(), byte_buffer(isa.width * (_TOTALS + 2), "memory"), Dot(isa, "uint8")
+    places = [Pointer(code, buffer, isa.width * i) for i in range(_TOTALS + 2)]
+    left, right, *starts = (place.load("int32", isa.lanes) for place in places)
+    totals = [code.register(each) for each in starts]
+    with code.loop(_TURNS, "turn"):
+        for total in totals:
+            total.set(dot.accumulate(total.value, left, right))
+    for total, place in zip(totals, places[2:], strict=True):
+        place.store(total.value)
+    return tirx.PrimFunc([buffer], code.close()).with_attr({"global_symbol": "main", FINISHED: True})
+
+
+def dense_layer(rng: np.random.Generator) -> tvm.IRModule:
+    data, builder = relax.Var("x", relax.TensorType((ROWS, DEPTH), "uint8")), relax.BlockBuilder()
+    weight = qnn.constant(rng.integers(-128, 128, (UNITS, DEPTH), "int8"))
+    scale, bias = rng.uniform(1e-5, 2e-5, UNITS).astype("float32"), rng.standard_normal(UNITS, "float32")
+    with builder.function("main", [data]):
+        with builder.dataflow():
+            total = qnn.Dense(128, np.array(0))(data, weight)
+            output = builder.emit_output(qnn.Requantize(scale, bias, 1, Quantization.of(0.05, 128))(total))
+        builder.emit_func_output(output)
+    return builder.get()
+
+
+def main() -> None:
+    target, rng = parse_target("llvm"), np.random.default_rng(0)
+    isa = isa_of(target)
+    if isa is None or not isa.vnni:
+        raise SystemExit("This CPU has no VNNI instructions to measure.")
+    loop = tvm.compile(dot_loop(isa), target, tir_pipeline=TIR_PIPELINE).jit()["main"]
+    memory = rng.integers(0, 256, isa.width * (_TOTALS + 2), "uint8")
+    layer, data = bridge.compile(dense_layer(rng), target), rng.integers(0, 256, (ROWS, DEPTH), "uint8")
+    layer.threads = 1
+    contestants = {
+        "peak": (lambda: loop(memory), _TURNS * _TOTALS * isa.width),
+        f"dense {ROWS}x{DEPTH}x{UNITS}": (lambda: layer(data), ROWS * DEPTH * UNITS),
+    }
+    rates: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(1000):
+        for name, (call, multiply_adds) in contestants.items():
+            start = time.perf_counter()
+            call()
+            rates[name].append(2 * multiply_adds / (time.perf_counter() - start) / 1e9)
+    for name, measured in rates.items():
+        rate = statistics.median(measured)
+        print(f"{name}: {rate:.0f} GOP/s, {rate / statistics.median(rates['peak']):.0%}")
+
+
+if __name__ == "__main__":
+    main()
