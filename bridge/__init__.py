@@ -49,6 +49,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'bridge' has no attribute {name!r}")
+    if not _HOMES[name].startswith("bridge.runtime"):
+        importlib.import_module("bridge.runtime.library").require_compiler()
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 

@@ -42,7 +42,7 @@ def describe_layers(mod: tvm.IRModule, launches: Sequence[Launch]) -> list[Layer
             path,
             list(dict.fromkeys(node.op for node in nodes)),
             *_arithmetic(nodes),
-            list(dict.fromkeys(each for node in nodes for each in _scales(node))),
+            _scales(nodes),
             list(kernels[path]),
         )
         for path, nodes in groups.items()
@@ -60,7 +60,7 @@ def _arithmetic(nodes: Sequence[Node]) -> tuple[str, str | None]:
             from_codes = all(_is_dequantized(each) or each.is_constant for each in node.inputs)
             return (
                 "float",
-                f"no integer op replaces this {node.op}" if from_codes else "it reads float values",
+                f"{node.op} has no integer form here" if from_codes else "it reads float values",
             )
     if computing:
         return "integer", None
@@ -75,19 +75,25 @@ def _is_dequantized(node: Node) -> bool:
     return isinstance(node.qnn, qnn.Dequantize) and node.inputs[0].dtype != "int32"
 
 
-def _scales(node: Node) -> list[str]:
-    """A "sum" is the scale of a product's int32 totals: the input's scale times the weights'."""
-    op = node.qnn
-    if isinstance(op, qnn.ChooseParams):
-        return ["chosen on each call"]
-    found = [f"sum {_span(op.input_scale)}"] if isinstance(op, qnn.Requantize) else []
-    for field, label in (("input", "in"), ("lhs", "in"), ("rhs", "in"), ("output", "out")):
-        codes = getattr(op, field, None)
-        if isinstance(codes, Quantization) and codes.dtype == "int32":
-            found.append(f"sum {_span(codes.scale)}")
-        elif isinstance(codes, Quantization):
-            found.append(f"{label} {codes.dtype} {_span(codes.scale)} zero {_span(codes.zero_point)}")
-    return found
+def _scales(nodes: Sequence[Node]) -> list[str]:
+    """Those that the layer writes, else those it reads. A "sum" is the input's scale times the weights'."""
+    written, read = [], []
+    for op in (node.qnn for node in nodes):
+        if isinstance(op, qnn.ChooseParams):
+            written.append("chosen on each call")
+        elif isinstance(op, qnn.Requantize):
+            written.append(f"sum {_span(op.input_scale)}")
+        elif isinstance(op, qnn.Dequantize) and op.input.dtype == "int32":
+            written.append(f"sum {_span(op.input.scale)}")
+        elif isinstance(op, qnn.Dequantize):
+            read.append(f"in {_codes(op.input)}")
+        if isinstance(output := getattr(op, "output", None), Quantization):
+            written.append(f"out {_codes(output)}")
+    return list(dict.fromkeys(written or read))
+
+
+def _codes(codes: Quantization) -> str:
+    return f"{codes.dtype} {_span(codes.scale)} zero {_span(codes.zero_point)}"
 
 
 def _span(values: np.ndarray) -> str:

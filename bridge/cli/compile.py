@@ -50,10 +50,10 @@ def run(args: argparse.Namespace) -> int:
 
     with terminal.progress(args.verbose) as step:
         step("Loading TVM")
+        target = models.chosen_target(args)
         from bridge import compiler
         from targets.build import build
 
-        target = models.chosen_target(args)
         if "cuda" in formats and target.kind.name != "cuda":
             raise InputError('--dump-code cuda needs a CUDA target, such as "cuda -arch=sm_90".')
         linker = "" if as_relay else compiler.find_linker(target, args.cross_compiler)

@@ -26,10 +26,10 @@ def run(args: argparse.Namespace) -> int:
 def _print_model(args: argparse.Namespace) -> None:
     with terminal.progress(args.verbose) as step:
         step("Loading TVM")
+        target = models.chosen_target(args)
         from bridge.layers import describe_layers
         from targets.build import plan
 
-        target = models.chosen_target(args)
         step(f"Importing {args.FILE}")
         mod = models.import_model(args)
         step("Choosing kernels")

@@ -48,6 +48,9 @@ def open_model(path: str, given_format: str | None) -> Any:
     """A ScriptModule or an ExportedProgram; for ONNX, the file's `Path`."""
     if model_format(path, given_format) == "onnx":
         return Path(path)
+    from bridge.runtime.library import require_compiler
+
+    require_compiler()
     from bridge.frontend.pytorch import load_model
 
     return load_model(path, given_format)
@@ -86,6 +89,9 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_target(args: argparse.Namespace) -> "tvm.target.Target":
+    from bridge.runtime.library import require_compiler
+
+    require_compiler()
     from targets.spec import parse_target
 
     flags = {

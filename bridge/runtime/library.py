@@ -11,7 +11,16 @@ from relay_ops.errors import ArtifactError, TargetError
 from targets import host
 
 
-def check_machine(manifest: Manifest) -> None:
+def require_compiler() -> None:
+    """Without it, importing the rest of this package would fail deep inside TVM."""
+    if not tvm.runtime.enabled("llvm"):
+        raise TargetError(
+            "TVM's compiler is not loaded, so artifacts can be run here but models cannot be read or compiled. "
+            "Unset TVM_USE_RUNTIME_LIB, or install apache-tvm again."
+        )
+
+
+def _check_machine(manifest: Manifest) -> None:
     built, installed = (".".join(each.split(".")[:2]) for each in (manifest.tvm_version, tvm.__version__))
     if built != installed:
         raise ArtifactError(
@@ -48,7 +57,7 @@ def _check_card(arch: int) -> None:
 
 
 def load_library(artifact: Artifact) -> tvm.runtime.Module:
-    check_machine(artifact.manifest)
+    _check_machine(artifact.manifest)
     try:
         # A new path each time: the dynamic loader would answer an old path with the old library.
         with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
