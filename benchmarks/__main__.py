@@ -43,7 +43,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--source", choices=["fx", "pt2e", "onnx"], default="fx", help="the flow that quantizes our model")
     add("--avx2", action="store_true", help="compile for haswell, against PyTorch held to AVX2")
     add("--batch", type=int, default=1, help="multiplies each input's first dimension")
-    add("--seconds", type=float, default=1.0, help="timed seconds for each runtime in each row")
+    add("--seconds", type=float, default=0.6, help="timed seconds for each runtime in each row")
     add("--json", type=Path, help="also write the results here, for `python -m benchmarks.chart`")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tvm-qnn-bridge")
     add("--cache", type=Path, default=cache, help="where the peers' ONNX files are kept (%(default)s)")
@@ -97,6 +97,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             failed = True
             print(f"{name:<14}FAILED: {error}", flush=True)
 
+    notes = (f"{row['workload']}: {peer} {note}" for row in rows for peer, note in row["notes"].items())
+    for note in dict.fromkeys(notes):
+        print(note)
     means = {}
     for threads in sorted({row["threads"] for row in rows}):
         counted = [row for row in rows if row["threads"] == threads and row["workload"] in MAIN]

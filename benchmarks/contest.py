@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -31,13 +32,15 @@ class WrongAnswerError(Exception):
 class Contest:
     def __init__(self, name: str, source: str, target: str, batch: int, cache: Path) -> None:
         self.name, self.batch, self.cache = name, batch, cache
+        self.notes: dict[str, str] = {}
+        """What a reader must know about a peer's time, or its absence."""
         self.model, self.inputs = workloads.workload(name, batch)
         self.feed = workloads.onnx_feed(self.inputs)
         self.expected = peers.pytorch_call(self.model, self.inputs, 1)().numpy()
 
         if source == "onnx":
-            arguments: tuple[Any, ...] = (self.onnx_file,)
-            own_run = peers.onnxruntime_call(self.onnx_file, self.feed, 1)
+            arguments: tuple[Any, ...] = (self.onnx_file(),)
+            own_run = peers.onnxruntime_call(self.onnx_file(), self.feed, 1)
         elif source == "pt2e":
             arguments = (workloads.pt2e(self.model, self.inputs, dynamic=name == "distilbert"),)
             own_run = peers.pytorch_call(arguments[0].module(), self.inputs, 1)
@@ -65,17 +68,16 @@ class Contest:
     def frozen_int8(self) -> Any:
         return peers.frozen(self.quantized, self.inputs)
 
-    @cached_property
-    def onnx_file(self) -> Path:
+    def onnx_file(self, flow: str | None = None) -> Path:
+        flow = flow or ("dynamic" if self.name == "distilbert" else "static")
         recipe = [Path(each.__file__ or "").read_text() for each in (networks, workloads)]
         recipe += [metadata.version(each) for each in ("torch", "onnxruntime")]
         digest = hashlib.sha256("".join(recipe).encode()).hexdigest()[:12]
-        path = self.cache / f"{self.name}-{self.batch}-{digest}.onnx"
+        path = self.cache / f"{self.name}-{self.batch}-{flow}-{digest}.onnx"
         if not path.exists():
             self.cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.cache) as folder:
-                dynamic = self.name == "distilbert"
-                os.replace(workloads.onnx_int8(self.model, self.inputs, Path(folder), dynamic), path)
+                os.replace(workloads.onnx_int8(self.model, self.inputs, Path(folder), flow), path)
         return path
 
     def error(self, call: Call) -> float:
@@ -88,7 +90,7 @@ class Contest:
 
     def peer(self, name: str, threads: int) -> Call:
         if name == "onnxruntime":
-            return peers.onnxruntime_call(self.onnx_file, self.feed, threads)
+            return peers.onnxruntime_call(self.onnx_file(), self.feed, threads)
         if name == "openvino":
             return self._openvino(threads)
         model = self.frozen_int8 if name == "torch-int8" else self.frozen_float
@@ -105,9 +107,12 @@ class Contest:
             )
         for name in peer_names:
             if name in _ONLY_PEERS.get(self.name, peer_names):
-                calls[name] = self.peer(name, threads)
-                errors[name] = self.error(calls[name])
-        timings = timing.interleave(list(calls.values()), seconds, warmup=seconds / 3)
+                try:
+                    call = self.peer(name, threads)
+                    errors[name], calls[name] = self.error(call), call
+                except Exception as error:  # Each runtime has errors of its own.
+                    self.notes[name] = f"failed, and is left out: {' '.join(str(error).split()):.200}"
+        timings = timing.interleave(list(calls.values()), seconds, warmup=seconds / 5)
         medians = {name: each.median_ms for name, each in zip(calls, timings, strict=True)}
         fastest = min(list(medians)[1:], key=medians.__getitem__, default=None)
         return {
@@ -117,6 +122,7 @@ class Contest:
             "error": errors,
             "fastest_peer": fastest,
             "ratio": fastest and medians[fastest] / medians["ours"],
+            "notes": dict(self.notes),
             "import_seconds": self.import_seconds,
             "compile_seconds": self.compile_seconds,
         }
@@ -125,13 +131,21 @@ class Contest:
         """In float32, or in its default precision for float layers if that is faster and as accurate."""
         import openvino
 
-        def start(**hints: str) -> Call:
+        def start(path: Path, **hints: str) -> Call:
             settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, **hints}
-            request = openvino.Core().compile_model(self.onnx_file, "CPU", settings).create_infer_request()
+            request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
             return lambda: request.infer(self.feed, share_inputs=True, share_outputs=True)[0]
 
-        exact, default = start(INFERENCE_PRECISION_HINT="f32"), start()
+        path = self.onnx_file()
+        try:
+            exact = start(path, INFERENCE_PRECISION_HINT="f32")
+        except RuntimeError:
+            path = self.onnx_file("products")
+            exact = start(path, INFERENCE_PRECISION_HINT="f32")
+            self.notes["openvino"] = (
+                "cannot compile ONNX Runtime's int8 model, so only products are quantized"
+            )
+        default = start(path)
         if not self.error(default) <= BOUND * self.error(exact):
             return exact
-        exact_time, default_time = timing.interleave([exact, default], seconds=0.15, warmup=0.05)
-        return default if default_time.median_ms < exact_time.median_ms else exact
+        return min(exact, default, key=lambda call: statistics.median(timing.sample(call, 0.1, at_least=5)))

@@ -107,13 +107,16 @@ def onnx_feed(inputs: Inputs) -> dict[str, Any]:
     return {f"x{index}": each.numpy() for index, each in enumerate(inputs)}
 
 
-def onnx_int8(model: nn.Module, inputs: Inputs, folder: Path, dynamic: bool = False) -> Path:
-    """Export the float model and quantize it with ONNX Runtime's own quantizer."""
+def onnx_int8(model: nn.Module, inputs: Inputs, folder: Path, flow: str = "static") -> Path:
+    """Export the float model and quantize it with ONNX Runtime's own quantizer.
+
+    The flow is "static", "dynamic", or "products", which is static but leaves all other ops in float.
+    """
     from onnxruntime import quantization as oq
 
     plain, quantized, feed = folder / "float.onnx", folder / "int8.onnx", onnx_feed(inputs)
     torch.onnx.export(model, inputs, plain, input_names=list(feed), dynamo=False, opset_version=17)
-    if dynamic:
+    if flow == "dynamic":
         oq.quantize_dynamic(plain, quantized, weight_type=oq.QuantType.QInt8)
         return quantized
     batches = iter([feed])
@@ -123,5 +126,6 @@ def onnx_int8(model: nn.Module, inputs: Inputs, folder: Path, dynamic: bool = Fa
             return next(batches, None)
 
     types = {"activation_type": oq.QuantType.QUInt8, "weight_type": oq.QuantType.QInt8}
-    oq.quantize_static(plain, quantized, Reader(), per_channel=True, **types)
+    ops = ["Conv", "Gemm", "MatMul"] if flow == "products" else None
+    oq.quantize_static(plain, quantized, Reader(), per_channel=True, op_types_to_quantize=ops, **types)
     return quantized
