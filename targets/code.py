@@ -22,20 +22,20 @@ def index(value: Index) -> Expr:
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
 
 
-def _unsigned(operation: type, position: Index, divisor: int) -> Expr:
-    return tirx.Cast("int64", operation(tirx.Cast("uint32", position), tirx.IntImm("uint32", divisor)))
+def _in_32_bits(operation: type, position: Index, divisor: int) -> Expr:
+    return tirx.Cast("int64", operation(tirx.Cast("int32", position), tirx.IntImm("int32", divisor)))
 
 
 def divide(position: Index, divisor: int) -> Index:
     if divisor == 1:
         return position
-    return position // divisor if isinstance(position, int) else _unsigned(tirx.Div, position, divisor)
+    return position // divisor if isinstance(position, int) else _in_32_bits(tirx.Div, position, divisor)
 
 
 def modulo(position: Index, divisor: int) -> Index:
     if divisor == 1:
         return 0
-    return position % divisor if isinstance(position, int) else _unsigned(tirx.Mod, position, divisor)
+    return position % divisor if isinstance(position, int) else _in_32_bits(tirx.Mod, position, divisor)
 
 
 def share(number: Index, count: int, shares: int) -> Index:
@@ -83,6 +83,12 @@ class Code:
         """Compute a value here, once. TIR expressions are trees, so every use would repeat it."""
         if isinstance(value, int | tirx.Var):
             return value
+        # TVM simplifies whatever a variable is bound to, and fails on some comparisons of vectors.
+        if isinstance(value, tirx.Select):
+            return Register(self, value).value
+        if str(value.ty).startswith("boolx"):
+            stored = Register(self, tirx.Cast(str(value.ty).replace("bool", "int8"), value))
+            return tirx.Cast(str(value.ty), stored.value)
         variable = tirx.Var("v", value.ty)
         self.add(tirx.Bind(variable, value))
         return variable

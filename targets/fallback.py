@@ -14,7 +14,7 @@ _WORTH_THREADS = 2**14
 
 
 def schedule_for_cpu(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    if not isinstance(function.body, s_tir.SBlockRealize):
+    if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
         return _unaligned(function)
     schedule = s_tir.Schedule(function)
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):

@@ -49,9 +49,12 @@ class _Lowering:
     def add(self, step: Group | Node) -> None:
         if isinstance(step, Node):
             inputs = [self._value(each) for each in step.inputs]
+            call = step.on(*inputs)
             if step.op == "take" and step.attrs.mode == "fast" and self.is_cpu:
-                inputs[1] = self._checked_indices(step, inputs[1])
-            self.values[step] = self._emit(step.on(*inputs), [step], "TVM's own loops")
+                call = relax.op.take(
+                    inputs[0], self._checked_indices(step, inputs[1]), step.attrs.axis, "clip"
+                )
+            self.values[step] = self._emit(call, [step], "TVM's own loops")
         elif step.is_reshape:
             self.values[step.root] = self.builder.emit(
                 relax.op.reshape(self._value(*step.inputs), step.root.shape)

@@ -7,6 +7,7 @@ import tvm
 from tvm import tirx
 
 from relay_ops.graph import Node
+from targets import anchors
 from targets.backend import Kernel
 from targets.fallback import schedule_for_cpu
 from targets.fusion import Group
@@ -29,21 +30,19 @@ class X86:
         self.target = tvm.target.Target({**target.export(), "cl-opt": _LLVM_OPTIONS})
         self.isa = isa
         self._kernels: list[tuple[Callable[[Node], bool], Write]] = [
-            (products.is_matmul, functools.partial(products.write_matmul, choose=choose)),
-            (products.is_conv, functools.partial(products.write_conv, choose=choose)),
-            (normalize.is_softmax, normalize.write_softmax),
-            (normalize.is_layer_norm, normalize.write_layer_norm),
+            (anchors.is_matmul, functools.partial(products.write_matmul, choose=choose)),
+            (anchors.is_conv, functools.partial(products.write_conv, choose=choose)),
+            (anchors.is_softmax, normalize.write_softmax),
+            (anchors.is_layer_norm, normalize.write_layer_norm),
             (lambda node: node.op == "qnn.choose_params", normalize.write_choose_params),
-            (pool.is_pool, pool.write_pool),
-            (pool.is_reduction, pool.write_reduction),
+            (anchors.is_pool, pool.write_pool),
+            (anchors.is_reduction, pool.write_reduction),
             (lambda node: node.op == "concat", elementwise.write_concat),
-            (elementwise.is_take, elementwise.write_take),
+            (anchors.is_take, elementwise.write_take),
         ]
 
     def _writer_of(self, node: Node) -> Write | None:
-        if not all(
-            each.is_tensor and each.size and each.dtype in pointwise.DTYPES for each in (node, *node.inputs)
-        ):
+        if not anchors.is_plain(node):
             return None
         return next((write for takes, write in self._kernels if takes(node)), None)
 
@@ -54,7 +53,7 @@ class X86:
         return pointwise.computes(node)
 
     def reads(self, anchor: Node, position: int, operand: Term) -> bool:
-        if products.is_matmul(anchor) or products.is_conv(anchor):
+        if anchors.is_matmul(anchor) or anchors.is_conv(anchor):
             return products.product_reads(anchor, position, operand)
         return not is_gathered(operand)
 

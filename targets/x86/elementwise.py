@@ -95,10 +95,6 @@ def write_concat(writer: Writer, anchor: Node) -> str:
     return "concatenate"
 
 
-def is_take(node: Node) -> bool:
-    return node.op == "take" and node.attrs.axis is not None and node.attrs.mode in ("fast", "clip")
-
-
 def write_take(writer: Writer, anchor: Node) -> str:
     (data, indices), (table, keys) = anchor.inputs, writer.group.operands
     axis = int(anchor.attrs.axis) % len(data.shape)

@@ -60,7 +60,7 @@ def _atanh_ratio(square: float) -> float:
 def log(code: Code, x: Expr) -> Expr:
     """log(m * 2**e) = e * log(2) + 2 * atanh((m - 1) / (m + 1)), with m near 1."""
     is_tiny = code.let(x < like(x, 2.0**-120))
-    bits = code.let(bits_as("int32", tirx.Select(is_tiny, x * 2.0**32, x)))
+    bits = code.let(bits_as("int32", code.let(tirx.Select(is_tiny, x * 2.0**32, x))))
     e = code.let((bits - int(np.float32(0.5**0.5).view("int32"))) >> 23)
     m = code.let(bits_as("float32", bits - (e << 23)))
     ratio = code.let((m - 1.0) / (m + 1.0))

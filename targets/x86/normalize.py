@@ -24,19 +24,6 @@ from targets.x86.writer import Place, Writer
 _BLOCK_SIZE = 2**14
 
 
-def is_softmax(node: Node) -> bool:
-    if node.op not in ("nn.softmax", "nn.log_softmax") or node.dtype != "float32":
-        return False
-    return int(node.attrs.axis) in (-1, len(node.shape) - 1)
-
-
-def is_layer_norm(node: Node) -> bool:
-    if node.op != "nn.layer_norm" or node.dtype != "float32" or not (node.attrs.center and node.attrs.scale):
-        return False
-    rank, axes = len(node.shape), node.attrs.axes
-    return [int(axis) % rank for axis in axes] == list(range(rank - len(axes), rank))
-
-
 class _Block:
     """Some rows of the first operand, copied to scratch memory as floats, and two scalars for each."""
 

@@ -77,10 +77,3 @@ def prepare_weights(isa: Isa, anchor: Node, sums_rows: bool) -> Weights:
             zeros = np.broadcast_to(op.kernel_zero_point.reshape(-1) - shift, len(codes)).astype("int32")
             return Weights(Dot(isa, "uint8"), (codes.astype("int16") - shift).astype("int8"), zeros)
     return Weights(Dot(isa, "int16"), centered.astype("int8" if fits else "int16"))
-
-
-def input_zero_point(anchor: Node) -> int:
-    op = anchor.qnn
-    if isinstance(op, qnn.BatchMatmul):
-        return op.lhs_zero_point
-    return op.input_zero_point if isinstance(op, qnn.Dense | qnn.Conv) else 0

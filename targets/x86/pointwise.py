@@ -8,13 +8,13 @@ from tvm import tirx
 from relay_ops import qnn
 from relay_ops.formula import Step, apply_scalar, formula_of
 from relay_ops.graph import Node
-from relay_ops.quantization import BYTE_DTYPES, Quantization
+from relay_ops.quantization import Quantization
+from targets.anchors import DTYPES
 from targets.code import Expr
 from targets.x86.chunks import Chunk, CodeRange, Lanes, Rounded, Uniform, Vectors
 from targets.x86.functions import FUNCTIONS
 from targets.x86.vector import cast, concat, filled, fma, library_call, like, nan_to_zero, part
 
-DTYPES = ("float32", "float64", "int64", "int32", "int16", "uint16", "bool", *BYTE_DTYPES)
 _DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
 
 
@@ -107,10 +107,7 @@ def _apply_step(lanes: Lanes, step: Step, values: list[Expr]) -> Expr:
         # x86 gives the second operand if either is NaN. PyTorch and ONNX give NaN.
         a, b = values
         return code.let(tirx.Select(tirx.isnan(a), a, getattr(tirx, step.kind)(a, b)))
-    if step.dtype == "bool":
-        # Through a register: TVM simplifies what a variable is bound to, and fails on a vector's x == x.
-        return code.let(cast("bool", code.register(cast("int8", apply_scalar(step, values))).value))
-    if step.kind[0].isupper():
+    if step.kind[0].isupper() or step.kind == "isnan":
         return code.let(apply_scalar(step, values))
     if step.kind in FUNCTIONS and step.dtype == "float32":
         return code.let(FUNCTIONS[step.kind](code, *values))

@@ -2,15 +2,13 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from relay_ops.graph import Node
 from relay_ops.quantization import BYTE_DTYPES
 from relay_ops.views import axes_of
-from relay_ops.window import window_of
-from targets.channels_last import POOLS, REDUCTIONS
+from targets.anchors import PoolAxis, pool_axis
 from targets.code import ceil_div
 from targets.x86.chunks import Chunk, Packed, Vectors
 from targets.x86.elementwise import instructions
@@ -18,28 +16,6 @@ from targets.x86.normalize import write_row_reduction
 from targets.x86.reduction import BY_NAME
 from targets.x86.vector import cast, splat
 from targets.x86.writer import Place, Writer
-
-
-@dataclass(frozen=True)
-class _Axis:
-    size: int
-    windows: np.ndarray
-    """For each output position: the first source position, how many there are, and an average's divisor."""
-    step: int = 1
-
-
-def is_pool(node: Node) -> bool:
-    if node.op not in POOLS or node.attrs.layout[-1] != "C":
-        return False
-    return node.dtype == "float32" or (node.dtype in BYTE_DTYPES and "max" in node.op)
-
-
-def is_reduction(node: Node) -> bool:
-    """Over one run of neighbouring axes."""
-    if node.op not in REDUCTIONS or node.dtype != "float32":
-        return False
-    axes = axes_of(node)
-    return bool(axes) and axes[-1] - axes[0] == len(axes) - 1
 
 
 def write_reduction(writer: Writer, anchor: Node) -> str:
@@ -51,7 +27,7 @@ def write_reduction(writer: Writer, anchor: Node) -> str:
         writer,
         anchor.op,
         int(outer),
-        [_Axis(int(length), np.array([[0, length, length]], "int32"))],
+        [PoolAxis(int(length), np.array([[0, length, length]], "int32"))],
         int(inner),
     )
     return "column reduction"
@@ -59,31 +35,12 @@ def write_reduction(writer: Writer, anchor: Node) -> str:
 
 def write_pool(writer: Writer, anchor: Node) -> str:
     batches, *image, channels = anchor.inputs[0].shape
-    axes = [_pool_axis(anchor, number, size) for number, size in enumerate(image)]
+    axes = [pool_axis(anchor, number, size) for number, size in enumerate(image)]
     _write(writer, "max" if "max" in anchor.op else "mean", batches, axes, channels)
     return "pool"
 
 
-def _pool_axis(pool: Node, number: int, size: int) -> _Axis:
-    outputs, windows = pool.shape[1 + number], []
-    if "adaptive" in pool.op:
-        bounds = [(i * size // outputs, ceil_div((i + 1) * size, outputs)) for i in range(outputs)]
-        return _Axis(size, np.array([(start, end - start, end - start) for start, end in bounds], "int32"))
-    window = window_of(pool.attrs, pool.attrs.pool_size)
-    for i in range(outputs):
-        start = i * window.strides[number] - window.before[number]
-        taps = range(start, start + window.spans[number], window.dilation[number])
-        inside = [tap for tap in taps if 0 <= tap < size]
-        counted = (
-            [tap for tap in taps if tap < size + window.after[number]]
-            if pool.attrs.count_include_pad
-            else inside
-        )
-        windows.append((inside[0] if inside else 0, len(inside), max(len(counted), 1)))
-    return _Axis(size, np.array(windows, "int32"), window.dilation[number])
-
-
-def _write(writer: Writer, kind: str, batches: int, axes: list[_Axis], channels: int) -> None:
+def _write(writer: Writer, kind: str, batches: int, axes: list[PoolAxis], channels: int) -> None:
     code, isa, term, reduction = writer.code, writer.isa, writer.group.operands[0], BY_NAME[kind]
     source = (batches, *(axis.size for axis in axes), channels)
     result = (batches, *(len(axis.windows) for axis in axes), channels)

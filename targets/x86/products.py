@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from relay_ops import qnn
 from relay_ops.graph import Node
-from relay_ops.window import Window, window_of
+from targets.anchors import geometry, input_zero_point, is_conv
 from targets.strided import Layout
 from targets.terms import Term, is_gathered, loads, viewed
 from targets.x86.depthwise import write_depthwise
 from targets.x86.image import Band, ImageRows, as_planes
 from targets.x86.isa import Dot
-from targets.x86.operands import Operand, input_zero_point, prepare_weights
+from targets.x86.operands import Operand, prepare_weights
 from targets.x86.panels import ActivationPanels, ConstantPanels
 from targets.x86.product import Product
 from targets.x86.rows import MatrixRows
@@ -19,21 +19,6 @@ from targets.x86.tiling import ProductShape, Tiling
 from targets.x86.writer import Writer
 
 ChooseTiling = Callable[[Dot, ProductShape], Tiling]
-
-
-def is_matmul(node: Node) -> bool:
-    if node.op == "matmul":
-        return all(len(each.shape) >= 2 and each.dtype == node.dtype == "float32" for each in node.inputs)
-    return node.op == "qnn.batch_matmul" or (node.op == "qnn.dense" and node.inputs[1].is_constant)
-
-
-def is_conv(node: Node) -> bool:
-    if node.op == "nn.conv2d":
-        layouts = (node.attrs.data_layout, node.attrs.kernel_layout)
-        return (
-            layouts == ("NHWC", "OIHW") and node.inputs[0].dtype == "float32" and node.inputs[1].is_constant
-        )
-    return isinstance(node.qnn, qnn.Conv2d) and node.qnn.channels_last and node.inputs[1].is_constant
 
 
 def product_reads(anchor: Node, position: int, operand: Term) -> bool:
@@ -47,15 +32,8 @@ def product_reads(anchor: Node, position: int, operand: Term) -> bool:
     return position == 1 or not is_gathered(operand)
 
 
-def _geometry(conv: Node) -> tuple[Window, int]:
-    weights = conv.inputs[1].shape
-    if isinstance(conv.qnn, qnn.Conv):
-        return conv.qnn.window(weights), conv.qnn.groups
-    return window_of(conv.attrs, weights[2:]), int(conv.attrs.groups)
-
-
 def _is_pointwise(conv: Node) -> bool:
-    window, groups = _geometry(conv)
+    window, groups = geometry(conv)
     return window.kernel == (1, 1) and not any(window.padding) and groups == 1
 
 
@@ -106,7 +84,7 @@ def _write_dense(
 
 
 def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
-    (window, groups), image, term = _geometry(anchor), anchor.inputs[0].shape, writer.group.operands[0]
+    (window, groups), image, term = geometry(anchor), anchor.inputs[0].shape, writer.group.operands[0]
     outputs, pixels = anchor.shape[-1], anchor.size // anchor.shape[-1]
     if _is_pointwise(anchor):
         ranges = [range(0, size, step) for size, step in zip(image, (1, *window.strides, 1), strict=True)]
