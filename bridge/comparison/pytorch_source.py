@@ -4,27 +4,20 @@ Capture notes on each node which dispatcher call of the model it stands for. A s
 same calls. Where it has no value, because PyTorch failed before, the captured float ops supply one.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Collection
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._export.utils import _compiling_state_context
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bridge.comparison.cuts import Cut, Trace, choose_cuts
 from bridge.frontend.pytorch import capture_model, to_relax
-from bridge.frontend.pytorch.capture import Capture
-from bridge.frontend.pytorch.layers import follow_layers
+from bridge.frontend.pytorch.capture import Capture, prepared
 from bridge.frontend.pytorch.loading import as_module
-from bridge.frontend.pytorch.observers import freeze_observers
-from bridge.frontend.pytorch.state import borrowed
-from bridge.frontend.pytorch.tape import ACTIVE, Tape
-from bridge.frontend.pytorch.torchscript import is_script
+from bridge.frontend.pytorch.tape import Tape
 from relay_ops.errors import InputError
 from relay_ops.graph import Graph
 
@@ -103,22 +96,15 @@ def _run_for_real(
     """The results of the wanted calls, and why PyTorch stopped if it did. All else is as in capture."""
     tape, watcher = Tape(), _Watcher(wanted)
     args, kwargs = captured.call.with_inputs([x.detach().clone() for x in captured.call.inputs.values()])
-    with borrowed(module), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        freeze_observers(module)
-        follow_layers(module, tape)
-        run = module.forward if hasattr(module, "_in_spec") else module
-        exporting = nullcontext() if any(map(is_script, module.modules())) else _compiling_state_context()
-        token = ACTIVE.set(tape)
+    with prepared(module, tape) as run:
         try:
-            with torch._C._AutoDispatchBelowAutograd(), exporting, watcher:
+            with watcher:
                 run(*args, **kwargs)
         except (RuntimeError, AssertionError, TypeError, IndexError) as error:
             lines = str(error).strip().splitlines() or [type(error).__name__]
             cause = next((each for each in reversed(lines) if each.startswith("RuntimeError")), lines[0])
             where = f" at {tape.layer!r}" if tape.layer else ""
             return watcher.results, f", which cannot run this model: it stops{where} with {cause[:100]!r}"
-        finally:
-            ACTIVE.reset(token)
     return watcher.results, ""
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,12 +20,12 @@ from bridge.frontend.pytorch.observers import freeze_observers
 from bridge.frontend.pytorch.primitives import DEQUANTIZING
 from bridge.frontend.pytorch.recorder import Recorder
 from bridge.frontend.pytorch.refusals import reads_value, refuse_all
-from bridge.frontend.pytorch.rules.quantization import quantize_as
+from bridge.frontend.pytorch.rules.quantization import quantize_as, to_float
 from bridge.frontend.pytorch.state import State, borrowed
 from bridge.frontend.pytorch.tape import ACTIVE, Tape
 from bridge.frontend.pytorch.torchscript import is_script
 from bridge.frontend.pytorch.values import quantization_of
-from relay_ops.errors import BridgeError, InputError, UnsupportedModelError
+from relay_ops.errors import InputError, UnsupportedModelError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +39,9 @@ class Capture:
 
 def capture(model: nn.Module, call: Call) -> Capture:
     tape = Tape()
-    with borrowed(model), torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # PyTorch deprecates each quantized tensor that we make.
-        freeze_observers(model)
-        follow_layers(model, tape)
-        state = State(model)
-        outputs: list[torch.Tensor] = []
-        structure = _flatten(run_recorded(model, call, tape, state), outputs)
-        tape.refusals += state.refusals(tape.varies)
+    outputs: list[torch.Tensor] = []
+    with prepared(model, tape) as run:
+        structure = _flatten(_run_recorded(run, call, tape, State(model)), outputs)
         tape.graph.output(tuple(tape.value(each).node for each in outputs))
     tape.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     refuse_all([*_refused_nodes(tape), *tape.refusals])
@@ -60,37 +55,43 @@ def capture(model: nn.Module, call: Call) -> Capture:
     return Capture(fx.GraphModule(tape.constants, tape.graph), call, structure)
 
 
-def run_recorded(model: nn.Module, call: Call, tape: Tape, state: State) -> Any:
-    inputs = [
-        tape.handle(tape.input(name, x.detach().dequantize() if x.is_quantized else x.detach().contiguous()))
-        for name, x in call.inputs.items()
-    ]
-    # An exported module's hooks insist on its own mix of positional and keyword arguments.
-    run = model.forward if hasattr(model, "_in_spec") else model
-    with ExitStack() as stack:
+@contextmanager
+def prepared(model: nn.Module, tape: Tape) -> Iterator[Callable[..., Any]]:
+    """A function that runs the model for inference, with its observers frozen and its layers followed."""
+    # PyTorch warns of each quantized tensor that we make, as deprecated.
+    with borrowed(model), torch.no_grad(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        freeze_observers(model)
+        follow_layers(model, tape)
         stack.callback(ACTIVE.reset, ACTIVE.set(tape))
-        # Above autograd, PyTorch would break ops such as linear into pieces before we saw them.
+        # Above autograd, PyTorch would break ops such as linear into pieces before a mode saw them.
         stack.enter_context(torch._C._AutoDispatchBelowAutograd())
         if not any(map(is_script, model.modules())):  # TorchScript will not run during an export.
             # Libraries skip their value-dependent shortcuts when they are being exported.
             stack.enter_context(_compiling_state_context())
-        stack.enter_context(_ReadGuard(tape))
-        stack.enter_context(Recorder(tape, state))
-        try:
-            examples = zip(inputs, call.inputs.values(), strict=True)
-            args, kwargs = call.with_inputs(
-                [quantize_as(x, quantization_of(e)) if e.is_quantized else x for x, e in examples]
-            )
-            return run(*args, **kwargs)
-        except Exception as error:
-            failure = error
-    refuse_all([*_refused_nodes(tape), *tape.refusals] if tape.refusals else [])
-    if isinstance(failure, BridgeError):
-        raise failure
-    shapes = ", ".join(f"{name}: {x.dtype} {list(x.shape)}" for name, x in call.inputs.items())
-    cause = (str(failure).strip().splitlines() or [type(failure).__name__])[-1]
-    where = f" in layer {tape.layer!r}" if tape.layer else ""
-    raise InputError(f"the model fails{where} on its inputs ({shapes}): {cause}") from failure
+        # An exported module's hooks insist on its own mix of positional and keyword arguments.
+        yield model.forward if hasattr(model, "_in_spec") else model
+
+
+def _run_recorded(run: Callable[..., Any], call: Call, tape: Tape, state: State) -> Any:
+    examples = call.inputs
+    inputs = [
+        tape.handle(tape.input(name, to_float(x.detach()).contiguous())) for name, x in examples.items()
+    ]
+    try:
+        with _ReadGuard(tape), Recorder(tape, state):
+            for index, example in enumerate(examples.values()):
+                if example.is_quantized:
+                    inputs[index] = quantize_as(inputs[index], quantization_of(example))
+            args, kwargs = call.with_inputs(inputs)
+            result = run(*args, **kwargs)
+    except Exception as error:
+        refuse_all([*_refused_nodes(tape), *tape.refusals] if tape.refusals else [])
+        shapes = ", ".join(f"{name}: {x.dtype} {list(x.shape)}" for name, x in call.inputs.items())
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        where = f" in layer {tape.layer!r}" if tape.layer else ""
+        raise InputError(f"the model fails{where} on its inputs ({shapes}): {cause}") from error
+    tape.refusals += state.refusals(tape.varies)
+    return result
 
 
 def _refused_nodes(tape: Tape) -> list[Any]:
@@ -111,8 +112,8 @@ def _flatten(result: Any, outputs: list[torch.Tensor]) -> Any:
     if isinstance(result, tuple | list):
         return {"list" if isinstance(result, list) else "tuple": [_flatten(each, outputs) for each in result]}
     raise UnsupportedModelError(
-        f"the model returns a {type(result).__name__}; return tensors, in tuples, lists or dicts with text keys "
-        "(for a transformers model, pass use_cache=False)"
+        f"the model returns a {type(result).__name__}; return tensors, in tuples, lists or dicts "
+        "with text keys (for a transformers model, pass use_cache=False)"
     )
 
 

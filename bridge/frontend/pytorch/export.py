@@ -55,7 +55,7 @@ class _Annotating(fx.Interpreter):
     """Notes each op's layer where a saved program keeps it."""
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with traceback.annotate({"layer": self._layer}):
+        with traceback.preserve_node_meta(), traceback.annotate({"layer": self._layer}):
             return super().call_function(target, args, kwargs)
 
     def run_node(self, node: fx.Node) -> Any:

@@ -73,7 +73,7 @@ class _Importer(ExportedProgramImporter):
         self._builder = Builder(Graph(tvm.IRModule({"main": main})))
         self.block_builder = _Emitter(self._builder)
         self._chosen: dict[relax.Expr, relax.Expr] = {}
-        """Dynamic scales and zero points, from PyTorch's dtypes back to the float32 scalars that they were."""
+        """Dynamic scales and zero points, from PyTorch's dtypes back to their float32 scalars."""
 
     def create_convert_map(self) -> dict[str, Callable[[fx.Node], Any]]:
         def call(op: Callable[..., relax.Expr]) -> Callable[[fx.Node], relax.Expr]:
@@ -87,6 +87,7 @@ class _Importer(ExportedProgramImporter):
             "choose_qparams.tensor": call(self._choose_parameters),
             "quantize_per_tensor.tensor": call(self._quantize_dynamically),
             "dequantize_per_tensor.tensor": call(self._dequantize_dynamically),
+            "convolution.default": self._any_convolution,
             "amax.default": call(relax.op.max),
             "amin.default": call(relax.op.min),
             "prod.dim_int": self._prod,
@@ -106,7 +107,8 @@ class _Importer(ExportedProgramImporter):
             found = qnn.Type.of(self.env[node])
             if found != (tuple(expected.shape), dtype_name(expected.dtype)):
                 raise UnsupportedModelError(
-                    f"TVM gives {found.dtype} {list(found.shape)} where PyTorch gives {expected.dtype} {list(expected.shape)}"
+                    f"TVM gives {found.dtype} {list(found.shape)} where PyTorch gives "
+                    f"{expected.dtype} {list(expected.shape)}"
                 )
 
     def finish(self) -> tvm.IRModule:
@@ -117,6 +119,13 @@ class _Importer(ExportedProgramImporter):
         for node in nodes:
             if node not in self.env:
                 self.env[node] = qnn.constant(getattr(self._module, node.target).numpy())
+
+    def _any_convolution(self, node: fx.Node) -> relax.Expr:
+        data, weight, bias, strides, padding, dilation, transposed, extra, groups = self.retrieve_args(node)
+        if not transposed or len(strides) < 3:
+            return self._convolution(node)
+        result = relax.op.nn.conv3d_transpose(data, weight, strides, padding, extra, dilation, groups)
+        return result if bias is None else relax.op.add(result, relax.op.reshape(bias, (-1, 1, 1, 1)))
 
     def _static(self, op: Callable[[Quantization], qnn.QnnOp]) -> Callable[[fx.Node], relax.Expr]:
         def convert(node: fx.Node) -> relax.Expr:

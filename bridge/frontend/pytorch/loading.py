@@ -16,7 +16,8 @@ from torch import nn
 from relay_ops.errors import InputError, UnsupportedModelError
 
 _HOW_TO_SAVE = (
-    'Save the whole quantized model with torch.export.save(bridge.export_quantized(model, inputs), "model.pt2"), '
+    "Save the whole quantized model with "
+    'torch.export.save(bridge.export_quantized(model, inputs), "model.pt2"), '
     'or as TorchScript with torch.jit.trace(model, inputs).save("model.pt")'
 )
 _FORMATS = {"pytorch": None, "torchscript": "torchscript", "pt2": "pt2"}
@@ -67,8 +68,8 @@ def _format_of(name: str, content: bytes) -> str:
         return "torchscript"
     if "data.pkl" in members or content.startswith(b"\x80"):
         raise UnsupportedModelError(
-            f"{name} was written by torch.save, so it holds a state_dict or a pickled module, and neither can be "
-            f"compiled without the model's Python code. {_HOW_TO_SAVE}"
+            f"{name} was written by torch.save, so it holds a state_dict or a pickled module, and "
+            f"neither can be compiled without the model's Python code. {_HOW_TO_SAVE}"
         )
     what = "is not a PyTorch model" if content else "is empty"
     raise UnsupportedModelError(f"{name} {what}. {_HOW_TO_SAVE}")
@@ -96,5 +97,5 @@ def as_module(model: Any) -> nn.Module:
             "load_state_dict, and pass the model"
         )
     raise UnsupportedModelError(
-        f"the model is a {type(model).__name__}; give a torch.nn.Module, an ExportedProgram or the path of one"
+        f"the model is a {type(model).__name__}; give an nn.Module, an ExportedProgram or the path of one"
     )

@@ -20,7 +20,7 @@ Quantizer = Callable[[torch.Tensor], torch.Tensor]
 
 
 def freeze_observers(model: nn.Module) -> None:
-    """Each observer and fake-quantizer becomes a fixed quantize and dequantize. The model must be borrowed."""
+    """In a borrowed model, make each observer and fake-quantizer a fixed quantize and dequantize."""
     refusals = []
     qconfigs = _weight_qconfigs(model)
     nested = {inner for each in model.modules() if _is_observer(each) for inner in each.children()}

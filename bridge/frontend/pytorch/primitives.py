@@ -14,7 +14,8 @@ def overloads(names: str, namespace: object = aten) -> tuple[OpOverload, ...]:
 
 
 FLOAT_FUNCTIONS = overloads(
-    "acos acosh asin asinh atan atanh cos cosh erf exp log log2 log10 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh"
+    "acos acosh asin asinh atan atanh cos cosh erf exp log log2 log10 reciprocal rsqrt sigmoid "
+    "sin sinh sqrt tan tanh"
 )
 ROUNDING = overloads("ceil floor round trunc")
 ARITHMETIC = overloads(

@@ -141,10 +141,8 @@ class Recorder(TorchDispatchMode):
 
     def _view(self, op: OpOverload, tensor: torch.Tensor, *options: Any) -> torch.Tensor:
         value = self._tape.value(tensor)
-        if op is aten.view.default:
-            view = aten.reshape(tensor, *options)  # PyTorch's own kernels may leave other strides than we do.
-        else:
-            view = op(tensor, *options)
+        # As a reshape, a view cannot fail where PyTorch's kernels would have left other strides than we do.
+        view = _VIEWS[op](tensor, *options)
         if op is aten.permute.default:
             order = [axis % tensor.ndim for axis in options[0]]
             options, is_identity = (order,), order == sorted(order)

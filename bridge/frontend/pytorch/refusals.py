@@ -32,7 +32,7 @@ def refuse_all(refusals: Iterable[Refusal]) -> None:
 
 
 def reads_value(layer: str, op: str) -> Refusal:
-    reason = f"branches on an input's value, or reads it into Python{_model_line()}; use torch.where and tensor ops"
+    reason = f"branches on an input's value, or reads it into Python{_model_line()}; use torch.where"
     return Refusal(layer, op, reason)
 
 
@@ -40,7 +40,7 @@ def _model_line() -> str:
     """Where the model's own code is, if it is Python code that called us."""
     libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
     for frame, line in traceback.walk_stack(None):
-        if frame.f_code.co_name == "run_recorded":
+        if frame.f_code.co_name == "_run_recorded":
             break
         if not frame.f_code.co_filename.startswith(libraries):
             return f" ({Path(frame.f_code.co_filename).name}:{line})"

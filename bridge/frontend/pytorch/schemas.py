@@ -18,7 +18,7 @@ def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
 def split(op: OpOverload, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Bound arguments as positional and keyword-only ones."""
     keywords = {each.name: arguments[each.name] for each in op._schema.arguments if each.kwarg_only}
-    return [value for name, value in arguments.items() if name not in keywords], keywords
+    return [arguments[each.name] for each in op._schema.arguments if not each.kwarg_only], keywords
 
 
 @cache

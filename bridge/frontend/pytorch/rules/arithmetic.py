@@ -1,4 +1,4 @@
-"""Elementwise ops. Their operands get one dtype here, since TVM's converters promote otherwise than PyTorch."""
+"""Elementwise ops. Their operands get one dtype here, since TVM's converters promote by other rules."""
 
 from __future__ import annotations
 

@@ -91,7 +91,8 @@ def _register_creation(op: Any) -> None:
 
 
 for _op in overloads(
-    "empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones new_full fill.Scalar zero"
+    "empty_like zeros_like ones_like full_like new_empty new_empty_strided "
+    "new_zeros new_ones new_full fill.Scalar zero"
 ):
     _register_creation(_op)
 
