@@ -14,7 +14,7 @@ from targets.fusion import Group
 from targets.terms import Term, is_gathered
 from targets.x86 import elementwise, normalize, pointwise, pool, products
 from targets.x86.isa import Isa
-from targets.x86.tiling import default_tiling
+from targets.x86.tiling import ChooseTiling, default_tiling
 from targets.x86.writer import Writer
 
 Write = Callable[[Writer, Node], str]
@@ -24,9 +24,7 @@ _LLVM_OPTIONS = ["-unroll-runtime=0", "-unroll-allow-partial=0", "-unroll-thresh
 
 
 class X86:
-    def __init__(
-        self, target: tvm.target.Target, isa: Isa, choose: products.ChooseTiling = default_tiling
-    ) -> None:
+    def __init__(self, target: tvm.target.Target, isa: Isa, choose: ChooseTiling = default_tiling) -> None:
         self.target = tvm.target.Target({**target.export(), "cl-opt": _LLVM_OPTIONS})
         self.isa = isa
         self._kernels: list[tuple[Callable[[Node], bool], Write]] = [

@@ -3,14 +3,17 @@
 All images of the batch count as one tall padded image, so a tile's rows may be any run of output pixels.
 """
 
+import math
+
 from tvm import tirx
 
 from relay_ops.window import Window
-from targets.code import Expr, Index, ceil_div, divide, modulo
+from targets.code import Index, ceil_div, divide, modulo
 from targets.terms import Term, is_gathered, loads, permuted
 from targets.x86.isa import Dot
 from targets.x86.memory import Pointer
 from targets.x86.operands import Operand
+from targets.x86.tiles import ConsecutiveRows, Taps, Tile
 from targets.x86.vector import interleave, part
 from targets.x86.writer import Place
 
@@ -40,9 +43,9 @@ class Band:
         image, y = divide(line, self.output[0]), modulo(line, self.output[0])
         return image * self.padded_height + y * self.window.strides[0]
 
-    def allocate(self, lines: int) -> None:
+    def allocate(self, lines: int, within_image: bool = False) -> None:
         height = self.output[0]
-        starts = range(height if self.shape[0] > 1 else 1)
+        starts = range(1 if within_image or self.shape[0] == 1 else height)
         most = max(self.top(start + lines - 1) - self.top(start) for start in starts) + self.window.spans[0]
         self.start = self.writer.scratch(most * self.pitch)
 
@@ -105,35 +108,35 @@ class Band:
                 (to + pixel * self.pixel_size).store(part(interleave(rows), 0, used * channels))
 
 
-class ImageRows:
+class ImageRows(ConsecutiveRows):
     """A convolution as a matrix product, whose rows are output pixels."""
 
     def __init__(self, band: Band, groups: int) -> None:
         self.band, window, channels = band, band.window, band.shape[3] // groups
-        self.taps = [(window.kernel[0], window.dilation[0] * band.pitch)]
+        self.writer, self.rows = band.writer, band.shape[0] * math.prod(band.output)
+        self.taps = [Taps.all(window.kernel[0], window.dilation[0] * band.pitch)]
         # A window's pixels on one row are one run of words, which wastes least with few channels.
         self.run = channels * window.kernel[1]
         if groups > 1 or window.dilation[1] > 1:
             self.run = channels
-            self.taps.append((window.kernel[1], window.dilation[1] * band.pixel_size))
+            self.taps.append(Taps.all(window.kernel[1], window.dilation[1] * band.pixel_size))
         self.words = ceil_div(self.run, band.dot.depth)
         self.group_size = channels * band.dot.element_size if groups > 1 else 0
-        self.row_size = band.pixel_size * window.strides[0] * window.strides[1]
+        self.row_size = band.pixel_size * math.prod(window.strides)
 
-    def allocate(self, rows: int) -> None:
+    def reserve(self, rows: int) -> None:
         self.band.allocate(ceil_div(rows - 1, self.band.output[1]) + 1)
 
-    def stage(self, batch: Index, first: Index, count: Index) -> None:
+    def stage_rows(self, batch: Index, first: Index, count: Index) -> None:
         width = self.band.output[1]
         self.band.stage(divide(first, width), divide(first + count - 1, width))
 
-    def row(self, batch: Index, first: Index, row: Index) -> Pointer:
+    def corner(self, first: Index, row: Index) -> Pointer:
+        """Where a pixel's window starts, in the block that starts at pixel `first`."""
         band, width = self.band, self.band.output[1]
-        row = band.writer.code.let(row)
         down = band.top(divide(row, width)) - band.top(divide(first, width))
-        return (
-            band.start + (down * band.pitch + modulo(row, width) * (band.window.strides[1] * band.pixel_size))
-        ).pinned()
+        across = modulo(row, width) * band.window.strides[1]
+        return (band.start + (down * band.pitch + across * band.pixel_size)).pinned()
 
-    def row_sum(self, first: Index, row: Index) -> Expr | None:
-        return None
+    def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
+        return Tile(number, rows, [self.corner(first, row) for row in rows], self.taps)

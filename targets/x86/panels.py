@@ -3,6 +3,8 @@
 A panel is (word, vector, lane), where a word holds the dot's depth of one column.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from targets.code import Expr, Index, ceil_div, divide, round_up
@@ -41,12 +43,16 @@ def load_weights(dot: Dot, place: Pointer, dtype: str) -> Expr:
 class ConstantPanels:
     """Weights, packed when compiling."""
 
-    def __init__(self, left: Operand, weights: Weights, runs: np.ndarray) -> None:
-        """`runs` is the weights' values as (group, column, run, element)."""
+    def __init__(
+        self, left: Operand, weights: Weights, runs: np.ndarray, variants: Sequence[Weights] = ()
+    ) -> None:
+        """`runs` is the values as (group, column, run, element). `variants` are the parts that tiles use."""
         self.writer, self.dot, self.runs = left.writer, weights.dot, runs
         self.dtype = runs.dtype.name
         self.vector_size = self.dot.isa.lanes * self.dot.depth * runs.itemsize
-        self.terms = zero_point_terms(weights, left.zero_point) if self.dot.element == "uint8" else None
+        self.terms = None
+        if self.dot.element == "uint8":
+            self.terms = np.array([zero_point_terms(each, left.zero_point) for each in variants or [weights]])
         self.zero_points = None if weights.zero_points is None else -weights.zero_points
 
     def allocate(self, vectors: int) -> None:
@@ -55,11 +61,13 @@ class ConstantPanels:
     def pack(self, batch: Index) -> None:
         pass
 
-    def initial(self, column: Index, row_sum: Expr | None) -> Expr:
+    def initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
         lanes, constants = self.dot.isa.lanes, self.writer.constants
         if self.terms is None:
             return filled(0, self.dot.total, lanes)
-        start = (constants.add(self.terms) + 4 * column).load("int32", lanes)
+        start = (constants.add(self.terms) + 4 * (variant * self.terms.shape[1] + column)).load(
+            "int32", lanes
+        )
         if self.zero_points is None:
             return start
         return start + splat(row_sum, lanes) * (constants.add(self.zero_points) + 4 * column).load(
@@ -102,7 +110,7 @@ class ActivationPanels:
         if self.has_terms:
             self._sum_columns()
 
-    def initial(self, column: Index, row_sum: Expr | None) -> Expr:
+    def initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
         lanes = self.dot.isa.lanes
         if not self.has_terms:
             return filled(0, self.dot.total, lanes)

@@ -14,27 +14,27 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from targets.code import Code, Index, Register, ceil_div, divide, index, least, share
+from targets.code import Code, Expr, Index, Register, ceil_div, index, share
 from targets.x86.chunks import Vectors
-from targets.x86.image import ImageRows
-from targets.x86.isa import Dot
 from targets.x86.memory import CACHE_LINE, Pointer
 from targets.x86.panels import ActivationPanels, ConstantPanels, load_weights
-from targets.x86.rows import MatrixRows
+from targets.x86.tiles import Left, Tile
 from targets.x86.tiling import ProductShape, Tiling
 from targets.x86.vector import splat
-from targets.x86.writer import Place, Writer
+from targets.x86.writer import Place
 
 _SHORT_RUN = 8
 """A run of up to this many words is unrolled whole."""
 
 
 @dataclass(frozen=True)
-class _Task:
+class Task:
     batch: Index
-    first_row: Index
+    first_tile: Index
+    end_tile: Index
     group: Index
     column: Index
+    """The panel's first column, counted over all groups."""
     columns: int
     weights: Pointer
 
@@ -46,110 +46,94 @@ def _if_changed(code: Code, latest: Register, value: Index) -> Iterator[None]:
         latest.set(index(value))
 
 
-@dataclass(frozen=True)
 class Product:
-    writer: Writer
-    dot: Dot
-    shape: ProductShape
-    left: MatrixRows | ImageRows
-    right: ConstantPanels | ActivationPanels
-    tiling: Tiling
-
-    @property
-    def _width(self) -> int:
-        return self.tiling.vectors * self.dot.isa.lanes
-
-    @property
-    def _word_size(self) -> int:
+    def __init__(
+        self, shape: ProductShape, left: Left, right: ConstantPanels | ActivationPanels, tiling: Tiling
+    ) -> None:
+        dot = shape.dot
+        self.writer, self.code = left.writer, left.writer.code
+        self.dot, self.shape, self.left, self.right, self.tiling = dot, shape, left, right, tiling
+        self.width = tiling.vectors * dot.isa.lanes
+        self.word_size = tiling.vectors * right.vector_size
         """Bytes of a panel for each word."""
-        return self.tiling.vectors * self.right.vector_size
 
-    @property
-    def _tiles(self) -> int:
-        return ceil_div(self.shape.rows, self.tiling.rows)
-
-    def write(self) -> None:
-        writer, code, shape, tiling = self.writer, self.writer.code, self.shape, self.tiling
-        panels = ceil_div(shape.columns, self._width)
+    def write(self) -> str:
+        """Returns a description of the kernel."""
+        writer, code, shape, blocks = self.writer, self.code, self.shape, self.tiling.blocks
+        panels = ceil_div(shape.columns, self.width)
         vectors = shape.batches * shape.rows * shape.groups * ceil_div(shape.columns, self.dot.isa.lanes)
         with writer.threads(vectors * (shape.words + 4)):
-            self.left.allocate(ceil_div(self._tiles, tiling.blocks) * tiling.rows)
-            self.right.allocate(tiling.vectors)
+            self.allocate()
             packed, staged = code.register(-1), code.register(-1)
-            with writer.tasks(shape.batches, tiling.blocks, shape.groups, panels) as (
-                batch,
-                block,
-                group,
-                panel,
-            ):
-                first, end = (
-                    code.let(least(share(number, self._tiles, tiling.blocks) * tiling.rows, shape.rows))
-                    for number in (block, block + 1)
-                )
+            with writer.tasks(shape.batches, blocks, shape.groups, panels) as (batch, block, group, panel):
+                first, end = (code.let(share(number, self.tiles, blocks)) for number in (block, block + 1))
                 with _if_changed(code, packed, batch):
                     self.right.pack(batch)
-                with _if_changed(code, staged, batch * tiling.blocks + block):
-                    self.left.stage(batch, first, end - first)
-                weights = self.right.start + (group * panels + panel) * (shape.words * self._word_size)
-                for column, count in code.piece(panel, shape.columns, self._width):
-                    self._write_block(_Task(batch, first, group, column, count, weights.pinned()), end)
+                with _if_changed(code, staged, batch * blocks + block):
+                    self.left.stage(batch, first, end)
+                weights = (
+                    self.right.start + (group * panels + panel) * (shape.words * self.word_size)
+                ).pinned()
+                for column, count in code.piece(panel, shape.columns, self.width):
+                    self.write_task(
+                        Task(batch, first, end, group, group * shape.columns + column, count, weights)
+                    )
+        return f"{shape.kind} in {self.dot.element}, {self.tiling.rows}x{self.width} tiles"
 
-    def _write_block(self, task: _Task, end: Index) -> None:
-        code, rows = self.writer.code, self.tiling.rows
-        with code.loop(divide(end - task.first_row, rows), "tile") as tile:
-            self._write_tile(task, tile, code.let(task.first_row + tile * rows), rows)
-        if rest := self.shape.rows % rows:
-            with code.when(end >= self.shape.rows):
-                self._write_tile(task, None, self.shape.rows - rest, rest)
+    def allocate(self) -> None:
+        self.tiles = self.left.allocate(self.tiling.rows, self.tiling.blocks)
+        self.right.allocate(self.tiling.vectors)
 
-    def _write_tile(self, task: _Task, number: Index | None, row: Index, rows: int) -> None:
-        code, isa, shape = self.writer.code, self.dot.isa, self.shape
-        column = task.group * shape.columns + task.column
-        starts, totals = [], []
-        for i in range(rows):
-            starts.append(
-                self.left.row(task.batch, task.first_row, row + i) + task.group * self.left.group_size
-            )
-            row_sum = self.left.row_sum(task.first_row, row + i)
-            offsets = range(0, task.columns, isa.lanes)
-            totals.append([code.register(self.right.initial(column + j, row_sum)) for j in offsets])
+    def write_task(self, task: Task) -> None:
+        shape = self.shape
+        whole = (shape.batches, shape.rows, shape.groups * shape.columns)
+        for tile in self.left.tiles(task.batch, task.first_tile, task.end_tile):
+            totals = self.multiply(task, tile, task.weights + shape.words * self.word_size, shape.words)
+            for row, vectors in zip(tile.rows, totals, strict=True):
+                self.emit(task, whole, (task.batch, row), vectors)
 
+    def emit(self, task: Task, shape: tuple[int, ...], row: tuple[Index, ...], totals: list[Expr]) -> None:
+        """The output stage, for one row of the task's panel."""
+        isa = self.dot.isa
+        multiple = math.gcd(self.width, isa.width, self.shape.columns if self.shape.groups > 1 else 0)
+        for start in range(0, task.columns, isa.width):
+            lanes = self.writer.lanes(min(isa.width, task.columns - start))
+            place = Place(shape, (*row, task.column + start), lanes.count, multiple)
+            self.writer.emit(place, Vectors(lanes, self.dot.total, totals[start // isa.lanes :][:4]))
+
+    def multiply(self, task: Task, tile: Tile, upcoming: Pointer, turns: int) -> list[list[Expr]]:
+        """A tile's totals, by row and vector.
+
+        The block's tiles take about `turns` words each, and share the fetching of as many `upcoming` ones.
+        """
+        code, words = self.code, self.left.words
+        columns = [task.column + start for start in range(0, task.columns, self.dot.isa.lanes)]
+        totals = [
+            [code.register(self.right.initial(column, row_sum, tile.variant)) for column in columns]
+            for row_sum in tile.sums or [None] * len(tile.rows)
+        ]
+        starts = [start + task.group * self.left.group_size for start in tile.starts]
+        step = min(ceil_div(self.word_size, max(self.tiles // self.tiling.blocks - 1, 1)), CACHE_LINE)
         with contextlib.ExitStack() as loops:
-            run: Index = 0
-            offset: Index = 0
-            for count, step in self.left.taps:
-                tap = loops.enter_context(code.loop(count, "tap"))
-                run, offset = run * count + tap, offset + tap * step
-            words = self.left.words
+            run = done = offset = 0
+            for taps in tile.taps:
+                number = loops.enter_context(code.loop(taps.count, "tap"))
+                run, done = run * taps.extent + taps.first + number, done * taps.extent + number
+                offset = offset + (taps.first + number) * taps.step
             for first, count in code.pieces(
                 words, words if words <= _SHORT_RUN else self.tiling.unroll, "word"
             ):
                 for word in (first + i for i in range(count)):
-                    if number is not None:
-                        self._prefetch(task, number * shape.words + run * words + word)
-                    weights = (task.weights + (run * words + word) * self._word_size).pinned()
+                    if self.tiling.prefetch:
+                        (upcoming + (tile.number * turns + done * words + word) * step).prefetch()
+                    weights = (task.weights + (run * words + word) * self.word_size).pinned()
                     self._accumulate(totals, [start + (offset + 4 * word) for start in starts], weights)
-
-        whole = (shape.batches, shape.rows, shape.groups * shape.columns)
-        multiple = math.gcd(self._width, isa.width, shape.columns if shape.groups > 1 else 0)
-        for i, registers in enumerate(totals):
-            for j in range(0, task.columns, isa.width):
-                lanes = self.writer.lanes(min(isa.width, task.columns - j))
-                vectors = [code.let(each.value) for each in registers[j // isa.lanes :][:4]]
-                place = Place(whole, (task.batch, row + i, column + j), lanes.count, multiple)
-                self.writer.emit(place, Vectors(lanes, self.dot.total, vectors))
+        return [[code.let(each.value) for each in row] for row in totals]
 
     def _accumulate(self, totals: list[list[Register]], activations: list[Pointer], weights: Pointer) -> None:
         dot, size = self.dot, self.right.vector_size
         vectors = [load_weights(dot, weights + j * size, self.right.dtype) for j in range(len(totals[0]))]
         for registers, word in zip(totals, activations, strict=True):
-            spread = self.writer.code.let(splat(word.load(dot.total), dot.isa.lanes))
+            spread = self.code.let(splat(word.load(dot.total), dot.isa.lanes))
             for total, vector in zip(registers, vectors, strict=True):
                 total.set(dot.accumulate(total.value, spread, vector))
-
-    def _prefetch(self, task: _Task, turn: Index) -> None:
-        """Spread the fetching of the next panel over all the turns that a block spends on this one."""
-        if self.tiling.prefetch:
-            tiles = max(self.shape.rows // self.tiling.rows // self.tiling.blocks, 1)
-            step = min(ceil_div(self._word_size, tiles), CACHE_LINE)
-            (task.weights + (self.shape.words * self._word_size + turn * step)).prefetch()

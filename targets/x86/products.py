@@ -8,17 +8,17 @@ from relay_ops.graph import Node
 from targets.anchors import geometry, input_zero_point, is_conv
 from targets.strided import Layout
 from targets.terms import Term, is_gathered, loads, viewed
+from targets.x86 import winograd
+from targets.x86.borders import BorderRows, plan_tiles, products_in
 from targets.x86.depthwise import write_depthwise
 from targets.x86.image import Band, ImageRows, as_planes
 from targets.x86.isa import Dot
-from targets.x86.operands import Operand, prepare_weights
+from targets.x86.operands import Operand, Weights, prepare_weights
 from targets.x86.panels import ActivationPanels, ConstantPanels
 from targets.x86.product import Product
 from targets.x86.rows import MatrixRows
-from targets.x86.tiling import ProductShape, Tiling
+from targets.x86.tiling import ChooseTiling, ProductShape
 from targets.x86.writer import Writer
-
-ChooseTiling = Callable[[Dot, ProductShape], Tiling]
 
 
 def product_reads(anchor: Node, position: int, operand: Term) -> bool:
@@ -67,8 +67,8 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     right = Operand(writer, right_term, right_zero, dot.element.removeprefix("u"))
     panels = ActivationPanels(left, right, dot, (batches, depth, columns))
     matrix = MatrixRows(left, dot, (batches, rows, depth), panels.has_terms)
-    shape = ProductShape(batches, rows, 1, columns, matrix.words, matrix.row_size)
-    return _write("matmul", Product(writer, dot, shape, matrix, panels, choose(dot, shape)))
+    shape = ProductShape("matmul", dot, batches, rows, 1, columns, matrix.words, matrix.row_size)
+    return Product(shape, matrix, panels, choose(shape)).write()
 
 
 def _write_dense(
@@ -79,8 +79,8 @@ def _write_dense(
     left = Operand(writer, term, input_zero_point(anchor), dot.element)
     matrix = MatrixRows(left, dot, rows, weights.zero_points is not None)
     panels = ConstantPanels(left, weights, weights.values.reshape(1, columns, 1, -1))
-    shape = ProductShape(1, rows[1], 1, columns, matrix.words, matrix.row_size)
-    return _write("dense", Product(writer, dot, shape, matrix, panels, choose(dot, shape)))
+    shape = ProductShape("dense", dot, 1, rows[1], 1, columns, matrix.words, matrix.row_size)
+    return Product(shape, matrix, panels, choose(shape)).write()
 
 
 def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
@@ -92,18 +92,40 @@ def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
             return _write_dense(writer, anchor, sampled, (1, pixels, image[-1]), choose)
 
     weights = prepare_weights(writer.isa, anchor, sums_rows=False)
-    dot = weights.dot
+    dot, values = weights.dot, weights.values
+    if anchor.qnn and groups == 1:
+        as_bytes = Operand(writer, term, input_zero_point(anchor), "uint8")
+        if winograd.applies(window, image, values, as_bytes.zero_point):
+            return winograd.write_winograd(as_bytes, image, window, values, choose)
     band = Band(Operand(writer, term, input_zero_point(anchor), dot.element), dot, image, window)
     if 1 < groups == image[-1] == outputs:
         return write_depthwise(band, weights)
+    if groups == 1 and _skips_much_padding(band, outputs):
+        return _write_small_image(band, weights, choose)
     rows = ImageRows(band, groups)
-    runs = weights.values.transpose(0, 2, 3, 1).reshape(groups, outputs // groups, -1, rows.run)
-    shape = ProductShape(1, pixels, groups, outputs // groups, runs.shape[2] * rows.words, rows.row_size)
-    panels = ConstantPanels(band.operand, weights, runs)
-    return _write("convolution", Product(writer, dot, shape, rows, panels, choose(dot, shape)))
+    runs = values.transpose(0, 2, 3, 1).reshape(groups, outputs // groups, -1, rows.run)
+    words = runs.shape[2] * rows.words
+    shape = ProductShape("convolution", dot, 1, pixels, groups, outputs // groups, words, rows.row_size)
+    return Product(shape, rows, ConstantPanels(band.operand, weights, runs), choose(shape)).write()
 
 
-def _write(kind: str, product: Product) -> str:
-    product.write()
-    tiling, dot = product.tiling, product.dot
-    return f"{kind} in {dot.element}, {tiling.rows}x{tiling.vectors * dot.isa.lanes} tiles"
+def _skips_much_padding(band: Band, outputs: int) -> bool:
+    """With few channels, the shorter loops would cost more than the skipped taps save."""
+    pixels = math.prod(band.output)
+    if not 16 <= pixels <= 1024 or min(band.shape[3], outputs) < 64:
+        return False
+    needed = min(products_in(plan_tiles(band.window, band.shape[1:3], height)) for height in (5, 6))
+    return needed < 0.97 * pixels * math.prod(band.window.kernel)
+
+
+def _write_small_image(band: Band, weights: Weights, choose: ChooseTiling) -> str:
+    dot, values, rows = weights.dot, weights.values, BorderRows(band)
+    runs = values.transpose(0, 2, 3, 1).reshape(1, len(values), -1, values.shape[1])
+    words = runs.shape[2] * rows.words
+    shape = ProductShape(
+        "small convolution", dot, band.shape[0], rows.rows, 1, len(values), words, rows.row_size
+    )
+    tiling = choose(shape)
+    boxes = rows.arrange(tiling.rows)
+    variants = [Weights(dot, values[:, :, ys.start : ys.stop, xs.start : xs.stop]) for ys, xs in boxes]
+    return Product(shape, rows, ConstantPanels(band.operand, weights, runs, variants), tiling).write()

@@ -1,6 +1,7 @@
-"""The choices in a product's loop nest, and the rules that make them when nothing was tuned."""
+"""The choices in a product's loop nest: the rules that make them, and the ones that a tuner may try."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from targets.code import ceil_div
 from targets.x86.isa import Dot
@@ -12,14 +13,21 @@ _MOST_ROWS = 12
 
 @dataclass(frozen=True)
 class ProductShape:
-    """`batches` products of (rows, words) by (words, groups * columns), with `row_size` new bytes in each row."""
+    """`batches` products of (rows, words) by (words, groups * columns)."""
 
+    kind: str
+    dot: Dot
     batches: int
     rows: int
     groups: int
     columns: int
     words: int
     row_size: int
+    """Bytes that each further row adds to a block."""
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.columns, self.dot.isa.lanes)
 
 
 @dataclass(frozen=True)
@@ -36,29 +44,45 @@ class Tiling:
     """Whether to fetch the next panel during this one."""
 
 
-def most_rows(dot: Dot, vectors: int) -> int:
-    """Registers hold the totals, one row of weights and one spread activation."""
-    return min((dot.isa.registers - vectors - 1 - dot.spare_registers) // vectors, _MOST_ROWS)
+ChooseTiling = Callable[[ProductShape], Tiling]
 
 
-def default_tiling(dot: Dot, shape: ProductShape) -> Tiling:
-    widest = 4 if dot.isa.registers > 16 else 2
+def default_tiling(shape: ProductShape) -> Tiling:
+    widest = 4 if shape.dot.isa.registers > 16 else 2
     if shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent totals to hide the dot's latency.
-    needed = ceil_div(shape.columns, dot.isa.lanes)
-    vectors = ceil_div(needed, ceil_div(needed, widest))
-    rows = _tile_rows(shape.rows, most_rows(dot, vectors))
+    vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
+    return _around_tile(shape, _tile_rows(shape.rows, _most_rows(shape.dot, vectors)), vectors)
 
-    tiles = ceil_div(shape.rows, rows)
-    weight_size = shape.groups * needed * shape.words * dot.isa.width
-    # Weights that stay in cache can be passed over often, so their blocks are small enough for the first level.
-    block_size = 2**14 if weight_size <= _SECOND_LEVEL_CACHE // 4 else _SECOND_LEVEL_CACHE // 4
-    blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), 8))
-    others = shape.batches * shape.groups * ceil_div(needed, vectors)
-    if others % 2 or blocks * others < 4:
-        blocks += blocks % 2  # An even split between threads.
-    prefetch = weight_size > 2**15 and tiles > 1
-    return Tiling(rows, vectors, min(blocks, tiles), 2 if rows * vectors < 20 else 1, prefetch)
+
+def candidates(shape: ProductShape) -> list[Tiling]:
+    """The default first, then the others, nearest to it first."""
+    default, found = default_tiling(shape), []
+    for vectors in range(1, min(shape.vectors, 8 if shape.rows <= 3 else 6) + 1):
+        most = min(_most_rows(shape.dot, vectors), shape.rows)
+        for rows in range(max(most * 2 // 3, 1), most + 1):
+            base, tiles = _around_tile(shape, rows, vectors), ceil_div(shape.rows, rows)
+            counts = {min(max(base.blocks * factor // 4, 1), tiles) for factor in (1, 2, 4, 8, 16)}
+            found += [
+                replace(base, blocks=blocks, unroll=unroll, prefetch=prefetch)
+                for blocks in sorted(counts)
+                for unroll in (1, 2, 4)
+                for prefetch in (False, True)
+            ]
+
+    def distance(tiling: Tiling) -> float:
+        """Changed fields, with small tiles last: they wait on their loads."""
+        changed = sum(
+            ours != theirs for ours, theirs in zip(vars(tiling).values(), vars(default).values(), strict=True)
+        )
+        return changed + 4 * max(1 - tiling.rows * tiling.vectors / (default.rows * default.vectors), 0)
+
+    return list(dict.fromkeys([default, *sorted(found, key=distance)]))
+
+
+def _most_rows(dot: Dot, vectors: int) -> int:
+    """Registers hold the totals, one row of weights and one spread activation."""
+    return max(min((dot.isa.registers - vectors - 1 - dot.spare_registers) // vectors, _MOST_ROWS), 1)
 
 
 def _tile_rows(total: int, most: int) -> int:
@@ -67,7 +91,20 @@ def _tile_rows(total: int, most: int) -> int:
         return total
 
     def cost(rows: int) -> float:
-        tiles = [rows] * (total // rows) + [total % rows] * bool(total % rows)
-        return sum(max(each, most * 0.6) + 0.15 for each in tiles[-2:]) + (rows + 0.15) * (len(tiles) - 2)
+        whole, rest = divmod(total, rows)
+        return whole * (rows + 0.15) + (max(rest, most * 0.6) + 0.15 if rest else 0)
 
     return min(range(most, most * 2 // 3, -1), key=cost)
+
+
+def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
+    tiles = ceil_div(shape.rows, rows)
+    weight_size = shape.groups * shape.vectors * shape.words * shape.dot.isa.width
+    # Weights that stay in cache can be passed over often, so their blocks are small enough for the first level.
+    block_size = 2**14 if weight_size <= _SECOND_LEVEL_CACHE // 4 else _SECOND_LEVEL_CACHE // 4
+    blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), 8))
+    others = shape.batches * shape.groups * ceil_div(shape.vectors, vectors)
+    if others % 2 or blocks * others < 4:
+        blocks += blocks % 2  # An even split between threads.
+    prefetch = weight_size > 2**15 and tiles > 1
+    return Tiling(rows, vectors, min(blocks, tiles), 2 if rows * vectors < 20 else 1, prefetch)

@@ -4,7 +4,17 @@ import torch
 from tvm import relax
 
 from relay_ops import qnn
-from tests.harness import check_exact, each_isa, module, output_stage, random_codes, random_parameters, run
+from tests.harness import (
+    build_for,
+    check_exact,
+    each_isa,
+    execute,
+    module,
+    output_stage,
+    random_codes,
+    random_parameters,
+    run,
+)
 
 
 def random_conv(rng, inputs, outputs, groups, axes=2, kernel=None):
@@ -84,3 +94,43 @@ def test_float_convolution(isa, inputs, groups):
     mod = module(lambda x: relax.op.nn.conv2d(x, qnn.constant(weight), (2, 1), (1, 1), groups=groups), data)
     expected = torch.conv2d(torch.tensor(data), torch.tensor(weight), None, (2, 1), 1, 1, groups)
     np.testing.assert_allclose(run(isa, mod, data), expected.numpy(), atol=1e-4)
+
+
+def plain_conv(rng, batch, inputs, outputs, image, stride=1, dtype="uint8"):
+    conv = qnn.Conv2d(int(random_codes(rng, (), dtype)), np.array(0), (stride, stride), (1, 1, 1, 1), (1, 1))
+    return (
+        conv,
+        random_codes(rng, (batch, inputs, *image), dtype),
+        random_codes(rng, (outputs, inputs, 3, 3), "int8"),
+    )
+
+
+def check_totals(isa, conv, data, weight):
+    """Returns the kernel's description."""
+    mod = module(lambda x: conv(x, qnn.constant(weight)), data)
+    built = build_for(isa, mod)
+    np.testing.assert_array_equal(execute(built.executable, data), conv.reference(data, weight))
+    return next(launch.kernel for launch in built.launches if launch.multiply_adds)
+
+
+@pytest.mark.parametrize("isa", ["vbmi", "avx512", "avx_vnni", "avx2"])
+def test_winograd_is_exact(isa):
+    rng = np.random.default_rng(0)
+    assert "Winograd" in check_totals(isa, *plain_conv(rng, 2, 37, 83, (23, 26), dtype="int8"))
+
+
+@pytest.mark.parametrize(("inputs", "kind"), [(114, "Winograd"), (115, "convolution")])
+def test_winograd_up_to_the_largest_total_that_it_can_recover(inputs, kind):
+    """114 * 9 * 255 * 128 is just under 2**25."""
+    conv = qnn.Conv2d(0, np.array(0), (1, 1), (1, 1, 1, 1), (1, 1))
+    weight = np.tile(np.array([-128, 127], "int8")[:, None, None, None], (16, inputs, 3, 3))
+    data = np.full((1, inputs, 24, 24), 255, "uint8")
+    data[..., 12:] *= np.random.default_rng(0).integers(0, 2, (24, 12), "uint8")
+    assert check_totals("avx2", conv, data, weight).startswith(kind)
+
+
+@pytest.mark.parametrize("isa", ["vbmi", "avx2"])
+@pytest.mark.parametrize(("image", "stride"), [((7, 7), 1), ((14, 13), 2)])
+def test_small_images_skip_their_padding(isa, image, stride):
+    rng = np.random.default_rng(0)
+    assert "small" in check_totals(isa, *plain_conv(rng, 2, 66, 70, image, stride))

@@ -87,4 +87,4 @@ def test_residual_add_and_table_join_the_output_stage(isa):
 )
 def test_every_tiling_gives_the_same_bits(tiling):
     data, apply = layer(np.random.default_rng(4), 43, 101, 170)
-    check_exact("avx2", apply, data, choose=lambda dot, shape: tiling)
+    check_exact("avx2", apply, data, choose=lambda shape: tiling)

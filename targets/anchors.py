@@ -1,0 +1,107 @@
+"""The ops that targets have kernels for, and the geometry that those kernels share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from relay_ops import qnn
+from relay_ops.graph import Node
+from relay_ops.quantization import BYTE_DTYPES
+from relay_ops.views import axes_of
+from relay_ops.window import Window, window_of
+from targets.channels_last import POOLS, REDUCTIONS
+from targets.code import ceil_div
+
+DTYPES = ("float32", "float64", "int64", "int32", "int16", "uint16", "bool", *BYTE_DTYPES)
+
+
+def is_plain(node: Node) -> bool:
+    """Whether the op and its inputs are tensors that kernels can hold: not empty, and of known dtypes."""
+    return all(each.is_tensor and each.size and each.dtype in DTYPES for each in (node, *node.inputs))
+
+
+def is_matmul(node: Node) -> bool:
+    if node.op == "matmul":
+        return all(len(each.shape) >= 2 and each.dtype == node.dtype == "float32" for each in node.inputs)
+    return node.op == "qnn.batch_matmul" or (node.op == "qnn.dense" and node.inputs[1].is_constant)
+
+
+def is_conv(node: Node) -> bool:
+    if node.op == "nn.conv2d":
+        layouts = (node.attrs.data_layout, node.attrs.kernel_layout)
+        return (
+            layouts == ("NHWC", "OIHW") and node.inputs[0].dtype == "float32" and node.inputs[1].is_constant
+        )
+    return isinstance(node.qnn, qnn.Conv2d) and node.qnn.channels_last and node.inputs[1].is_constant
+
+
+def geometry(conv: Node) -> tuple[Window, int]:
+    weights = conv.inputs[1].shape
+    if isinstance(conv.qnn, qnn.Conv):
+        return conv.qnn.window(weights), conv.qnn.groups
+    return window_of(conv.attrs, weights[2:]), int(conv.attrs.groups)
+
+
+def input_zero_point(anchor: Node) -> int:
+    op = anchor.qnn
+    if isinstance(op, qnn.BatchMatmul):
+        return op.lhs_zero_point
+    return op.input_zero_point if isinstance(op, qnn.Dense | qnn.Conv) else 0
+
+
+def is_softmax(node: Node) -> bool:
+    if node.op not in ("nn.softmax", "nn.log_softmax") or node.dtype != "float32":
+        return False
+    return int(node.attrs.axis) in (-1, len(node.shape) - 1)
+
+
+def is_layer_norm(node: Node) -> bool:
+    if node.op != "nn.layer_norm" or node.dtype != "float32" or not (node.attrs.center and node.attrs.scale):
+        return False
+    rank, axes = len(node.shape), node.attrs.axes
+    return [int(axis) % rank for axis in axes] == list(range(rank - len(axes), rank))
+
+
+def is_take(node: Node) -> bool:
+    return node.op == "take" and node.attrs.axis is not None and node.attrs.mode in ("fast", "clip")
+
+
+def is_pool(node: Node) -> bool:
+    if node.op not in POOLS or node.attrs.layout[-1] != "C":
+        return False
+    return node.dtype == "float32" or (node.dtype in BYTE_DTYPES and "max" in node.op)
+
+
+def is_reduction(node: Node) -> bool:
+    """Over one run of neighbouring axes."""
+    if node.op not in REDUCTIONS or node.dtype != "float32":
+        return False
+    axes = axes_of(node)
+    return bool(axes) and axes[-1] - axes[0] == len(axes) - 1
+
+
+@dataclass(frozen=True)
+class PoolAxis:
+    size: int
+    windows: np.ndarray
+    """For each output position: the first source position, how many there are, and an average's divisor."""
+    step: int = 1
+
+
+def pool_axis(pool: Node, number: int, size: int) -> PoolAxis:
+    outputs, windows = pool.shape[1 + number], []
+    if "adaptive" in pool.op:
+        bounds = [(i * size // outputs, ceil_div((i + 1) * size, outputs)) for i in range(outputs)]
+        return PoolAxis(size, np.array([(start, end - start, end - start) for start, end in bounds], "int32"))
+    window = window_of(pool.attrs, pool.attrs.pool_size)
+    for i in range(outputs):
+        start = i * window.strides[number] - window.before[number]
+        taps = range(start, start + window.spans[number], window.dilation[number])
+        inside = [tap for tap in taps if 0 <= tap < size]
+        counted = (
+            [tap for tap in taps if tap < size + window.after[number]]
+            if pool.attrs.count_include_pad
+            else inside
+        )
+        windows.append((inside[0] if inside else 0, len(inside), max(len(counted), 1)))
+    return PoolAxis(size, np.array(windows, "int32"), window.dilation[number])
