@@ -12,7 +12,7 @@ from tvm import tirx
 Expr: TypeAlias = Any
 """A TIR expression."""
 Index: TypeAlias = Any
-"""A Python int, or an int64 TIR expression, that is not negative."""
+"""A Python int or a TIR expression that is not negative: int64 on a CPU, and int32 on a GPU."""
 
 MAX_ELEMENTS = 2**31 - 1
 """The most elements in one tensor. Positions are divided in 32 bits."""
@@ -23,7 +23,7 @@ def index(value: Index) -> Expr:
 
 
 def _in_32_bits(operation: type, position: Index, divisor: int) -> Expr:
-    return tirx.Cast("int64", operation(tirx.Cast("int32", position), tirx.IntImm("int32", divisor)))
+    return operation(position.astype("int32"), tirx.IntImm("int32", divisor)).astype(str(position.ty))
 
 
 def divide(position: Index, divisor: int) -> Index:
