@@ -99,7 +99,10 @@ def pt2e(model: nn.Module, inputs: Inputs, dynamic: bool = False) -> torch.expor
 
     config = x86.get_default_x86_inductor_quantization_config(is_dynamic=dynamic)
     exported = torch.export.export(copy.deepcopy(model), inputs).module()
-    prepared = quantize_pt2e.prepare_pt2e(exported, x86.X86InductorQuantizer().set_global(config))
+    quantizer = x86.X86InductorQuantizer().set_global(config)
+    if not dynamic:  # It leaves a product of two activations in float unless asked.
+        quantizer.set_function_type_qconfig(torch.matmul, config)
+    prepared = quantize_pt2e.prepare_pt2e(exported, quantizer)
     return torch.export.export(quantize_pt2e.convert_pt2e(calibrated(prepared, inputs)), inputs)
 
 
