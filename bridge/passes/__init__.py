@@ -6,8 +6,9 @@ from tvm import relax
 from bridge.passes.canonicalize import canonicalize
 from bridge.passes.fold_constants import fold_constants, fold_weights
 from bridge.passes.fold_tables import fold_float_tables, fold_tables
+from bridge.passes.form_batch_matmul import form_batch_matmul
 from bridge.passes.form_conv import form_conv
-from bridge.passes.form_matmul import form_batch_matmul, form_dense
+from bridge.passes.form_dense import form_dense
 from bridge.passes.form_output_stage import fold_clamp_after, fold_clamp_before, form_binary, form_requantize
 from bridge.passes.hoist_pointwise import hoist_pointwise
 from bridge.passes.operands import why_float

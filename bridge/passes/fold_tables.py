@@ -1,6 +1,6 @@
 """Any chain of elementwise ops on one 8-bit tensor becomes one qnn.lookup."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import relax
@@ -64,7 +64,7 @@ def _operand(node: Node, known: dict[Node, _Table | None]) -> _Table | None:
         return _tabulate(node, known)
     # Codes that are themselves a table of other codes are seen through, so that tables compose.
     composed = _tabulate(node, known) if node.op in ("qnn.lookup", "clip") else None
-    return composed or _Table(node, qnn.all_codes(node.dtype))
+    return replace(composed, is_cheap=True) if composed else _Table(node, qnn.all_codes(node.dtype))
 
 
 def _through(node: Node, known: dict[Node, _Table | None]) -> _Table | None:

@@ -1,12 +1,15 @@
 """Convolutions of quantized operands become qnn.conv2d and qnn.conv3d."""
 
+from dataclasses import replace
+
 from tvm import relax
 
-from bridge.passes.operands import activations, dequantize_totals, require_exact, weights
+from bridge.passes.operands import Dynamic, activations, dequantize_totals, dynamic, require_exact, weights
 from relay_ops import qnn
 from relay_ops.graph import Builder, Node
 from relay_ops.qnn.accumulation import heaviest_filter
-from relay_ops.window import window_of
+from relay_ops.quantization import along
+from relay_ops.window import Window, window_of
 
 _INTEGER_OPS = {"nn.conv2d": qnn.Conv2d, "nn.conv3d": qnn.Conv3d}
 
@@ -18,18 +21,38 @@ def form_conv(node: Node, builder: Builder) -> relax.Expr | None:
         or node.attrs.kernel_layout[:2] != "OI"
     ):
         return None
-    data, weight = activations(node.inputs[0]), weights(node.inputs[1])
-    if data is None or weight is None or weight.parameters.axis not in (None, 0):
+    weight = weights(node.inputs[1])
+    if weight is None or weight.parameters.axis not in (None, 0):
         return None
-    window = window_of(node.attrs, weight.codes.shape[2:])
+    window, given = window_of(node.attrs, weight.codes.shape[2:]), weight.parameters
     conv = _INTEGER_OPS[node.op](
-        int(data.parameters.zero_point),
-        weight.parameters.zero_point,
-        window.strides,
-        window.padding,
-        window.dilation,
-        int(node.attrs.groups),
+        0, given.zero_point, window.strides, window.padding, window.dilation, int(node.attrs.groups)
     )
-    require_exact(node, heaviest_filter(conv.centered_weights(weight.codes.data)) * data.parameters.reach)
-    total = conv(data.codes.expr, weight.codes.expr)
-    return dequantize_totals(total, data.parameters.scale * weight.parameters.scale, 1)
+    filters = conv.centered_weights(weight.codes.data)
+
+    if data := activations(node.inputs[0]):
+        require_exact(node, heaviest_filter(filters) * data.parameters.reach)
+        total = replace(conv, input_zero_point=int(data.parameters.zero_point))(
+            data.codes.expr, weight.codes.expr
+        )
+        return dequantize_totals(total, data.parameters.scale * given.scale, 1)
+    if chosen := dynamic(node.inputs[0]):
+        require_exact(node, heaviest_filter(filters) * 255)
+        total = replace(conv, padding=(0,) * len(conv.padding))(
+            _padded(chosen, window, builder), weight.codes.expr
+        )
+        sums = along(filters.reshape(len(filters), -1).sum(1, dtype="int32"), 1, len(node.shape))
+        result = dequantize_totals(chosen.uncenter(total, qnn.constant(sums)), given.scale, 1)
+        return relax.op.multiply(result, chosen.scale.expr)
+    return None
+
+
+def _padded(data: Dynamic, window: Window, builder: Builder) -> relax.Expr:
+    """The codes, with a border of their zero point."""
+    codes, zero = data.codes, builder.emit(relax.op.astype(data.zero_point.expr, data.codes.dtype))
+    for axis, widths in enumerate(zip(window.before, window.after, strict=True), 2):
+        shapes = [(*codes.shape[:axis], width, *codes.shape[axis + 1 :]) for width in widths]
+        before, after = ([relax.op.broadcast_to(zero.expr, shape)] if shape[axis] else [] for shape in shapes)
+        if before or after:
+            codes = builder.emit(relax.op.concat([*before, codes.expr, *after], axis))
+    return codes.expr

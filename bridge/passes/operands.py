@@ -42,6 +42,26 @@ def weights(node: Node) -> Quantized | None:
     return found if found and found.codes.is_constant else None
 
 
+@dataclass(frozen=True)
+class Dynamic:
+    """The same, with one scale and zero point that are known only on the call."""
+
+    codes: Node
+    scale: Node
+    zero_point: Node
+
+    def uncenter(self, total: relax.Expr, total_of_ones: relax.Expr) -> relax.Expr:
+        """Take the zero point's term off totals that were made as if it were 0."""
+        zero = relax.op.astype(self.zero_point.expr, "int32")
+        return relax.op.subtract(total, relax.op.multiply(zero, total_of_ones))
+
+
+def dynamic(node: Node) -> Dynamic | None:
+    if isinstance(node.qnn, qnn.DynamicDequantize) and node.inputs[1].shape == node.inputs[2].shape == ():
+        return Dynamic(*node.inputs)
+    return None
+
+
 def dequantize_totals(total: relax.Expr, scale: np.ndarray, axis: int) -> relax.Expr:
     # Two scales at their floors can underflow together. The result is then zero to within float32 anyway.
     usable = np.maximum(scale, np.finfo("float32").tiny)
@@ -60,12 +80,13 @@ def why_float(node: Node) -> str | None:
     """Why a product in an imported module is not an integer op. None if the node is no float product."""
     if node.op != "matmul" and not node.op.startswith("nn.conv"):
         return None
-    data, other = node.inputs
-    if other.is_constant:
-        if quantized(data) is None:
-            return "its weights or its input are not quantized to 8 bits"
-        return "its weights are not 8-bit, or their scales run along an axis that it sums over"
-    missing = [side for side, each in (("first", data), ("second", other)) if quantized(each) is None]
-    if missing:
-        return f"its {' and '.join(missing)} operand has no fixed 8-bit scale"
+    unscaled = [
+        name
+        for name, each in zip(("first", "second"), node.inputs, strict=True)
+        if not (each.is_constant or quantized(each) or dynamic(each))
+    ]
+    if unscaled:
+        return f"its {' and its '.join(unscaled)} operand is not quantized to 8 bits"
+    if any(each.is_constant for each in node.inputs):
+        return "its weights are not quantized to 8 bits, or have scales on an axis that it sums over"
     return "an operand has per-channel parameters that cannot be applied after the sum"

@@ -1,4 +1,4 @@
-"""Matrix products of quantized operands become qnn.dense and qnn.batch_matmul."""
+"""Matrix products with quantized weights become qnn.dense."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 from tvm import relax
 
-from bridge.passes.operands import activations, dequantize_totals, quantized, require_exact, weights
+from bridge.passes.operands import Dynamic, activations, dequantize_totals, dynamic, weights
 from relay_ops import qnn
 from relay_ops.graph import Builder, Node
 from relay_ops.qnn.accumulation import INT32_MAX, heaviest_filter
@@ -31,16 +31,11 @@ def form_dense(node: Node, builder: Builder) -> relax.Expr | None:
     if (static := activations(data)) and not by_input:
         rows = relax.op.reshape(static.codes.expr, as_rows)
         result = layer.apply(rows, static.parameters, parameters.scale)
-    elif _has_one_dynamic_scale(data) and not by_input and layer.is_exact(255):
-        codes, scale, zero = (each.expr for each in data.inputs)
-        result = layer.apply_dynamic(relax.op.reshape(codes, as_rows), scale, zero, parameters.scale)
+    elif (chosen := dynamic(data)) and not by_input and layer.is_exact(255):
+        result = layer.apply_dynamic(relax.op.reshape(chosen.codes.expr, as_rows), chosen, parameters.scale)
     else:
         result = _apply_wide(layer, data, as_rows, parameters)
     return relax.op.reshape(result, node.shape)
-
-
-def _has_one_dynamic_scale(data: Node) -> bool:
-    return isinstance(data.qnn, qnn.DynamicDequantize) and data.inputs[1].shape == data.inputs[2].shape == ()
 
 
 class _Layer:
@@ -66,14 +61,10 @@ class _Layer:
             results.append(dequantize_totals(total, given.scale * weight_scale, 1))
         return functools.reduce(relax.op.add, results)
 
-    def apply_dynamic(
-        self, rows: relax.Expr, scale: relax.Expr, zero: relax.Expr, weight_scale: np.ndarray
-    ) -> relax.Expr:
-        """The zero point is known only on the call, so its term is taken off the totals."""
+    def apply_dynamic(self, rows: relax.Expr, given: Dynamic, weight_scale: np.ndarray) -> relax.Expr:
         total = qnn.Dense(0, self.zero_point)(rows, qnn.constant(self.codes))
-        sums = qnn.constant(self.centered.sum(1, dtype="int32"))
-        total = relax.op.subtract(total, relax.op.multiply(relax.op.astype(zero, "int32"), sums))
-        return relax.op.multiply(dequantize_totals(total, weight_scale, 1), scale)
+        total = given.uncenter(total, qnn.constant(self.centered.sum(1, dtype="int32")))
+        return relax.op.multiply(dequantize_totals(total, weight_scale, 1), given.scale.expr)
 
 
 def _apply_wide(layer: _Layer, data: Node, as_rows: tuple[int, int], parameters: Quantization) -> relax.Expr:
@@ -96,21 +87,3 @@ def _apply_wide(layer: _Layer, data: Node, as_rows: tuple[int, int], parameters:
     peaks = builder.emit(relax.op.maximum(peaks, qnn.constant(np.finfo("float32").tiny))).expr
     codes = qnn.Quantize(wide)(relax.op.divide(rows.expr, peaks))
     return relax.op.multiply(layer.apply(codes, wide, weight_scale), peaks)
-
-
-def form_batch_matmul(node: Node, builder: Builder) -> relax.Expr | None:
-    if node.op != "matmul":
-        return None
-    lhs, rhs = map(quantized, node.inputs)
-    if lhs is None or rhs is None or lhs.zero_point is None or rhs.zero_point is None:
-        return None
-    # Scales may run along the rows or the columns of the result, where the output stage can apply them.
-    by_row = lhs.parameters.axis == len(lhs.codes.shape) - 2
-    by_column = rhs.parameters.axis == len(rhs.codes.shape) - 1
-    if not (lhs.parameters.per_tensor and (by_column or rhs.parameters.per_tensor)) and not (
-        by_row and rhs.parameters.per_tensor
-    ):
-        return None
-    require_exact(node, lhs.codes.shape[-1] * lhs.parameters.reach * rhs.parameters.reach)
-    total = qnn.BatchMatmul(lhs.zero_point, rhs.zero_point)(lhs.codes.expr, rhs.codes.expr)
-    return dequantize_totals(total, lhs.parameters.scale * rhs.parameters.scale, len(node.shape) - 1 - by_row)

@@ -1,0 +1,62 @@
+"""Matrix products of two quantized operands become qnn.batch_matmul."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax
+
+from bridge.passes.operands import Dynamic, dequantize_totals, dynamic, quantized, require_exact
+from relay_ops import qnn
+from relay_ops.graph import Builder, Node
+from relay_ops.quantization import reach
+
+
+@dataclass(frozen=True)
+class _Side:
+    """An operand, with what is known of it when compiling."""
+
+    codes: Node
+    scale: np.ndarray
+    zero_point: int
+    rest: Dynamic | None = None
+
+
+def _side(node: Node, free_axis: int) -> _Side | None:
+    """Scales may run along the axis that reaches the result, where the output stage can apply them."""
+    if chosen := dynamic(node):
+        return _Side(chosen.codes, np.array(1, "float32"), 0, chosen)
+    found = quantized(node)
+    if (
+        found is None
+        or found.zero_point is None
+        or found.parameters.axis not in (None, len(node.shape) + free_axis)
+    ):
+        return None
+    return _Side(found.codes, found.parameters.scale, found.zero_point)
+
+
+def form_batch_matmul(node: Node, builder: Builder) -> relax.Expr | None:
+    if node.op != "matmul":
+        return None
+    lhs, rhs = _side(node.inputs[0], -2), _side(node.inputs[1], -1)
+    if lhs is None or rhs is None or (lhs.scale.ndim and rhs.scale.ndim):
+        return None
+    depth = lhs.codes.shape[-1]
+    reaches = [255 if each.rest else reach(each.codes.dtype, each.zero_point) for each in (lhs, rhs)]
+    require_exact(node, depth * reaches[0] * reaches[1])
+    product = qnn.BatchMatmul(lhs.zero_point, rhs.zero_point)
+
+    def times_rhs(left: relax.Expr) -> relax.Expr:
+        total = product(left, rhs.codes.expr)
+        if rhs.rest is None:
+            return total
+        return rhs.rest.uncenter(total, product(left, qnn.constant(np.ones((depth, 1), "uint8"))))
+
+    total = times_rhs(lhs.codes.expr)
+    if lhs.rest:
+        total = lhs.rest.uncenter(total, times_rhs(qnn.constant(np.ones((1, depth), "uint8"))))
+    result = dequantize_totals(total, lhs.scale * rhs.scale, len(node.shape) - 1 - lhs.scale.ndim)
+    for each in (lhs, rhs):
+        if each.rest:
+            result = relax.op.multiply(result, each.rest.scale.expr)
+    return result
