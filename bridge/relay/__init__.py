@@ -1,0 +1,42 @@
+"""Write a QNN module as a Relay program, for toolchains on TVM 0.19 or older. No old TVM is needed."""
+
+import tvm
+
+from bridge.relay import elementwise, products, quantized, tensors  # noqa: F401  (They fill WRITERS.)
+from bridge.relay.program import Expr, constant
+from bridge.relay.text import program_text
+from bridge.relay.writing import WRITERS, NoRelayFormError, Writer
+from bridge.tables import format_table
+from relay_ops.errors import InputError, UnsupportedModelError
+from relay_ops.graph import Graph
+
+__all__ = ["to_relay"]
+
+
+def to_relay(mod: tvm.IRModule) -> str:
+    """The module as Relay text, with every constant in its `#[metadata]` section."""
+    if not isinstance(mod, tvm.IRModule) or "main" not in mod:
+        raise InputError(
+            "bridge.to_relay takes the IRModule that from_pytorch_quantized or from_onnx_quantized returns, "
+            f"not this {type(mod).__name__}."
+        )
+    graph = Graph(mod)
+    writer, refused = Writer(graph), []
+    writer.values |= {node: constant(node.data) for node in graph.users if node.is_constant}
+    writer.values |= {node: Expr("parameter") for node in graph.parameters}
+    for node in graph.nodes:
+        try:
+            result = WRITERS.get(node.op, elementwise.by_formula)(node, writer)
+        except NoRelayFormError as reason:
+            refused.append([f"  {node.layer or '-'}", node.op, str(reason)])
+            result = Expr("refused")
+        writer.values[node] = result
+        writer.layers.setdefault(result, node.layer)
+    if refused:
+        raise UnsupportedModelError(
+            f"{len(refused)} operation{'s' * (len(refused) > 1)} cannot be written as Relay; compile this model "
+            f"with bridge.compile, or export it without them\n{format_table(refused[0], refused[1:])}"
+        )
+    outputs = [writer[node] for node in graph.outputs]
+    result = Expr("tuple", tuple(outputs)) if graph.returns_tuple else outputs[0]
+    return program_text({writer[node]: node for node in graph.parameters}, result, writer.layers)
