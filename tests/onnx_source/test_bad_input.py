@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import bridge
-from tests.onnx_source.graphs import MICROSOFT, Fed, imported, model_of, node, one_op, ours
+from tests.onnx_source.graphs import MICROSOFT, Fed, imported, model_of, node, one_op, ours, theirs
 
 X = np.linspace(-1, 1, 6, dtype="float32").reshape(2, 3)
 WEIGHTS = {"w": np.arange(-6, 6, dtype="int8").reshape(3, 4), "scale": np.float32(0.5)}
@@ -119,3 +119,12 @@ def test_a_bad_scale_names_its_layer(scale):
 def test_what_would_be_wrong_is_refused(case, message):
     with pytest.raises(bridge.UnsupportedModelError, match=f"layer .*{message}"):
         imported(case[0])
+
+
+@pytest.mark.parametrize("op_type", ["Gather", "GatherElements", "GatherND"])
+def test_an_index_out_of_range_is_an_error(op_type):
+    model, feed = one_op(op_type, X, Fed([[1, -2], [0, 1]]))
+    compiled = bridge.compile(imported(model))
+    np.testing.assert_array_equal(compiled(**feed), theirs(model, feed)[0])
+    with pytest.raises(bridge.InputError, match="out of range"):
+        compiled(np.array([[2, 0], [0, 0]]))

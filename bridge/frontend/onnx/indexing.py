@@ -25,11 +25,17 @@ def _from_front(site: Site, extents: int | tuple[int, ...]) -> Value:
     )
 
 
-def _within(site: Site, extents: int | tuple[int, ...]) -> relax.Expr:
-    """For ops that would reach outside the tensor, given an index that does."""
-    last = site.emit(np.array(np.subtract(extents, 1), "int64"))
-    return op.minimum(
-        op.maximum(site.emit(_from_front(site, extents)), site.emit(np.zeros((), "int64"))), last
+def _checked(site: Site, extents: int | tuple[int, ...]) -> relax.Expr:
+    """For ops that would reach outside the tensor. The indices pass through a `take`, which checks them."""
+    indices = _from_front(site, extents)
+    if isinstance(indices, np.ndarray):
+        return site.emit(indices)
+    if isinstance(extents, int):
+        return op.take(site.emit(np.arange(extents)), indices, 0)
+    last = len(site.shape(1)) - 1
+    columns = [op.strided_slice(indices, [last], [i], [i + 1]) for i in range(len(extents))]
+    return op.concat(
+        [op.take(site.emit(np.arange(n)), each, 0) for n, each in zip(extents, columns, strict=True)], last
     )
 
 
@@ -40,29 +46,31 @@ def _axis(site: Site) -> int:
 @converts("Gather")
 def _gather(site: Site) -> Value:
     indices = _from_front(site, site.shape(0)[_axis(site)])
-    return op.take(site.tensor(0), site.emit(indices), _axis(site), mode="clip")
+    if isinstance(indices, np.ndarray):
+        return take_at(site, site.tensor(0), indices, _axis(site))
+    return op.take(site.tensor(0), indices, _axis(site))
 
 
 @converts("GatherElements")
 def _gather_elements(site: Site) -> Value:
-    return op.gather_elements(site.tensor(0), _within(site, site.shape(0)[_axis(site)]), _axis(site))
+    return op.gather_elements(site.tensor(0), _checked(site, site.shape(0)[_axis(site)]), _axis(site))
 
 
 @converts("GatherND")
 def _gather_nd(site: Site) -> Value:
     first = site.attrs.get("batch_dims", 0)
-    return op.gather_nd(site.tensor(0), _within(site, site.shape(0)[first:][: site.shape(1)[-1]]), first)
+    return op.gather_nd(site.tensor(0), _checked(site, site.shape(0)[first:][: site.shape(1)[-1]]), first)
 
 
 @converts("ScatterElements")
 def _scatter_elements(site: Site) -> Value:
-    indices, reduction = _within(site, site.shape(0)[_axis(site)]), _reduction(site)
+    indices, reduction = _checked(site, site.shape(0)[_axis(site)]), _reduction(site)
     return op.scatter_elements(site.tensor(0), indices, site.tensor(2), _axis(site), reduction)
 
 
 @converts("ScatterND")
 def _scatter_nd(site: Site) -> Value:
-    indices = _within(site, site.shape(0)[: site.shape(1)[-1]])
+    indices = _checked(site, site.shape(0)[: site.shape(1)[-1]])
     return op.scatter_nd(site.tensor(0), indices, site.tensor(2), _reduction(site))
 
 
