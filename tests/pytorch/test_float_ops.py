@@ -75,7 +75,8 @@ def module(layer, shape=None):
 
 UNARY = (
     "abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac isfinite isinf isnan log "
-    "log10 log1p log2 logit logical_not neg reciprocal round rsqrt sigmoid sign sin sinc sinh sqrt square tan tanh trunc"
+    "log10 log1p log2 logit logical_not neg reciprocal round rsqrt sigmoid sign sin sinc sinh sqrt square "
+    "tan tanh trunc"
 )
 ACTIVATIONS = "relu relu6 selu silu mish gelu hardsigmoid hardswish logsigmoid softsign tanhshrink"
 BINARY = (

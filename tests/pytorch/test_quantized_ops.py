@@ -162,10 +162,18 @@ def test_transposed_convolution_is_right_whichever_engine_packed_it(engine):
 
 
 def test_transposed_convolution_with_scales_on_axis_1():
-    make, shape = LAYERS["transposed2d"]
-    model, x = nn.Sequential(make()), torch.randn(shape)
-    qconfig = tq.QConfig(tq.MinMaxObserver, tq.default_per_channel_weight_observer.with_args(ch_axis=1))
-    quantized = flows.reference(model, (x,), qconfig)
+    weight, x = torch.randn(4, 4, 3, 3) * GAINS[:4, None, None], torch.randn(1, 4, 6, 7)
+
+    def forward(_, x):
+        x = torch.fake_quantize_per_tensor_affine(x, 0.03, 120, 0, 255)
+        codes = torch.fake_quantize_per_channel_affine(
+            weight, GAINS[:4] / 50, torch.zeros(4).int(), 1, -127, 127
+        )
+        return torch.fake_quantize_per_tensor_affine(
+            F.conv_transpose2d(x, codes, None, 2, groups=2), 0.1, 128, 0, 255
+        )
+
+    quantized = flows.Fn(forward)
     mod = bridge.from_pytorch_quantized(quantized, x)
     assert not float_products(mod)
     assert steps_apart(bridge.compile(mod)(x), quantized(x)).max() <= 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,15 +12,14 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch._export.utils import _compiling_state_context
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bridge.frontend.pytorch.inputs import Call
 from bridge.frontend.pytorch.layers import follow_layers
 from bridge.frontend.pytorch.observers import freeze_observers
 from bridge.frontend.pytorch.primitives import DEQUANTIZING
+from bridge.frontend.pytorch.read_guard import ReadGuard
 from bridge.frontend.pytorch.recorder import Recorder
-from bridge.frontend.pytorch.refusals import reads_value, refuse_all
+from bridge.frontend.pytorch.refusals import refuse_all
 from bridge.frontend.pytorch.rules.quantization import quantize_as, to_float
 from bridge.frontend.pytorch.state import State, borrowed
 from bridge.frontend.pytorch.tape import ACTIVE, Tape
@@ -65,6 +65,8 @@ def prepared(model: nn.Module, tape: Tape) -> Iterator[Callable[..., Any]]:
         stack.callback(ACTIVE.reset, ACTIVE.set(tape))
         # Above autograd, PyTorch would break ops such as linear into pieces before a mode saw them.
         stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        if "torch._dynamo" in sys.modules:  # Only then can a part of the model be under torch.compile.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not any(map(is_script, model.modules())):  # TorchScript will not run during an export.
             # Libraries skip their value-dependent shortcuts when they are being exported.
             stack.enter_context(_compiling_state_context())
@@ -78,7 +80,7 @@ def _run_recorded(run: Callable[..., Any], call: Call, tape: Tape, state: State)
         tape.handle(tape.input(name, to_float(x.detach()).contiguous())) for name, x in examples.items()
     ]
     try:
-        with _ReadGuard(tape), Recorder(tape, state):
+        with ReadGuard(tape), Recorder(tape, state):
             for index, example in enumerate(examples.values()):
                 if example.is_quantized:
                     inputs[index] = quantize_as(inputs[index], quantization_of(example))
@@ -115,30 +117,3 @@ def _flatten(result: Any, outputs: list[torch.Tensor]) -> Any:
         f"the model returns a {type(result).__name__}; return tensors, in tuples, lists or dicts "
         "with text keys (for a transformers model, pass use_cache=False)"
     )
-
-
-class _ReadGuard(TorchFunctionMode):
-    """Notices the ways of reading a tensor's elements that go round the dispatcher."""
-
-    _READERS = ("tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_")
-    _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
-
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self._tape = tape
-
-    def __torch_function__(
-        self, function: Callable[..., Any], _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        tape, name = self._tape, getattr(function, "__name__", "")
-        read: list[Any] = []
-        if name in self._READERS:
-            read = list(args)
-        elif name in self._CONSTRUCTORS:
-            read = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, list | tuple)]
-        tensors = [each for each in tree_leaves(read) if isinstance(each, torch.Tensor)]
-        if any(map(tape.varies, tensors)):
-            tape.refusals.append(reads_value(tape.layer, name))
-        if tensors:
-            args, kwargs = tree_map_only(torch.Tensor, tape.example, (args, kwargs))
-        return function(*args, **(kwargs or {}))

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from torch import fx, nn
+from torch.ao.nn.intrinsic import _FusedModule
 
 from bridge.frontend.pytorch import torchscript
 from bridge.frontend.pytorch.tape import Tape
@@ -16,7 +17,8 @@ from bridge.frontend.pytorch.tape import Tape
 def follow_layers(model: nn.Module, tape: Tape) -> None:
     """Changes the modules' `forward`, so the model must be borrowed."""
     inside_scripts: set[nn.Module] = set()
-    for path, module in model.named_modules():
+    modules = dict(model.named_modules())
+    for path, module in modules.items():
         if module in inside_scripts:
             continue
         if torchscript.is_script(module):
@@ -26,13 +28,16 @@ def follow_layers(model: nn.Module, tape: Tape) -> None:
             forward = partial(_Interpreter(module, path, tape).call, inspect.signature(module.forward))
         else:
             forward = module.forward
-        # An observer's quantization counts as the work of the layer that holds it.
-        owner = (
-            path.rpartition(".")[0]
-            if path.endswith(("activation_post_process", "weight_fake_quant"))
-            else path
-        )
-        vars(module)["forward"] = partial(_in_layer, tape, owner, forward)
+        vars(module)["forward"] = partial(_in_layer, tape, _layer_of(modules, path), forward)
+
+
+def _layer_of(modules: dict[str, nn.Module], path: str) -> str:
+    """Observers and the parts of a fused module count as the layer that holds them, as after `convert`."""
+    parent, _, name = path.rpartition(".")
+    is_part = name in ("activation_post_process", "weight_fake_quant") or isinstance(
+        modules[parent], _FusedModule
+    )
+    return parent if is_part else path
 
 
 def _in_layer(tape: Tape, path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -58,7 +58,9 @@ def _format_of(name: str, content: bytes) -> str:
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
                 members = {each.partition("/")[2] for each in archive.namelist()}
                 has_checksums = any(each.CRC for each in archive.infolist())
-                if has_checksums and archive.testzip() is not None:
+                # In a truncated file, an archive stored inside it can pass for the whole.
+                is_whole = any(each.header_offset == 0 for each in archive.infolist())
+                if not is_whole or (has_checksums and archive.testzip() is not None):
                     raise zipfile.BadZipFile
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError):
             raise UnsupportedModelError(f"{name} is truncated or damaged; copy or save it again") from None

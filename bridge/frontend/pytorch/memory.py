@@ -91,7 +91,7 @@ class Memory:
         place, value = next(iter(self._traced[tensor.untyped_storage()].items()))
         if place.dtype != tensor.dtype:
             raise UnsupportedModelError(
-                f"it reads the bits of {place.dtype} as {tensor.dtype}; convert with .to()"
+                f"the model shares one storage between {place.dtype} and {tensor.dtype}"
             )
         positions = torch.empty(size, dtype=torch.int64)
         place.within(positions).copy_(torch.arange(math.prod(place.shape)).view(place.shape))

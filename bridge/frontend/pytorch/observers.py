@@ -113,5 +113,5 @@ def _parameters(
     module.disable_observer()
     module.enable_fake_quant()
     channels = max(module.scale.numel(), getattr(observer, "min_val", module.scale).numel())
-    module(torch.zeros([1] * max(axis or 0, 0) + [channels]))
+    module(torch.zeros([1] * max(axis or 0, 0) + [channels, 1]))
     return module.scale.detach(), module.zero_point.detach().round()

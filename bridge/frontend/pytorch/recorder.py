@@ -30,13 +30,6 @@ from relay_ops.errors import UnsupportedModelError
 aten = torch.ops.aten
 Arguments = dict[str, Any]
 
-_VIEWS = {
-    aten.view.default: aten.reshape.default,
-    aten.permute.default: aten.permute.default,
-    aten.expand.default: aten.expand.default,
-    aten.slice.Tensor: aten.slice.Tensor,
-}
-
 
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
@@ -104,8 +97,6 @@ class Recorder(TorchDispatchMode):
                 return self._refuse(op, arguments, str(reason))
             if result is not NotImplemented:
                 return result
-        if op in _VIEWS:
-            return self._view(op, *args)
         if op in PRIMITIVES:
             return record(op, *args)  # Rules let it through only if its keyword arguments are the defaults.
         if schemas.is_composite(op):
@@ -138,23 +129,6 @@ class Recorder(TorchDispatchMode):
             op, tree_map_only(torch.Tensor, lambda x: self._tape.example(x).clone(), arguments)
         )
         return op(*args, **kwargs)
-
-    def _view(self, op: OpOverload, tensor: torch.Tensor, *options: Any) -> torch.Tensor:
-        value = self._tape.value(tensor)
-        # As a reshape, a view cannot fail where PyTorch's kernels would have left other strides than we do.
-        view = _VIEWS[op](tensor, *options)
-        if op is aten.permute.default:
-            order = [axis % tensor.ndim for axis in options[0]]
-            options, is_identity = (order,), order == sorted(order)
-        elif op is aten.slice.Tensor:
-            dim, *bounds = options
-            options = (dim % tensor.ndim, *slice(*bounds).indices(tensor.shape[dim]))
-            is_identity = view.shape == tensor.shape
-        else:
-            options, is_identity = (list(view.shape),), view.shape == tensor.shape
-        if view.numel():
-            self._memory.bind(view, value if is_identity else self._tape.emit(_VIEWS[op], value, *options))
-        return view
 
     def _through_float(self, op: OpOverload, arguments: Arguments) -> Any:
         """Compute in float. Quantize the result as the op asks, or as PyTorch's own kernel does, if any."""

@@ -1,5 +1,6 @@
 """One error for everything in a model that cannot be converted."""
 
+import contextlib
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,9 +39,9 @@ def reads_value(layer: str, op: str) -> Refusal:
 
 def _model_line() -> str:
     """Where the model's own code is, if it is Python code that called us."""
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent), contextlib.__file__)
     for frame, line in traceback.walk_stack(None):
-        if frame.f_code.co_name == "_run_recorded":
+        if frame.f_code.co_name == "capture":
             break
         if not frame.f_code.co_filename.startswith(libraries):
             return f" ({Path(frame.f_code.co_filename).name}:{line})"

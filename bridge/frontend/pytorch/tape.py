@@ -85,11 +85,15 @@ class Tape:
         return self.memory.is_traced(tensor) and self.value(tensor).varies
 
     @unrecorded
-    def handle(self, value: Value, quantized: bool = False) -> torch.Tensor:
-        """A new tensor that stands for the value."""
-        tensor = torch.empty_like(value.example)
-        if quantized:
-            tensor = _as_quantized(tensor.zero_(), value)
+    def handle(
+        self, value: Value, quantized: bool = False, layout: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A new tensor that stands for the value, with the strides of its example or of `layout`."""
+        layout = torch.empty_like(value.example) if layout is None else layout
+        tensor = torch.empty(layout.numel(), dtype=value.example.dtype)
+        if quantized and value.quantization is not None:
+            tensor = _as_quantized(tensor, value)
+        tensor = tensor.as_strided(layout.shape, layout.stride())
         self.memory.bind(tensor, value)
         return tensor
 

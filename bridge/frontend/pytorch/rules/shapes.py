@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bridge.frontend.pytorch.primitives import aten, overloads
+from bridge.frontend.pytorch.refusals import DeclinedError
 from bridge.frontend.pytorch.rules.quantization import to_float
 from bridge.frontend.pytorch.rules.registry import record, rule
 from bridge.frontend.pytorch.tape import ACTIVE, unrecorded
@@ -26,9 +27,52 @@ rule("_unsafe_view _reshape_alias", on_quantized=True)(lambda x, shape, *_: x.vi
 rule("t", on_quantized=True)(lambda x: x.transpose(0, -1))
 
 
-@rule("reshape", on_quantized=True)
+def _record_view(op: Any, x: Tensor, view: Tensor, *options: Any, is_identity: bool) -> Tensor:
+    tape = ACTIVE.get()
+    if view.numel():
+        tape.memory.bind(view, tape.value(x) if is_identity else tape.emit(op, tape.value(x), *options))
+    return view
+
+
+@rule("view reshape", on_quantized=True)
+@unrecorded
 def _reshape(x: Tensor, shape: list[int]) -> Tensor:
-    return x.view(shape)  # The recorder's view copies where it must, as reshape does.
+    """A view too copies where it must, since PyTorch's kernels may leave other strides than we do."""
+    try:
+        view = x.view(shape)
+    except RuntimeError:
+        x = _clone(x, torch.contiguous_format)
+        view = x.view(shape)
+    return _record_view(aten.reshape.default, x, view, list(view.shape), is_identity=view.shape == x.shape)
+
+
+@rule("expand", on_quantized=True)
+@unrecorded
+def _expand(x: Tensor, shape: list[int], implicit: bool) -> Tensor:
+    view = x.expand(shape)
+    op = aten.reshape.default if view.numel() == x.numel() else aten.expand.default
+    return _record_view(op, x, view, list(view.shape), is_identity=view.shape == x.shape)
+
+
+@rule("permute", on_quantized=True)
+@unrecorded
+def _permute(x: Tensor, axes: list[int]) -> Tensor:
+    order = [axis % x.ndim for axis in axes]
+    return _record_view(aten.permute.default, x, x.permute(axes), order, is_identity=order == sorted(order))
+
+
+@rule("slice.Tensor", on_quantized=True)
+@unrecorded
+def _slice(x: Tensor, dim: int, *bounds: int | None) -> Tensor:
+    view, within = aten.slice(x, dim, *bounds), slice(*bounds).indices(x.shape[dim])
+    return _record_view(aten.slice.Tensor, x, view, dim % x.ndim, *within, is_identity=view.shape == x.shape)
+
+
+@rule("view.dtype", on_quantized=True)
+def _reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype != x.dtype:
+        raise DeclinedError(f"reads the bits of {x.dtype} as {dtype}; convert with .to()")
+    return x.view(x.shape)
 
 
 @rule("transpose.int", on_quantized=True)
@@ -57,11 +101,16 @@ def _split(x: Tensor, sizes: int | list[int], dim: int) -> list[Tensor]:
     ]
 
 
+@rule("tensor_split.tensor_indices_or_sections", on_quantized=True)
+def _split_at(x: Tensor, places: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """PyTorch's definition reads the places straight from memory."""
+    return x.tensor_split([each.item() for each in places] if places.ndim else places.item(), dim)
+
+
 @rule("clone lift_fresh_copy", on_quantized=True)
-def _clone(x: Tensor, **options: Any) -> Tensor:
-    copy = unrecorded(aten.clone)(x, **options)
-    ACTIVE.get().memory.bind(copy, ACTIVE.get().value(x))
-    return copy
+def _clone(x: Tensor, memory_format: torch.memory_format | None = None) -> Tensor:
+    layout = unrecorded(aten.empty_like)(x, memory_format=memory_format)
+    return ACTIVE.get().handle(ACTIVE.get().value(x), x.is_quantized, layout)
 
 
 @rule("_to_copy", on_quantized=True)
