@@ -54,7 +54,7 @@ class Chunk:
     def centered(self, zero_point: "Chunk", known: np.ndarray | None) -> list[Expr]:
         """Codes less a zero point, as floats. `known` is the zero point's value."""
         if known is not None and not known.any() and self.dtype == "int32":
-            return self.lanes.map(lambda total: cast("float32", total), self.ints())
+            return self.lanes.map(lambda code: cast("float32", code), self.ints())
         return self.lanes.map(lambda code, zero: cast("float32", code - zero), self.ints(), zero_point.ints())
 
     def store(self, place: Pointer) -> None:

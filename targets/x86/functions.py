@@ -86,20 +86,29 @@ def tanh(code: Code, x: Expr) -> Expr:
     return tirx.Select(size < like(x, 0.5), near_zero, _with_sign_of(elsewhere, x))
 
 
-def _erf_ratio(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
+_ERF_LIMIT = 3.92
+"""From here on, erf is 1 in float32."""
 
 
-def _log_erfc(beyond: float) -> float:
-    return math.log(math.erfc(beyond + 2))
+@functools.cache
+def _erf_fraction() -> tuple[list[float], list[float]]:
+    """erf(x) / x as P(x * x) / Q(x * x), by least squares that are reweighted towards the relative error."""
+    x = _ERF_LIMIT * np.sin(np.linspace(1e-3, math.pi / 2, 200))
+    ratio, powers = np.vectorize(math.erf)(x) / x, np.vander(x * x, 6, increasing=True)
+    system, denominator = np.hstack([powers, -ratio[:, None] * powers[:, 1:]]), np.ones(1)
+    for _ in range(8):
+        weights = 1 / (ratio * Polynomial(denominator)(x * x))
+        solution = np.linalg.lstsq(system * weights[:, None], ratio * weights)[0]
+        denominator = np.concatenate([[1], solution[6:]])
+    return solution[:6].tolist(), denominator.tolist()
 
 
 def erf(code: Code, x: Expr) -> Expr:
-    size = code.let(_unary("fabs", x))
-    near_zero = x * _horner(code, code.let(x * x), _fit(_erf_ratio, 0.0, 0.85, 5))
-    beyond = code.let(tirx.Min(like(x, 4), size) - 2.0)
-    elsewhere = like(x, 1) - exp(code, _horner(code, beyond, _fit(_log_erfc, -1.1, 2.0, 8)))
-    return tirx.Select(size < like(x, 0.92), near_zero, _with_sign_of(elsewhere, x))
+    square = code.let(x * x)
+    numerator, denominator = (_horner(code, square, each) for each in _erf_fraction())
+    return tirx.Select(
+        square > like(x, _ERF_LIMIT**2), _with_sign_of(like(x, 1), x), x * numerator / denominator
+    )
 
 
 def _sine_ratio(square: float) -> float:
