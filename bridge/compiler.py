@@ -16,14 +16,10 @@ from bridge.runtime.artifact import LIBRARY, Artifact
 from bridge.runtime.manifest import DTYPES, Manifest, TensorSpec
 from bridge.runtime.model import CompiledModel
 from relay_ops.errors import InputError, TargetError, UnsupportedModelError
-from relay_ops.graph import Graph, Node, ancestors
+from relay_ops.graph import Graph, Node
 from targets import host, spec
 from targets.build import build
 from targets.compiled import Build
-
-# Ops that a compiler may turn into a view of their operand.
-_VIEWS = {"reshape", "flatten", "squeeze", "expand_dims", "permute_dims", "broadcast_to", "astype"}
-_VIEWS |= {"strided_slice", "split", "concat", "item"}
 
 
 def compile(
@@ -84,7 +80,6 @@ def _describe(mod: tvm.IRModule, target: Target, built: Build) -> Manifest:
         inputs=tuple(_spec(node.layer, node) for node in graph.parameters),
         outputs=tuple(_spec(f"output_{index}", node) for index, node in enumerate(graph.outputs)),
         structure=structure,
-        borrowed_outputs=tuple(index for index, node in enumerate(graph.outputs) if _may_be_borrowed(node)),
         target=spec.describe(target),
         architecture=spec.architecture(cpu),
         cpu_features=tuple(spec.required_features(cpu)),
@@ -100,9 +95,3 @@ def _spec(name: str, node: Node) -> TensorSpec:
             f"{name!r} has the dtype {node.dtype}. A model's inputs and outputs may be {', '.join(DTYPES)}."
         )
     return TensorSpec(name, node.shape, node.dtype)
-
-
-def _may_be_borrowed(output: Node) -> bool:
-    while output.op in _VIEWS and len(output.inputs) == 1:
-        output = output.inputs[0]
-    return output.op == "parameter" or all(node.op != "parameter" for node in ancestors([output]))

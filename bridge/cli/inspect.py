@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.FILE.lower().endswith(".tar") and not args.model_format:
+    if args.FILE.lower().endswith((".tar", ".tar.gz")) and not args.model_format:
         _print_artifact(args.FILE, args.json)
     else:
         _print_model(args)

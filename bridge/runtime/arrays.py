@@ -49,8 +49,10 @@ class Port:
         if _is_torch(value):
             value = _plain_torch(value).contiguous()
         # Naming our stream makes the producer order its pending work before ours.
-        tensor = tvm.runtime.from_dlpack(value.__dlpack__(stream=_LEGACY_DEFAULT_STREAM))
+        tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=_LEGACY_DEFAULT_STREAM))
         self._check(tensor.shape, str(tensor.dtype))
+        if not tensor.is_contiguous():
+            raise InputError(f"Input {self.spec.name!r} is a strided CUDA tensor. Make it contiguous.")
         if tensor.device != card or tensor.data_ptr() % _CUDA_ALIGNMENT:
             return tensor.copyto(card)
         return tensor
@@ -110,11 +112,11 @@ def converter(given: Any) -> Callable[[Any], Any]:
     if _is_torch(given):
         return _to_torch
     if isinstance(given, tvm_ffi.Tensor):
-        return tvm.runtime.from_dlpack
+        return tvm_ffi.from_dlpack
     if hasattr(given, "__array_namespace__"):
         return given.__array_namespace__().from_dlpack
     library = sys.modules.get(type(given).__module__.partition(".")[0])
-    return getattr(library, "from_dlpack", tvm.runtime.from_dlpack if is_on_card(given) else np.from_dlpack)
+    return getattr(library, "from_dlpack", tvm_ffi.from_dlpack if is_on_card(given) else np.from_dlpack)
 
 
 def _to_torch(tensor: Any) -> Any:

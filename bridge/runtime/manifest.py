@@ -34,8 +34,6 @@ class Manifest:
     outputs: tuple[TensorSpec, ...]
     structure: Any
     """How the flat outputs nest, in the notation of `bridge.runtime.structure`."""
-    borrowed_outputs: tuple[int, ...]
-    """Outputs that may be a view of an input or a constant, and that a caller must get a copy of."""
     target: str
     architecture: str
     cpu_features: tuple[str, ...]
@@ -73,8 +71,6 @@ def parse_manifest(fields: dict[str, Any]) -> Manifest:
             raise ArtifactError(f"its manifest gives {spec.name!r} the unknown type {spec.dtype!r}")
     if len({spec.name for spec in manifest.inputs}) < len(manifest.inputs):
         raise ArtifactError("its manifest gives two inputs the same name")
-    if any(index >= len(manifest.outputs) for index in manifest.borrowed_outputs):
-        raise ArtifactError("its manifest borrows an output that it does not have")
     try:
         assembler(manifest.structure, len(manifest.outputs))
     except (ValueError, RecursionError) as error:

@@ -81,8 +81,6 @@ class CompiledModel:
                 self._idle.append(function)
 
         flat = list(result) if type(result) is tvm_ffi.Array else [result]
-        for index in self.manifest.borrowed_outputs:
-            flat[index] = tvm.runtime.from_dlpack(flat[index]).copyto(card or tvm.cpu())
         given = values[0] if values else np.empty(0)
         if card is not None and not arrays.is_on_card(given):
             flat = [each.copyto(tvm.cpu()) for each in flat]

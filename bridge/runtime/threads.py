@@ -51,9 +51,11 @@ _pool = _Pool()
 def run_on(threads: int, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     if _pool.active != threads:
         if _pool.capacity is None:
-            # A server's many threads each start only the workers that they need.
-            is_main = threading.current_thread() is threading.main_thread()
-            _start(max(threads, len(host.allowed_cpus())) if is_main else threads)
+            # Leave room for other models, except where a server has many threads or processes.
+            roomy = (
+                threading.current_thread() is threading.main_thread() and "TVM_NUM_THREADS" not in os.environ
+            )
+            _start(max(threads, len(host.allowed_cpus())) if roomy else threads)
         if threads > (_pool.capacity or 0):
             if _pool.deputy is None:
                 size = max(threads, len(host.allowed_cpus()))

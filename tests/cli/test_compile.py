@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import tvm
 
 import bridge
 from benchmarks import workloads
@@ -76,6 +77,15 @@ def test_target_flags_and_dumps(tvmc):
     for suffix, expected in {"relax": "qnn.dense", "tir": "prim_func", "ll": "haswell", "asm": "ymm"}.items():
         assert expected in Path(f"a.tar.{suffix}").read_text()
     assert "zmm" not in Path("a.tar.asm").read_text()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_cuda_artifact_is_built_without_a_card(tvmc):
+    tvmc("compile model.pt2 --target cuda --target-cuda-arch sm_80")
+    manifest = Artifact.read("module.tar").manifest
+    assert (manifest.cuda_arch, manifest.cpu_features) == (80, ())
+    if not tvm.cuda().exist:
+        assert "no NVIDIA driver" in tvmc("run module.tar", 4)
 
 
 def test_relay_output(tvmc):

@@ -60,10 +60,13 @@ def test_awkward_inputs_give_the_clean_result(name):
     np.testing.assert_array_equal(result, dense_answer(X))
 
 
-@pytest.mark.parametrize("offset", [0, 4, 16, 32])
-def test_float_kernels_take_any_element_aligned_input(offset):
-    compiled = bridge.compile(module({"x": (X.shape, "float32")}, lambda x: x * x))
-    np.testing.assert_array_equal(compiled(shifted(X, offset)), X * X)
+@pytest.mark.filterwarnings("ignore:.*portable")
+@pytest.mark.parametrize("target", ["llvm", "llvm -mcpu=generic"])
+def test_float_kernels_take_any_element_aligned_input(target):
+    mod = module({"x": (X.shape, "float32")}, lambda x: (x * x, relax.op.cumsum(x, 0), relax.op.flip(x, 0)))
+    compiled = bridge.compile(mod, target)
+    for offset in (0, 4, 16, 32):
+        np.testing.assert_array_equal(compiled(shifted(X, offset)), (X * X, X.cumsum(0), X[::-1]))
 
 
 def test_a_tvm_tensor_gives_a_tvm_tensor():
@@ -160,12 +163,11 @@ def test_a_later_call_never_overwrites_a_result():
         assert result.flags.writeable
 
 
-@pytest.mark.parametrize("kind", [np.array, torch.tensor])
-def test_outputs_share_no_memory_with_inputs_or_constants(kind):
-    compiled = bridge.compile(
-        module({"x": ((3,), "float32")}, lambda x: (x, relax.op.reshape(x, (3, 1)), relax.const(B)))
-    )
-    x = kind(A)
+@pytest.mark.filterwarnings("ignore:.*portable")
+@pytest.mark.parametrize("target", ["llvm", "llvm -mcpu=generic"])
+def test_outputs_share_no_memory_with_inputs_or_constants(target):
+    mod = module({"x": ((3,), "float32")}, lambda x: (x, relax.op.reshape(x, (3, 1)), relax.const(B)))
+    compiled, x = bridge.compile(mod, target), shifted(A, 4)
     same, view, constant = compiled(x)
     x[:] = 0
     constant[:] = 0
