@@ -88,7 +88,7 @@ class BorderRows(Left):
         return boxes
 
     def allocate(self, height: int, blocks: int) -> int:
-        self.band.allocate(self.band.output[0], within_image=True)
+        self.block = self.band.allocate(self.band.output[0], within_image=True)
         return len(self.plan)
 
     def stage(self, batch: Index, first: Index, end: Index) -> None:

@@ -1,7 +1,7 @@
 """Depthwise convolution.
 
 Channels lie along the lanes. The taps of one column of the window are interleaved into words, so that one dot
-does up to four of them. As the window slides along a line, the columns that it keeps stay in registers.
+does up to four of them. Each column is read once, and added to the totals of all the outputs that see it.
 """
 
 from targets.code import Expr, Index, ceil_div, share
@@ -29,12 +29,12 @@ class _Depthwise:
         self.words = ceil_div(self.rows, self.dot.depth)
         """Words in one column of the window."""
         isa = self.dot.isa
-        # Each vector holds its weights and its window in registers.
-        most = min(max((isa.registers - 8) // (2 * self.words * self.columns), 1), 4)
         needed = ceil_div(self.channels, isa.lanes)
-        self.width = ceil_div(needed, ceil_div(needed, most)) * isa.lanes
+        self.width = ceil_div(needed, ceil_div(needed, 4)) * isa.lanes
 
         by_column = weights.values[:, 0].transpose(0, 2, 1)[None]
+        if self.dot.element == "int16":
+            by_column = by_column.astype("int16")  # They are few, and would be widened at every use.
         packed = pack_words(self.dot, by_column, isa.lanes)
         self.weights, self.dtype = self.writer.constants.add(packed), packed.dtype.name
         self.vector_size = packed[0, 0, 0].nbytes
@@ -56,54 +56,63 @@ class _Depthwise:
                 for channel, count in code.pieces(self.channels, self.width, "channel"):
                     with code.loop(end - first, "line") as line:
                         down = band.top(first + line) - band.top(first)
-                        start = band.start + (down * band.pitch + channel * self.dot.element_size)
+                        start = band.start + down * band.pitch
                         self._write_line(start.pinned(), first + line, channel, count)
 
-    def _column(self, start: Pointer, x: Index, vectors: int) -> list[Expr]:
-        """The words of one column of the window, for each vector in turn."""
-        dot, band, found = self.dot, self.band, []
-        for vector in range(vectors):
-            top = start + (x * band.pixel_size + vector * dot.isa.lanes * dot.element_size)
-            step = band.window.dilation[0] * band.pitch
-            taps = [(top + row * step).load(dot.element, dot.isa.lanes) for row in range(self.rows)]
-            taps += taps[-1:] * (-self.rows % dot.depth)  # Their weights are zero.
-            found += [
-                self.code.let(interleave(taps[i : i + dot.depth])) for i in range(0, len(taps), dot.depth)
-            ]
-        return found
-
     def _write_line(self, start: Pointer, line: Index, channel: Index, count: int) -> None:
-        code, dot, band = self.code, self.dot, self.band
-        lanes = self.writer.lanes(count)
-        vectors, stride, gap = len(lanes.counts), band.window.strides[1], band.window.dilation[1]
-        kept = max(self.columns - stride, 0) if gap == 1 else 0
-        carried = [[code.register(word) for word in self._column(start, x, vectors)] for x in range(kept)]
-        with code.loop(band.output[1], "x") as x:
-            window = [[code.let(each.value) for each in column] for column in carried]
-            window += [
-                self._column(start, x * stride + tap * gap, vectors) for tap in range(kept, self.columns)
-            ]
-            totals = [
-                self._total(window, channel + vector * dot.isa.lanes, vector) for vector in range(vectors)
-            ]
-            shape = (band.shape[0] * band.output[0], band.output[1], self.channels)
-            self.writer.emit(
-                Place(shape, (line, x, channel), count, self.width), Vectors(lanes, dot.total, totals)
-            )
-            for registers, column in zip(carried, window[stride:], strict=False):
-                for register, word in zip(registers, column, strict=True):
-                    register.set(word)
+        code, band, lanes = self.code, self.band, self.writer.lanes(count)
+        stride, gap = band.window.strides[1], band.window.dilation[1]
+        # The columns of one window that the next also sees.
+        shared = max(self.columns - stride, 0) if gap == 1 else 0
+        channels = [channel + number * self.dot.isa.lanes for number in range(len(lanes.counts))]
 
-    def _total(self, window: list[list[Expr]], channel: Index, vector: int) -> Expr:
-        dot, lanes = self.dot, self.dot.isa.lanes
-        total = (
-            filled(0, dot.total, lanes)
-            if self.terms is None
-            else (self.terms + 4 * channel).load("int32", lanes)
-        )
-        weights = self.weights + channel * (self.columns * self.words * self.vector_size // lanes)
-        words = [word for column in window for word in column[vector * self.words :][: self.words]]
-        for number, word in enumerate(words):
-            factor = load_weights(dot, weights + number * self.vector_size, self.dtype)
-            total = self.code.let(dot.accumulate(total, word, factor))
+        def add_columns(totals: list[Expr], first: Index, x: Index, columns: range) -> list[Expr]:
+            """`totals` are those of the output at x and of the ones after it, for one vector of channels."""
+            for column in columns:
+                words = self._column(start + first * self.dot.element_size, x * stride + column * gap)
+                for later in range(min(len(totals), column // stride + 1)):
+                    totals[later] = self._add(totals[later], words, first, column - later * stride)
+            return totals
+
+        begun = ceil_div(shared, stride)
+        carried = [
+            [
+                code.register(each)
+                for each in add_columns([self._initial(first)] * begun, first, 0, range(shared))
+            ]
+            for first in channels
+        ]
+        with code.loop(band.output[1], "x") as x:
+            finished = []
+            for first, registers in zip(channels, carried, strict=True):
+                totals = [*(code.let(each.value) for each in registers), self._initial(first)]
+                done, *pending = add_columns(totals, first, x, range(shared, self.columns))
+                finished.append(done)
+                for register, total in zip(registers, pending, strict=True):
+                    register.set(total)
+            shape = (band.shape[0] * band.output[0], band.output[1], self.channels)
+            place = Place(shape, (line, x, channel), count, self.width)
+            self.writer.emit(place, Vectors(lanes, self.dot.total, finished))
+
+    def _initial(self, channel: Index) -> Expr:
+        lanes = self.dot.isa.lanes
+        if self.terms is None:
+            return filled(0, self.dot.total, lanes)
+        return (self.terms + 4 * channel).load("int32", lanes)
+
+    def _column(self, start: Pointer, x: Index) -> list[Expr]:
+        """The words of one column of the window."""
+        dot, band = self.dot, self.band
+        top, step = start + x * band.pixel_size, band.window.dilation[0] * band.pitch
+        taps = [(top + row * step).load(dot.element, dot.isa.lanes) for row in range(self.rows)]
+        taps += taps[-1:] * (-self.rows % dot.depth)  # Their weights are zero.
+        return [self.code.let(interleave(taps[i : i + dot.depth])) for i in range(0, len(taps), dot.depth)]
+
+    def _add(self, total: Expr, words: list[Expr], channel: Index, column: int) -> Expr:
+        dot, size = self.dot, self.vector_size
+        weights = self.weights + channel * (self.columns * self.words * size // dot.isa.lanes)
+        for number, word in enumerate(words, column * self.words):
+            total = self.code.let(
+                dot.accumulate(total, word, load_weights(dot, weights + number * size, self.dtype))
+            )
         return total

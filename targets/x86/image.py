@@ -8,7 +8,7 @@ import math
 from tvm import tirx
 
 from relay_ops.window import Window
-from targets.code import Index, ceil_div, divide, modulo
+from targets.code import Index, ceil_div, divide, index, modulo
 from targets.terms import Term, is_gathered, loads, permuted
 from targets.x86.isa import Dot
 from targets.x86.memory import Pointer
@@ -43,11 +43,12 @@ class Band:
         image, y = divide(line, self.output[0]), modulo(line, self.output[0])
         return image * self.padded_height + y * self.window.strides[0]
 
-    def allocate(self, lines: int, within_image: bool = False) -> None:
+    def allocate(self, lines: int, within_image: bool = False) -> tuple[Pointer, int]:
         height = self.output[0]
         starts = range(1 if within_image or self.shape[0] == 1 else height)
         most = max(self.top(start + lines - 1) - self.top(start) for start in starts) + self.window.spans[0]
         self.start = self.writer.scratch(most * self.pitch)
+        return self.start, most * self.pitch
 
     def stage(self, first_line: Index, last_line: Index) -> None:
         code, (batches, height, width, _) = self.writer.code, self.shape
@@ -125,7 +126,7 @@ class ImageRows(ConsecutiveRows):
         self.row_size = band.pixel_size * math.prod(window.strides)
 
     def reserve(self, rows: int) -> None:
-        self.band.allocate(ceil_div(rows - 1, self.band.output[1]) + 1)
+        self.block = self.band.allocate(ceil_div(rows - 1, self.band.output[1]) + 1)
 
     def stage_rows(self, batch: Index, first: Index, count: Index) -> None:
         width = self.band.output[1]
@@ -139,4 +140,17 @@ class ImageRows(ConsecutiveRows):
         return (band.start + (down * band.pitch + across * band.pixel_size)).pinned()
 
     def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
-        return Tile(number, rows, [self.corner(first, row) for row in rows], self.taps)
+        band, width = self.band, self.band.output[1]
+        if isinstance(rows[0], int) or len(rows) > width:
+            return Tile(number, rows, [self.corner(first, row) for row in rows], self.taps)
+        # A tile crosses the end of a line at most once, which spares each of its rows a division.
+        code, step = self.writer.code, band.window.strides[1] * band.pixel_size
+        line, corner = code.let(divide(rows[0], width)), self.corner(first, rows[0])
+        starts = [corner + i * step for i in range(len(rows))]
+        if width % len(rows):
+            left = code.let((line + 1) * width - rows[0])
+            jump = code.let(index((band.top(line + 1) - band.top(line)) * band.pitch - width * step))
+            starts = [
+                (start + tirx.Select(left <= i, jump, index(0))).pinned() for i, start in enumerate(starts)
+            ]
+        return Tile(number, rows, starts, self.taps)

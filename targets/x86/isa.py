@@ -9,13 +9,14 @@ import tvm
 from tvm.target.codegen import target_has_features
 
 from targets.code import Expr
-from targets.x86.vector import bits_as, fma, intrinsic
+from targets.x86.vector import bits_as, filled, fma, intrinsic
 
 # LLVM's name for an instruction at 16 lanes and at 8, and the dtype of its result's elements.
 _INSTRUCTIONS = {
     "dot_bytes": ("avx512.vpdpbusd.512", "avx512.vpdpbusd.256", "int32"),
     "dot_words": ("avx512.vpdpwssd.512", "avx512.vpdpwssd.256", "int32"),
     "multiply_word_pairs": ("avx512.pmaddw.d.512", "avx2.pmadd.wd", "int32"),
+    "multiply_byte_pairs": ("avx512.pmaddubs.w.512", "avx2.pmadd.ub.sw", "int16"),
     "pack_to_int16": ("avx512.packssdw.512", "avx2.packssdw", "int16"),
     "pack_to_int8": ("avx512.packsswb.512", "avx2.packsswb", "int8"),
     "pack_to_uint8": ("avx512.packuswb.512", "avx2.packuswb", "uint8"),
@@ -73,7 +74,8 @@ class Dot:
     """A multiply-add on 32-bit words: each lane gains the dot product of one word of either operand.
 
     "uint8" takes unsigned activations and signed weights as they are, and leaves zero points to the caller.
-    "int16" takes codes less their zero points. It is exact on every CPU, where pmaddubsw would saturate.
+    Without VNNI it is exact only for the activations that `top_bits` gives it.
+    "int16" takes codes less their zero points, and is exact on every CPU.
     """
 
     isa: Isa
@@ -95,13 +97,22 @@ class Dot:
     @property
     def spare_registers(self) -> int:
         """Registers that it needs besides its operands."""
-        return int(self.element == "int16" and not self.isa.vnni)
+        return 0 if self.isa.vnni else {"uint8": 2, "int16": 1}.get(self.element, 0)
+
+    @property
+    def splits_top_bits(self) -> bool:
+        return self.element == "uint8" and not self.isa.vnni
 
     def accumulate(self, total: Expr, activations: Expr, weights: Expr) -> Expr:
         operands = [bits_as(self.element, each) for each in (activations, weights)]
         if self.element == "float32":
             return fma(*operands, total)
-        if self.element == "uint8":
+        if self.splits_top_bits:
+            operands = [
+                self.isa.call("multiply_byte_pairs", *operands),
+                filled(1, "int16", 2 * self.isa.lanes),
+            ]
+        elif self.element == "uint8":
             return self.isa.call("dot_bytes", total, *operands)
         if self.isa.vnni:
             return self.isa.call("dot_words", total, *operands)

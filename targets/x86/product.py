@@ -20,6 +20,7 @@ from targets.x86.memory import CACHE_LINE, Pointer
 from targets.x86.panels import ActivationPanels, ConstantPanels, load_weights
 from targets.x86.tiles import Left, Tile
 from targets.x86.tiling import ProductShape, Tiling
+from targets.x86.top_bits import TopBits
 from targets.x86.vector import splat
 from targets.x86.writer import Place
 
@@ -71,6 +72,8 @@ class Product:
                     self.right.pack(batch)
                 with _if_changed(code, staged, batch * blocks + block):
                     self.left.stage(batch, first, end)
+                    if self.top_bits:
+                        self.top_bits.split()
                 weights = (
                     self.right.start + (group * panels + panel) * (shape.words * self.word_size)
                 ).pinned()
@@ -83,6 +86,7 @@ class Product:
     def allocate(self) -> None:
         self.tiles = self.left.allocate(self.tiling.rows, self.tiling.blocks)
         self.right.allocate(self.tiling.vectors)
+        self.top_bits = TopBits(self.writer, *self.left.block) if self.dot.splits_top_bits else None
 
     def write_task(self, task: Task) -> None:
         shape = self.shape
@@ -120,14 +124,18 @@ class Product:
                 number = loops.enter_context(code.loop(taps.count, "tap"))
                 run, done = run * taps.extent + taps.first + number, done * taps.extent + number
                 offset = offset + (taps.first + number) * taps.step
-            for first, count in code.pieces(
-                words, words if words <= _SHORT_RUN else self.tiling.unroll, "word"
-            ):
+            starts = [start + offset for start in starts]
+            weights = (task.weights + run * words * self.word_size).pinned()
+            unroll = words if words <= _SHORT_RUN else self.tiling.unroll
+            for first, count in code.pieces(words, unroll, "word"):
                 for word in (first + i for i in range(count)):
                     if self.tiling.prefetch:
                         (upcoming + (tile.number * turns + done * words + word) * step).prefetch()
-                    weights = (task.weights + (run * words + word) * self.word_size).pinned()
-                    self._accumulate(totals, [start + (offset + 4 * word) for start in starts], weights)
+                    self._accumulate(
+                        totals, [start + 4 * word for start in starts], weights + word * self.word_size
+                    )
+            for word, places in self.top_bits.words(starts, words) if self.top_bits else ():
+                self._accumulate(totals, places, weights + word * self.word_size)
         return [[code.let(each.value) for each in row] for row in totals]
 
     def _accumulate(self, totals: list[list[Register]], activations: list[Pointer], weights: Pointer) -> None:

@@ -74,7 +74,7 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
 def _write_dense(
     writer: Writer, anchor: Node, term: Term, rows: tuple[int, int, int], choose: ChooseTiling
 ) -> str:
-    weights = prepare_weights(writer.isa, anchor, sums_rows=True)
+    weights = prepare_weights(writer.isa, anchor, sums_rows=True, splits_top_bits=True)
     dot, columns = weights.dot, len(weights.values)
     left = Operand(writer, term, input_zero_point(anchor), dot.element)
     matrix = MatrixRows(left, dot, rows, weights.zero_points is not None)
@@ -91,14 +91,15 @@ def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
         if (sampled := viewed(term, lambda layout: layout.sliced(image, ranges))) is not None:
             return _write_dense(writer, anchor, sampled, (1, pixels, image[-1]), choose)
 
-    weights = prepare_weights(writer.isa, anchor, sums_rows=False)
+    is_depthwise = 1 < groups == image[-1] == outputs
+    weights = prepare_weights(writer.isa, anchor, sums_rows=False, splits_top_bits=not is_depthwise)
     dot, values = weights.dot, weights.values
     if anchor.qnn and groups == 1:
         as_bytes = Operand(writer, term, input_zero_point(anchor), "uint8")
         if winograd.applies(window, image, values, as_bytes.zero_point):
             return winograd.write_winograd(as_bytes, image, window, values, choose)
     band = Band(Operand(writer, term, input_zero_point(anchor), dot.element), dot, image, window)
-    if 1 < groups == image[-1] == outputs:
+    if is_depthwise:
         return write_depthwise(band, weights)
     if groups == 1 and _skips_much_padding(band, outputs):
         return _write_small_image(band, weights, choose)

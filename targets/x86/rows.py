@@ -33,11 +33,13 @@ class MatrixRows(ConsecutiveRows):
             and axes[-1].modes == ((shape[2], 1),)
             and shape[2] % dot.depth == 0
             and operand.is_unchanged
+            and not dot.splits_top_bits
         )
 
     def reserve(self, rows: int) -> None:
         if not self.in_place:
             self.staged = self.writer.scratch(rows * self.row_size)
+            self.block = self.staged, rows * self.row_size
         if self.needs_sums:
             self.sums = self.writer.scratch(4 * round_up(rows, self.writer.isa.lanes))
 

@@ -44,6 +44,8 @@ class Left:
     """Bytes that each further row adds to a block."""
     group_size = 0
     """Bytes from one group's channels to the next group's."""
+    block: tuple[Pointer, int]
+    """Where a block is staged, and its size."""
 
     def allocate(self, height: int, blocks: int) -> int:
         """Make room for a block of tiles of this height. Returns how many tiles there are in all."""
