@@ -46,8 +46,11 @@ def build_with(
     with target:
         lowered, launches = lower(mod, backend)
     progress(f"compiling {len({each.symbol for each in launches})} kernels")
-    executable = relax.build(lowered, target, relax_pipeline=_plan_memory(), tir_pipeline=TIR_PIPELINE)
-    return Build(executable, launches, lowered)
+    return Build(compile_lowered(lowered, target), launches, lowered)
+
+
+def compile_lowered(lowered: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
+    return relax.build(lowered, target, relax_pipeline=_plan_memory(), tir_pipeline=TIR_PIPELINE)
 
 
 def _plan_memory() -> tvm.transform.Pass:

@@ -125,12 +125,12 @@ class _Lowering:
             layers = tuple(dict.fromkeys(node.layer for node in nodes))
             symbol = str(call.call.args[0].name_hint)
             launches.append(
-                Launch(symbol, layers, tuple(n.op for n in nodes), kernel, _multiply_adds(nodes[0]))
+                Launch(symbol, layers, tuple(n.op for n in nodes), kernel, multiply_adds(nodes[0]))
             )
         return tuple(launches)
 
 
-def _multiply_adds(node: Node) -> int:
+def multiply_adds(node: Node) -> int:
     if node.op in ("qnn.dense", "qnn.batch_matmul", "matmul"):
         return node.size * node.inputs[0].shape[-1]
     if node.op.startswith(("qnn.conv", "nn.conv")):
