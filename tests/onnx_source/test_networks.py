@@ -1,5 +1,8 @@
 """Whole networks, as ONNX Runtime's quantizer and PyTorch's exporter write them."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +13,7 @@ import bridge
 from benchmarks import networks, workloads
 from relay_ops.graph import Graph
 from tests.onnx_source.graphs import (
+    assert_agrees,
     assert_meets_the_bound,
     float_products,
     ops_of,
@@ -66,8 +70,13 @@ def check(model, inputs, flow, folder):
     return mod
 
 
-@pytest.mark.parametrize("flow", FLOWS)
-@pytest.mark.parametrize("name", ["cnn", "encoder"])
+QUICK = [("cnn", "qdq of int8"), ("cnn", "operators"), ("cnn", "dynamic"), ("encoder", "qdq")]
+OTHERS = [(name, flow) for name in ("cnn", "encoder") for flow in FLOWS if (name, flow) not in QUICK]
+
+
+@pytest.mark.parametrize(
+    ("name", "flow"), QUICK + [pytest.param(*each, marks=pytest.mark.slow) for each in OTHERS]
+)
 def test_small_networks(name, flow, tmp_path):
     mod = check(*small(name), flow, tmp_path)
     products = [each for each in Graph(mod).nodes if each.op in ("qnn.dense", "qnn.conv2d")]
@@ -118,3 +127,19 @@ def test_a_published_model():
     mod = bridge.from_onnx_quantized(quantized, {"input_ids": ids.shape})
     assert ops_of(mod).count("qnn.dense") == 36
     assert_meets_the_bound(mod, plain, quantized, feed)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_lstm(is_quantized, tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.LSTM(8, 16, bidirectional=True).eval(), torch.randn(2, 3, 8)
+    path, feed = tmp_path / "lstm.onnx", {"x": x.numpy()}
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False, opset_version=17)
+    if is_quantized:
+        oq.quantize_dynamic(path, path, per_channel=True)
+    assert ("qnn.dense" in ops_of(assert_agrees(path, feed))) == is_quantized
+
+
+def test_the_tutorial(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "tutorials" / "from_onnx.py"))
+    assert "Every layer is within 1 step." in capsys.readouterr().out

@@ -22,8 +22,8 @@ QUANTIZED_OPS = [
     "ConvInteger",
     "MatMulInteger",
 ]
-# The remainder by an infinity; and a case where ONNX Runtime, which test_float_ops.py follows, differs too.
-KNOWN_TO_DIFFER = "mod_float_edge_cases|top_k_uint64"
+# A remainder by infinity; a dtype that TVM cannot sort; a divisor in which we follow ONNX Runtime.
+KNOWN_TO_DIFFER = "mod_float_edge_cases|top_k_uint64|large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Every op that has a converter. Any other standard op is expanded by its definition, if it has one."""
 
-from bridge.frontend.onnx import corrections, fused, indexing, integer, quantized, resize, windows  # noqa: F401
+from bridge.frontend.onnx import corrections, fused, indexing, integer, quantized, recurrent, resize, windows  # noqa: F401
 from bridge.frontend.onnx.site import CONVERTERS, MICROSOFT
 
 __all__ = ["CONVERTERS", "FROM_TVM"]

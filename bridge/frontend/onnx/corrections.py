@@ -116,7 +116,9 @@ def _shaped_by_constants(site: Site) -> Value:
 def _lp_normalization(site: Site) -> Value:
     data, is_l1 = site.tensor(0), site.attrs.get("p", 2) == 1
     total = op.sum(op.abs(data) if is_l1 else data * data, site.attrs.get("axis", -1), keepdims=True)
-    return data / op.maximum(total if is_l1 else op.sqrt(total), site.scalar(np.finfo(site.dtype(0)).tiny))
+    return data / op.maximum(
+        total if is_l1 else op.sqrt(total), site.scalar(float(np.finfo(site.dtype(0)).tiny))
+    )
 
 
 @converts("BatchNormalization")

@@ -16,7 +16,7 @@ from relay_ops.quantization import BYTE_DTYPES, along
 op = relax.op
 
 
-def dynamic_quantize(site: Site, data: Value) -> list[Value]:
+def _dynamic_quantize(site: Site, data: Value) -> list[Value]:
     """uint8 codes, their scale and their zero point."""
     choose = qnn.ChooseParams(0, 255)
     scale, zero = map(site.emit, qnn.scale_and_zero_point(site.emit(choose(site.emit(data)))))
@@ -29,7 +29,7 @@ def dynamic_quantize(site: Site, data: Value) -> list[Value]:
 
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantize_linear(site: Site) -> Value:
-    return dynamic_quantize(site, site[0])
+    return _dynamic_quantize(site, site[0])
 
 
 def _split(site: Site, zero: Value, vector_shape: tuple[int, ...]) -> tuple[int, relax.Expr | None]:
@@ -95,10 +95,16 @@ def _matmul_integer_to_float(site: Site) -> Value:
     return scaled(site, matmul_totals(site, site[0], site[1], site[4], site[5]), site[2], site[3], site[6])
 
 
+def dynamic_matmul(
+    site: Site, data: Value, weights: Value, scale: Value, zero: Value, bias: Value
+) -> relax.Expr:
+    codes, data_scale, data_zero = _dynamic_quantize(site, data)
+    return scaled(site, matmul_totals(site, codes, weights, data_zero, zero), data_scale, scale, bias)
+
+
 @converts(f"{MICROSOFT}.DynamicQuantizeMatMul")
 def _dynamic_quantize_matmul(site: Site) -> Value:
-    codes, scale, zero = dynamic_quantize(site, site[0])
-    return scaled(site, matmul_totals(site, codes, site[1], zero, site[3]), scale, site[2], site[4])
+    return dynamic_matmul(site, site[0], site[1], site[2], site[3], site[4])
 
 
 @converts("ConvInteger")

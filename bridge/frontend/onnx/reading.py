@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -9,7 +10,7 @@ from onnx import external_data_helper, inliner
 
 from relay_ops.errors import InputError, UnsupportedModelError
 
-ModelSource = str | os.PathLike[str] | onnx.ModelProto
+ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 FIRST_QUANTIZED_OPSET = 10
 
 

@@ -1,12 +1,14 @@
 """Resize. TVM's converter ignores `axes` and `antialias`, and takes coordinates from the rounded size."""
 
+from collections.abc import Callable
+
 import numpy as np
 from tvm import relax
 
 from bridge.frontend.onnx.indexing import take_at
 from bridge.frontend.onnx.site import Site, Value, converts, require
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,

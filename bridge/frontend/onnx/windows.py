@@ -63,8 +63,12 @@ def _conv_transpose(site: Site) -> Value:
 def _pool(site: Site) -> Value:
     """`ceil_mode` becomes padding at the end, which an average does not count."""
     stated, image = window_of(site, site.attrs["kernel_shape"]), site.shape(0)[2:]
-    overhang = [0] * len(image)
-    if site.attrs.get("ceil_mode") and site.attrs.text("auto_pad", "NOTSET") in ("NOTSET", "VALID"):
+    overhang, is_same = [0] * len(image), site.attrs.text("auto_pad", "NOTSET").startswith("SAME")
+    ambiguous = is_same and stated.spans != stated.kernel
+    require(
+        not ambiguous, "ONNX and ONNX Runtime pad a dilated pool differently for auto_pad; state its pads"
+    )
+    if site.attrs.get("ceil_mode") and not is_same:
         for axis, (count, stride) in enumerate(zip(stated.output(image), stated.strides, strict=True)):
             end, start = stated.before[axis] + image[axis], count * stride
             missing = start + stated.spans[axis] - end - stated.after[axis]
