@@ -39,12 +39,12 @@ def _dequantized(data: Expr, codes: Quantization) -> Expr:
 
 @writes(qnn.Quantize.name)
 def _quantize(node: Node, writer: Writer) -> Expr:
-    return _quantized(*writer.operands(node), qnn.Quantize.from_call(node.call).output)
+    return _quantized(writer[node.inputs[0]], qnn.Quantize.from_call(node.call).output)
 
 
 @writes(qnn.Dequantize.name)
 def _dequantize(node: Node, writer: Writer) -> Expr:
-    return _dequantized(*writer.operands(node), qnn.Dequantize.from_call(node.call).input)
+    return _dequantized(writer[node.inputs[0]], qnn.Dequantize.from_call(node.call).input)
 
 
 @writes(qnn.Requantize.name)

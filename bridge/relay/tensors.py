@@ -148,8 +148,11 @@ def _position_of_extreme(node: Node, writer: Writer) -> Expr:
 
 @writes("cumsum")
 def _cumsum(node: Node, writer: Writer) -> Expr:
-    data = _flat_unless_axis(node, writer)
-    return call("cumsum", data, axis=_axis(node), dtype=node.dtype, exclusive=bool(node.attrs.exclusive))
+    options = {"axis": _axis(node), "dtype": node.dtype, "exclusive": bool(node.attrs.exclusive)}
+    # Relay's parser does not know this op's attribute type by itself.
+    return call(
+        "cumsum", _flat_unless_axis(node, writer), **options, attrs_type_key="relay.attrs.ScanopAttrs"
+    )
 
 
 @writes("topk")

@@ -35,7 +35,7 @@ class OldTvm:
             printed.append(line)
         return "".join([*printed, "TVM 0.19 exited"])
 
-    def run(self, text, *inputs, target="llvm"):
+    def run(self, text, *inputs, options=()):
         """By its own `tvmc compile` and `tvmc run`, with the shapes that the program's first comment gives."""
         shapes = re.search(r'--input-shapes "(.*)"', text)[1]
         (self.folder / "model.relay").write_text(text)
@@ -44,11 +44,21 @@ class OldTvm:
             **dict(zip(re.findall(r"(\w+):", shapes), map(np.asarray, inputs), strict=True)),
         )
         for command in (
-            ["compile", "model.relay", "--target", target, "--input-shapes", shapes, "-o", "module.tar"],
+            [
+                "compile",
+                "model.relay",
+                "--target",
+                "llvm",
+                *options,
+                "--input-shapes",
+                shapes,
+                "-o",
+                "module.tar",
+            ],
             ["run", "module.tar", "-i", "in.npz", "-o", "out.npz"],
         ):
             failure = self.ask(command)
-            assert failure is None, failure[-3000:]
+            assert failure is None, f"{failure[:1500]}\n...\n{failure[-1500:]}"
         with np.load(self.folder / "out.npz") as outputs:
             return [outputs[f"output_{index}"] for index in range(len(outputs))]
 

@@ -34,7 +34,9 @@ def test_single_products_are_within_one_step_of_ours(name, old_tvm):
     assert steps.max() <= 1 and (steps == 0).mean() > 0.99
 
 
-@pytest.mark.parametrize("name", ["siren", "encoder", pytest.param("resnet18", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["siren", *(pytest.param(each, marks=pytest.mark.slow) for each in ("encoder", "resnet18"))]
+)
 def test_networks_meet_the_bound(name, old_tvm):
     mod, model, quantized, inputs = imported(name)
     (found,) = old_tvm.run(bridge.to_relay(mod), *inputs)

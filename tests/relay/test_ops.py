@@ -154,11 +154,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["products", "rounding", pytest.param("floats", marks=pytest.mark.slow)])
 def test_agrees_with_our_own_result(name, old_tvm):
     function, inputs, steps = CASES[name]
     mod = to_qnn(harness.module(function, *inputs))
-    pairs = zip(old_tvm.run(bridge.to_relay(mod), *inputs), harness.run_plainly(mod, *inputs), strict=True)
+    # This build of TVM writes invalid debug information for the float variables that CSE makes.
+    options = ["--pass-config", "tir.disable_cse_tir=true"]
+    pairs = zip(
+        old_tvm.run(bridge.to_relay(mod), *inputs, options=options),
+        harness.run_plainly(mod, *inputs),
+        strict=True,
+    )
     for index, (found, expected) in enumerate(pairs):
         assert found.dtype == expected.dtype, index
         slack = 1e-5 if found.dtype.kind == "f" else 0
