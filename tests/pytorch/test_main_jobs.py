@@ -164,10 +164,12 @@ def test_a_missing_scale_is_chosen_on_each_call_and_not_from_the_example():
 
 def test_calibration_fixes_a_missing_scale():
     model, quantized, batches = _softmax_between_layers()
-    mod = bridge.from_pytorch_quantized(quantized, torch.zeros(32, 16), calibration=iter(batches))
+    mod = bridge.from_pytorch_quantized(
+        quantized, torch.zeros(32, 16), calibration=iter([batches[0], torch.cat(batches)])
+    )
     assert ops_of(mod)["qnn.choose_params"] == 0 and not float_products(mod)
     assert distance(bridge.compile(mod)(batches[0]), model(batches[0])) < 0.08
-    for bad, message in ([], "no batch"), (batches[0], "list of batches"), ([torch.zeros(16)], "batch 1 has"):
+    for bad, message in ([], "no batch"), (3, "list of batches"), ([batches], "batch has inputs"):
         with pytest.raises(bridge.InputError, match=message):
             bridge.from_pytorch_quantized(quantized, batches[0], calibration=bad)
 

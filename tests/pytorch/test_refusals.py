@@ -98,7 +98,20 @@ class Listing(nn.Module):
         return x * values[0]
 
 
-@pytest.mark.parametrize(("layer", "message"), [(Branching(), "culprit .* branches"), (Listing(), "tolist")])
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(())
+
+    def forward(self, x):
+        self.last = self.last + x
+        return self.last
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [(Branching(), "culprit .* branches"), (Listing(), "tolist"), (Remembering(), "keeps state")],
+)
 def test_scripts_are_refused_alike(layer, message):
     script = flows.script_function("script")(after_a_layer(culprit=layer))
     with pytest.raises(UnsupportedModelError, match=message):

@@ -49,5 +49,5 @@ def capture_model(
     module = as_module(model)
     captured = capture(module, example_call(module, example_inputs))
     if calibration is not None:
-        calibrate(captured, calibration)
+        calibrate(module, captured, calibration)
     return captured

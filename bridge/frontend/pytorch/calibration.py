@@ -5,19 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from torch import fx
+from torch import fx, nn
 
-from bridge.frontend.pytorch.capture import Capture
-from bridge.frontend.pytorch.inputs import call_of_values
+from bridge.frontend.pytorch.capture import Capture, capture
+from bridge.frontend.pytorch.inputs import Call, call_of_values
+from bridge.frontend.pytorch.rules.quantization import to_float
 from bridge.frontend.pytorch.values import quantization_for_range
 from relay_ops.errors import InputError
 
 
+def _missing_scales(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if node.meta.get("missing_scale")]
+
+
 class _Ranges(fx.Interpreter):
+    """After a run, `found` has the finite range, widened to hold 0, of each value without a scale."""
+
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
-        self.found = {node: (0.0, 0.0) for node in module.graph.nodes if node.meta.get("missing_scale")}
+        self.found = dict.fromkeys(_missing_scales(module), (0.0, 0.0))
 
     def run_node(self, node: fx.Node) -> Any:
         if node in self.found:
@@ -27,21 +35,25 @@ class _Ranges(fx.Interpreter):
         return super().run_node(node)
 
 
-def calibrate(captured: Capture, batches: Iterable[Any]) -> None:
-    if isinstance(batches, torch.Tensor | Mapping) or not isinstance(batches, Iterable):
-        raise InputError(
-            "calibration is a list of batches, each like example_inputs; put a lone batch in a list"
-        )
-    ranges = _Ranges(captured.module)
-    if not ranges.found:
+def calibrate(model: nn.Module, captured: Capture, batches: Any) -> None:
+    if not isinstance(batches, Iterable):
+        raise InputError("calibration must be a list of batches, each like example_inputs")
+    choices = _missing_scales(captured.module)
+    if not choices:
         return
-    count = 0
-    for count, batch in enumerate(batches, 1):
-        ranges.run(*_inputs_of(batch, captured, count))
-    if not count:
+    by_types: dict[str, _Ranges] = {}
+    for batch in [batches] if isinstance(batches, torch.Tensor | np.ndarray | Mapping) else batches:
+        call = _like(captured.call, batch)
+        if _types(call) not in by_types:  # A graph takes one set of shapes.
+            same = _types(call) == _types(captured.call)
+            by_types[_types(call)] = _Ranges((captured if same else capture(model, call)).module)
+        by_types[_types(call)].run(*(to_float(each).detach() for each in call.inputs.values()))
+    if not by_types:
         raise InputError("calibration holds no batch; give some, or leave it out")
-    for choice, (least, most) in ranges.found.items():
-        fixed = quantization_for_range(least, most)
+    if any(len(each.found) != len(choices) for each in by_types.values()):
+        raise InputError("the model runs other layers on a calibration batch; give it the example's shape")
+    for choice, *ranges in zip(choices, *(each.found.values() for each in by_types.values()), strict=True):
+        fixed = quantization_for_range(min(least for least, _ in ranges), max(most for _, most in ranges))
         for node in list(next(iter(choice.users)).users):
             node.target = node.target.overloadpacket.default
             node.args = (node.args[0], float(fixed.scale), int(fixed.zero_point), *node.args[3:])
@@ -49,14 +61,16 @@ def calibrate(captured: Capture, batches: Iterable[Any]) -> None:
     captured.module.recompile()
 
 
-def _inputs_of(batch: Any, captured: Capture, number: int) -> list[torch.Tensor]:
-    given, wanted = call_of_values(list(captured.call.arguments), batch).inputs, captured.call.inputs
+def _types(call: Call) -> str:
+    return str([(each.dtype, each.shape) for each in call.inputs.values()])
 
-    def types(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
-        return {name: f"{each.dtype} {list(each.shape)}" for name, each in tensors.items()}
 
-    if types(given) != types(wanted):
+def _like(example: Call, batch: Any) -> Call:
+    """The example's call, on the batch's tensors."""
+    given = call_of_values(list(example.arguments), batch).inputs
+    if given.keys() != example.inputs.keys():
         raise InputError(
-            f"calibration batch {number} has {types(given)}, and the model takes {types(wanted)}"
+            f"a calibration batch has inputs {list(given)}, and the model takes {list(example.inputs)}"
         )
-    return [given[name].dequantize() if given[name].is_quantized else given[name].detach() for name in wanted]
+    args, kwargs = example.with_inputs([given[name] for name in example.inputs])
+    return Call(dict(zip(example.arguments, args, strict=False)) | kwargs, example.keywords)

@@ -60,7 +60,7 @@ def prepared(model: nn.Module, tape: Tape) -> Iterator[Callable[..., Any]]:
     """A function that runs the model for inference, with its observers frozen and its layers followed."""
     # PyTorch warns of each quantized tensor that we make, as deprecated.
     with borrowed(model), torch.no_grad(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
-        freeze_observers(model)
+        freeze_observers(model, tape.refusals)
         follow_layers(model, tape)
         stack.callback(ACTIVE.reset, ACTIVE.set(tape))
         # Above autograd, PyTorch would break ops such as linear into pieces before a mode saw them.

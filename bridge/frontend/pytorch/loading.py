@@ -80,6 +80,8 @@ def _format_of(name: str, content: bytes) -> str:
 def _load_script(content: bytes) -> nn.Module:
     from torch.jit._serialization import load  # Newer versions have no torch.jit.load.
 
+    # PyTorch warns once that quantized tensors are deprecated. From the loader, no filter would catch it.
+    torch.quantize_per_tensor(torch.zeros(1), 1.0, 0, torch.quint8)
     try:
         return load(io.BytesIO(content), "cpu", _restore_shapes=True)
     except RuntimeError:  # The stored inputs need not fit, as after freezing.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from bridge.frontend.pytorch.refusals import Refusal, refuse_all
+from bridge.frontend.pytorch.refusals import Refusal
 from bridge.frontend.pytorch.rules.quantization import fake_quantize, fake_quantize_dynamically
 from bridge.frontend.pytorch.values import CODE_DTYPES
 from relay_ops.errors import UnsupportedModelError
@@ -19,9 +19,8 @@ _WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)
 Quantizer = Callable[[torch.Tensor], torch.Tensor]
 
 
-def freeze_observers(model: nn.Module) -> None:
+def freeze_observers(model: nn.Module, refusals: list[Refusal]) -> None:
     """In a borrowed model, make each observer and fake-quantizer a fixed quantize and dequantize."""
-    refusals = []
     qconfigs = _weight_qconfigs(model)
     nested = {inner for each in model.modules() if _is_observer(each) for inner in each.children()}
     for path, module in model.named_modules():
@@ -33,8 +32,17 @@ def freeze_observers(model: nn.Module) -> None:
                 observer(module.weight.detach())
                 vars(module)["forward"] = partial(_with_weight, module, module.forward, _frozen(observer))
         except UnsupportedModelError as error:
-            refusals.append(Refusal(path, type(module).__name__, str(error)))
-    refuse_all(refusals)
+            refusal = Refusal(path, type(module).__name__, str(error))
+            forward = (lambda x: x) if _is_observer(module) else module.forward
+            vars(module)["forward"] = partial(_refuse_if_called, refusals, refusal, forward)
+
+
+def _refuse_if_called(
+    refusals: list[Refusal], refusal: Refusal, forward: Callable[..., Any], *args: Any
+) -> Any:
+    """A branch that only training takes has observers too."""
+    refusals.append(refusal)
+    return forward(*args)
 
 
 def _is_observer(module: nn.Module) -> bool:

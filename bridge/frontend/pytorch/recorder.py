@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from bridge.frontend.pytorch import schemas
 from bridge.frontend.pytorch.primitives import DEQUANTIZING, PRIMITIVES
-from bridge.frontend.pytorch.refusals import DeclinedError, Refusal, reads_value
+from bridge.frontend.pytorch.refusals import DeclinedError, reads_value
 from bridge.frontend.pytorch.rules import RULES, quantization
 from bridge.frontend.pytorch.rules.registry import record
 from bridge.frontend.pytorch.state import State
@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
             return self._dispatch(op, args, kwargs or {})
         except UnsupportedModelError as error:
             # TorchScript would turn the error into text.
-            tape.refusals.append(self._refusal(str(error)))
+            tape.refusals.append(tape.refusal(str(error)))
             raise
         finally:
             self._open.pop()
@@ -70,7 +70,7 @@ class Recorder(TorchDispatchMode):
         arguments = schemas.bind(op, args, kwargs)
         rule = RULES.get(op)
         if schemas.is_composite(op) and not rule and op not in PRIMITIVES:
-            is_plain = not any(each.is_quantized for each in tensors) or op.namespace != "aten"
+            is_plain = not any(each.is_quantized for each in tensors)
             if is_plain or op.is_view or schemas.written(op):
                 return self._compose(op, arguments)
         if schemas.written(op) and not rule:
@@ -147,7 +147,7 @@ class Recorder(TorchDispatchMode):
     def _write(self, op: OpOverload, arguments: Arguments) -> Any:
         targets = _tensors([arguments[name] for name in schemas.written(op)])
         args, kwargs = schemas.split(op, arguments)
-        if self._state.note_writes(targets, self._refusal("")):
+        if self._state.note_writes(targets, self._tape.layer, self._tape.op_name):
             return targets[0]
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if not is_random and not any(map(self._memory.is_traced, _tensors(arguments))):
@@ -178,23 +178,20 @@ class Recorder(TorchDispatchMode):
         """Go on with PyTorch's result, so that one error can list all that is wrong."""
         tape, result = self._tape, self._run(op, arguments)
         if not _tensors(result):
-            tape.refusals.append(reads_value(tape.layer, self._refusal("").op))
+            tape.refusals.append(reads_value(tape.layer, tape.op_name))
             return result
         if torch.Tag.dynamic_output_shape in op.tags:
-            tape.refusals.append(self._refusal("its shape depends on an input's value; use torch.where"))
+            tape.refusals.append(tape.refusal("its shape depends on an input's value; use torch.where"))
             return result
         sources = [tape.value(each) for each in _tensors(arguments) if self._memory.is_traced(each)]
 
         def handle(example: torch.Tensor) -> torch.Tensor:
             example = quantization.to_float(example)
             node = tape.call(op, sources, {}, example)
-            node.meta["refusal"] = self._refusal(reason)
+            node.meta["refusal"] = tape.refusal(reason)
             return tape.handle(Value(node, example))
 
         return tree_map_only(torch.Tensor, handle, result)
-
-    def _refusal(self, reason: str) -> Refusal:
-        return Refusal(self._tape.layer, str(getattr(self._open[0], "overloadpacket", self._open[0])), reason)
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

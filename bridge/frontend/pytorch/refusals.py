@@ -32,6 +32,10 @@ def refuse_all(refusals: Iterable[Refusal]) -> None:
     raise UnsupportedModelError("\n".join([f"{count} cannot be converted", *lines]))
 
 
+def keeps_state(layer: str, op: str) -> Refusal:
+    return Refusal(layer, op, "keeps state from one call to the next; pass the state in and out as a tensor")
+
+
 def reads_value(layer: str, op: str) -> Refusal:
     reason = f"branches on an input's value, or reads it into Python{_model_line()}; use torch.where"
     return Refusal(layer, op, reason)

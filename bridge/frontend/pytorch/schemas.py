@@ -29,11 +29,10 @@ def written(op: OpOverload) -> tuple[str, ...]:
 
 @cache
 def is_composite(op: OpOverload) -> bool:
-    """Whether PyTorch defines the op only by calls to other ops."""
+    """Whether PyTorch defines the op only by calls to other ops. An extension's kernel may read memory."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), key
-    )
+    is_native = op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())
+    return is_native and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 @cache

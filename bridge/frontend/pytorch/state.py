@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bridge.frontend.pytorch.refusals import Refusal
-
-_STATEFUL = "keeps state from one call to the next; pass the state in and out as a tensor"
+from bridge.frontend.pytorch.refusals import Refusal, keeps_state
 
 
 @contextmanager
@@ -67,10 +65,10 @@ class State:
     def note_reads(self, tensors: list[torch.Tensor]) -> None:
         self._read.update(self._owned(tensors))
 
-    def note_writes(self, tensors: list[torch.Tensor], where: Refusal) -> bool:
+    def note_writes(self, tensors: list[torch.Tensor], layer: str, op: str) -> bool:
         """Whether any is the model's own, so that the write must be left undone."""
         owned = self._owned(tensors)
-        self._written |= dict.fromkeys(owned, where._replace(reason=_STATEFUL))
+        self._written |= dict.fromkeys(owned, keeps_state(layer, op))
         return bool(owned)
 
     def refusals(self, varies: Callable[[torch.Tensor], bool]) -> list[Refusal]:
@@ -78,7 +76,7 @@ class State:
         for (path, name), tensor in _own_tensors(self._model).items():
             before = self._tensors.get((path, name))
             if before is not None and before.untyped_storage() in self._read and varies(tensor):
-                found.append(Refusal(path, f"self.{name} = ...", _STATEFUL))
+                found.append(keeps_state(path, f"self.{name} = ..."))
         return found
 
     def _owned(self, tensors: list[torch.Tensor]) -> set[torch.UntypedStorage]:

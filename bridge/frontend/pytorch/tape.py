@@ -68,9 +68,18 @@ class Tape:
         """Packed weights by their hash, so that a layer called twice has one copy."""
 
     @property
+    def op_name(self) -> str:
+        """That of the source op, without its overload."""
+        return ".".join(self.source_op[0].split(".")[:2])
+
+    def refusal(self, reason: str) -> Refusal:
+        return Refusal(self.layer, self.op_name, reason)
+
+    @property
     def label(self) -> str:
-        """The layer's path; for an op of the root module, the op's name."""
-        return self.layer or self.source_op[0].partition(".")[2].partition(".")[0]
+        """The layer's path; for an op of the root module, the op's name, numbered as FX does."""
+        _, earlier = self.source_op
+        return self.layer or self.op_name.partition(".")[2] + (f"_{earlier}" if earlier else "")
 
     def input(self, name: str, example: torch.Tensor) -> Value:
         node = self.graph.placeholder(f"input_{len(self.graph.find_nodes(op='placeholder'))}")
@@ -147,7 +156,7 @@ class Tape:
         codes, dtype = self._constant(tensor.int_repr()), CODE_DTYPES[tensor.dtype]
         limits = (torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype)
         if tensor.qscheme() == torch.per_tensor_affine:
-            parameters = (tensor.q_scale(), tensor.q_zero_point())
+            parameters: tuple[Any, ...] = (tensor.q_scale(), tensor.q_zero_point())
             return self.emit(decomposed.dequantize_per_tensor.default, codes, *parameters, *limits)
         scales = self._constant(tensor.q_per_channel_scales().float())
         parameters = (scales, self._constant(tensor.q_per_channel_zero_points()), tensor.q_per_channel_axis())

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bridge.frontend.pytorch.refusals import reads_value, refuse_all
+from bridge.frontend.pytorch.refusals import keeps_state, reads_value, refuse_all
 
 # TorchScript calls no hooks. This op reaches the dispatcher, and is not removed as dead code.
 _MARKER_OP = "profiler::_record_function_enter_new"
@@ -29,7 +29,14 @@ def with_markers(script: Any, path: str) -> Callable[..., Any]:
     """The module's `forward`, as a new function: no fused plan from an earlier call can hide its ops."""
     graph = _marked_graph(script._c, "forward", path)
     torch._C._jit_pass_inline(graph)
-    refuse_all(reads_value(path, "tolist") for node in _nodes(graph) if node.kind() == "prim::tolist")
+    # Neither of these reaches the dispatcher.
+    refusals = [reads_value(path, "tolist") for node in _nodes(graph) if node.kind() == "prim::tolist"]
+    refusals += [
+        keeps_state(path, f"self.{node.s('name')} = ...")
+        for node in _nodes(graph)
+        if node.kind() == "prim::SetAttr"
+    ]
+    refuse_all(refusals)
     return partial(_call, torch._C._create_function_from_graph("forward", graph), script)
 
 

@@ -12,7 +12,8 @@ from bridge.frontend.pytorch.primitives import ARITHMETIC, COMPARISONS, FLOAT_FU
 from bridge.frontend.pytorch.rules.indexing import take
 from bridge.frontend.pytorch.rules.registry import record, rule
 
-Operand = Tensor | float
+Operand = Any
+"""A tensor or a number."""
 
 
 def _cast(dtype: torch.dtype, *operands: Operand) -> list[Tensor]:
@@ -112,7 +113,7 @@ def _power(base: Operand, exponent: Operand) -> Tensor:
 
 
 @rule("clamp clamp.Tensor hardtanh")
-def _clamp(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+def _clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
     if (
         x.is_floating_point()
         and isinstance(low, int | float)

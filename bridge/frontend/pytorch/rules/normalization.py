@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bridge.frontend.pytorch.primitives import aten
+from bridge.frontend.pytorch.refusals import DeclinedError
 from bridge.frontend.pytorch.rules.registry import record, rule, unavailable
 
 
@@ -35,6 +36,8 @@ def _batch_norm(
     eps: float,
     *_: Any,
 ) -> Tensor:
+    if training and mean is not None:
+        raise DeclinedError("was traced or exported in training mode; do that in eval mode")
     if training:
         variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
     gain = (variance + eps).rsqrt() * (1 if weight is None else weight)

@@ -12,7 +12,6 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bridge.frontend.pytorch.primitives import DEQUANTIZING, overloads
-from bridge.frontend.pytorch.refusals import Refusal
 from bridge.frontend.pytorch.tape import ACTIVE, unrecorded
 from bridge.frontend.pytorch.values import Value
 
@@ -67,5 +66,5 @@ def unavailable(shape: Sequence[int], reason: str, dtype: torch.dtype = torch.in
     """One of an op's results that cannot be converted. It is refused only if the model uses it."""
     tape, example = ACTIVE.get(), torch.zeros(shape, dtype=dtype)
     node = tape.call(torch.ops.aten.zeros.default, [], {}, example)
-    node.meta["refusal"] = Refusal(tape.layer, tape.source_op[0].rpartition(".")[0], reason)
+    node.meta["refusal"] = tape.refusal(reason)
     return tape.handle(Value(node, example))

@@ -145,7 +145,7 @@ for _op in overloads(
 ):
     _register_creation(_op)
 
-rule("_assert_tensor_metadata", on_quantized=True)(lambda *_, **__: None)
+rule("_assert_tensor_metadata _assert_async _assert_async.msg", on_quantized=True)(lambda *_, **__: None)
 rule("is_same_size", on_quantized=True)(lambda a, b: a.shape == b.shape)
 
 

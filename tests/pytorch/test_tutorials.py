@@ -1,0 +1,39 @@
+"""Each tutorial runs, and its own checks hold."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+TUTORIALS = Path(__file__).parents[2] / "tutorials"
+
+
+def output_of(name, capsys):
+    runpy.run_path(str(TUTORIALS / f"{name}.py"), run_name="__main__")
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("linear3d", "identical to PyTorch's"),
+        ("sine", "tables in the module: 2"),
+        ("matmul", "distance from the float model"),
+        ("axis1", "steps from the fake-quantized model"),
+    ],
+)
+def test_tutorial(name, expected, capsys):
+    assert expected in output_of(name, capsys)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "package", "expected"),
+    [
+        ("pretrained_resnet18", "skimage", "espresso"),
+        ("pretrained_distilbert", "transformers", "NEGATIVE  Dull."),
+    ],
+)
+def test_pretrained_tutorial(name, package, expected, capsys):
+    pytest.importorskip(package)
+    assert expected in output_of(name, capsys)
