@@ -1,5 +1,6 @@
 """Compile a module with `qnn.*` ops for a target."""
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ from tvm.tirx import compilation_pipeline
 
 from targets.backend import FINISHED, Backend
 from targets.compiled import Build, Launch
+from targets.cuda.backend import Cuda
+from targets.cuda.lowering import left_as_source, split_off_kernels
 from targets.lower import lower
 from targets.x86.backend import X86
 from targets.x86.isa import isa_of
@@ -18,6 +21,8 @@ TIR_PIPELINE = "tvm-qnn-bridge"
 
 
 def backend_for(target: tvm.target.Target) -> Backend | None:
+    if target.kind.name == "cuda":
+        return Cuda(target)
     isa = isa_of(target)
     if isa is None:
         warnings.warn(
@@ -50,7 +55,8 @@ def build_with(
 
 
 def compile_lowered(lowered: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
-    return relax.build(lowered, target, relax_pipeline=_plan_memory(), tir_pipeline=TIR_PIPELINE)
+    with left_as_source() if target.kind.name == "cuda" else contextlib.nullcontext():
+        return relax.build(lowered, target, relax_pipeline=_plan_memory(), tir_pipeline=TIR_PIPELINE)
 
 
 def _plan_memory() -> tvm.transform.Pass:
@@ -75,9 +81,9 @@ def _tir_pipeline() -> tuple[Any, ...]:
     """TVM's lowering, of which finished kernels need only the calling convention."""
     standard, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
     return (
-        _either(tirx.transform.MakePackedAPI(), standard),
+        _either(tvm.transform.Sequential([split_off_kernels, tirx.transform.MakePackedAPI()]), standard),
         lambda: _either(tirx.transform.LowerTVMBuiltin(), finalize_host()),
-        finalize_device,
+        lambda: _either(tirx.transform.LowerIntrin(), finalize_device()),
     )
 
 

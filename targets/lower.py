@@ -12,6 +12,7 @@ from targets.backend import FINISHED, Backend
 from targets.channels_last import put_channels_last
 from targets.code import MAX_ELEMENTS
 from targets.compiled import Launch
+from targets.cuda.fallback import index_check_on_gpu
 from targets.fallback import index_check, schedule_for_cpu
 from targets.fusion import Group, fuse
 from targets.terms import Load
@@ -50,7 +51,7 @@ class _Lowering:
         if isinstance(step, Node):
             inputs = [self._value(each) for each in step.inputs]
             call = step.on(*inputs)
-            if step.op == "take" and step.attrs.mode == "fast" and self.is_cpu:
+            if step.op == "take" and step.attrs.mode == "fast":
                 call = relax.op.take(
                     inputs[0], self._checked_indices(step, inputs[1]), step.attrs.axis, "clip"
                 )
@@ -99,7 +100,8 @@ class _Lowering:
 
     def _checked_indices(self, take: Node, indices: relax.Expr) -> relax.Expr:
         data, axis = take.inputs[0], take.attrs.axis
-        check = index_check(take.inputs[1], data.size if axis is None else data.shape[int(axis)])
+        write = index_check if self.is_cpu else index_check_on_gpu
+        check = write(take.inputs[1], data.size if axis is None else data.shape[int(axis)])
         call = relax.call_tir(self.functions.add_func(check, "check_indices"), [indices], indices.ty)
         return self._emit(call, [take], "index check").expr
 

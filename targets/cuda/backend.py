@@ -22,10 +22,10 @@ Write = Callable[[Writer, Node], str]
 class Cuda:
     def __init__(self, target: tvm.target.Target, choose: ChooseTiling = default_tiling) -> None:
         self.target = target
-        self.arch = int(target.attrs["arch"].removeprefix("sm_"))
+        arch = int(target.attrs["arch"].removeprefix("sm_"))
         self._kernels: list[tuple[Callable[[Node], bool], Write]] = [
-            (anchors.is_matmul, functools.partial(products.write_matmul, choose=choose)),
-            (products.is_conv, functools.partial(products.write_conv, choose=choose)),
+            (anchors.is_matmul, functools.partial(products.write_matmul, arch=arch, choose=choose)),
+            (products.is_conv, functools.partial(products.write_conv, arch=arch, choose=choose)),
             (anchors.is_softmax, normalize.write_softmax),
             (anchors.is_layer_norm, normalize.write_layer_norm),
             (lambda node: node.op == "qnn.choose_params", normalize.write_choose_params),
@@ -50,7 +50,7 @@ class Cuda:
         return not is_gathered(operand)
 
     def kernel(self, group: Group) -> Kernel:
-        writer = Writer(self.arch, group)
+        writer = Writer(group)
         if group.anchor is None:
             return writer.finish(elementwise.write_elementwise(writer))
         write = self._writer_of(group.anchor)

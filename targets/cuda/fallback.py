@@ -4,7 +4,13 @@ import tvm
 from tvm import tirx
 from tvm.s_tir import dlight
 
+from relay_ops.graph import Node
 from targets.cuda.arithmetic import exactly
+from targets.cuda.elementwise import require_indices, write_elementwise
+from targets.cuda.writer import Writer
+from targets.fusion import Group
+from targets.strided import Layout
+from targets.terms import Load
 
 
 def schedule_for_gpu(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx.PrimFunc:
@@ -12,3 +18,13 @@ def schedule_for_gpu(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx
     with target:
         scheduled = dlight.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": function}))["main"]
     return exactly(scheduled)
+
+
+def index_check_on_gpu(indices: Node, entries: int) -> tirx.PrimFunc:
+    """Copies indices, and raises if one is out of range."""
+    keys = Load(indices, Layout.contiguous(indices.size))
+    writer = Writer(Group(indices, keys))
+    if indices.size:
+        require_indices(writer, keys, indices.size, entries)
+        write_elementwise(writer)
+    return writer.finish("index check").function

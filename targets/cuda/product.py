@@ -14,7 +14,7 @@ from targets.code import Expr, Index, ceil_div, divide, modulo, round_up
 from targets.cuda import ptx, runs
 from targets.cuda.grid import Pointer, all_of, below, clamped
 from targets.cuda.sources import Matrix, Source
-from targets.cuda.tiles import Loader, Tile
+from targets.cuda.tiles import Block, Loader, Tile
 from targets.cuda.tiling import TENSOR_CORE_ARCH, ProductShape, Tiling
 from targets.cuda.warp import Warp
 from targets.cuda.weights import Weights
@@ -54,13 +54,14 @@ class Product:
             sums = (self.right[0].zero_point != 0, self.left[0].zero_point != 0)
         else:
             sums = (self.weights.zero_points is not None, False)
-        with code.launch(shape.batches * down * across, tiling.threads) as (block, thread):
-            batch, row, column = code.digits(block, shape.batches, down, across)
+        with code.launch(shape.batches * down * across, tiling.threads) as (number, thread):
+            batch, row, column = code.digits(number, shape.batches, down, across)
             first_row, first_column = code.let(row * tiling.rows), code.let(column * tiling.columns)
             stage_size = min(tiling.stages, self._steps) * tiling.depth
             shared = code.array(stage_size * (tiling.rows + tiling.columns), "uint8", "shared", "shared.dyn")
             left = Tile(shared, tiling.rows, tiling.depth)
             right = Tile(shared + stage_size * tiling.rows, tiling.columns, tiling.depth)
+            block = Block(tiling.threads, thread, batch, shape.arch >= TENSOR_CORE_ARCH)
             warp = Warp(code, tiling, thread, shape.dot, sums)
 
             def left_row(number: Index) -> Index:
@@ -87,17 +88,15 @@ class Product:
                             code.do(ptx.barrier())
                         self._main_loop(
                             warp,
-                            Loader(source, left, tiling.threads, thread, batch, left_row),
-                            Loader(
-                                self.right[power - digit], right, tiling.threads, thread, batch, right_row
-                            ),
+                            Loader(block, source, left, left_row),
+                            Loader(block, self.right[power - digit], right, right_row),
                         )
             self._output_stage(warp, batch, first_row, first_column)
 
     def _main_loop(self, warp: Warp, *loaders: Loader) -> None:
         """One barrier a step does two jobs: this step has landed, and the last one's stage is free again."""
         code, stages, steps = self.writer.code, self.tiling.stages, self._steps
-        ahead, is_async = stages - 1, self.shape.arch >= TENSOR_CORE_ARCH
+        ahead, is_async = stages - 1, any(loader.is_async for loader in loaders)
         with code.unrolled(ahead, "step") as step:
             with code.when(below(step, steps, ahead)):
                 for loader in loaders:

@@ -43,7 +43,7 @@ def _view(term: Term, view: Callable[[Layout], Layout | None]) -> Term:
     return found
 
 
-def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
+def write_matmul(writer: Writer, anchor: Node, arch: int, choose: ChooseTiling) -> str:
     (lhs, rhs), (left, right) = anchor.inputs, writer.group.operands
     depth, columns, zero_point = lhs.shape[-1], anchor.shape[-1], anchors.input_zero_point(anchor)
     if anchor.op != "qnn.batch_matmul" and rhs.is_constant and len(rhs.shape) == 2:
@@ -55,7 +55,7 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
         if is_thin(digits[0], weights):
             write_thin(digits[0], weights)
             return f"thin dense by {'fma' if lhs.dtype == 'float32' else 'dp4a'}"
-        return "dense " + _write(writer, digits, weights, choose)
+        return "dense " + _write(writer, digits, weights, arch, choose)
 
     def over_batches(shape: tuple[int, ...], term: Term) -> Term:
         return _view(term, lambda layout: layout.broadcast(shape, (*anchor.shape[:-2], *shape[-2:])))
@@ -70,11 +70,11 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     right_zero = anchor.qnn.rhs_zero_point if isinstance(anchor.qnn, qnn.BatchMatmul) else 0
     sides = Matrix(writer, left, (batches, rows, depth), zero_point)
     return "matmul " + _write(
-        writer, [sides], Matrix(writer, right, (batches, columns, depth), right_zero), choose
+        writer, [sides], Matrix(writer, right, (batches, columns, depth), right_zero), arch, choose
     )
 
 
-def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
+def write_conv(writer: Writer, anchor: Node, arch: int, choose: ChooseTiling) -> str:
     if is_depthwise(anchor):
         return write_depthwise(writer, anchor)
     window, groups = anchors.geometry(anchor)
@@ -83,15 +83,17 @@ def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     by_tap = np.moveaxis(centered_weights(anchor), 1, -1)
     by_tap = np.pad(by_tap, [(0, 0)] * (by_tap.ndim - 1) + [(0, image.channels - by_tap.shape[-1])])
     weights = prepare_weights(anchor, by_tap.reshape(groups, -1, image.depth))
-    return "convolution " + _write(writer, [image], weights, choose)
+    return "convolution " + _write(writer, [image], weights, arch, choose)
 
 
-def _write(writer: Writer, left: Sequence[Source], right: Weights | Matrix, choose: ChooseTiling) -> str:
+def _write(
+    writer: Writer, left: Sequence[Source], right: Weights | Matrix, arch: int, choose: ChooseTiling
+) -> str:
     first = left[0]
     batches, columns, _ = right.digits[0].shape if isinstance(right, Weights) else right.shape
-    dot = "fma" if first.dtype == "float32" else "mma" if writer.arch >= TENSOR_CORE_ARCH else "dp4a"
+    dot = "fma" if first.dtype == "float32" else "mma" if arch >= TENSOR_CORE_ARCH else "dp4a"
     depth = first.depth * size_of(first.dtype)
-    shape = ProductShape(writer.arch, dot, batches, first.rows, columns, depth, first.piece)
+    shape = ProductShape(arch, dot, batches, first.rows, columns, depth, first.piece)
     tiling = choose(shape)
     if isinstance(right, Weights):
         Product(writer, shape, tiling, left, right.packed(writer, tiling.depth), right).write()

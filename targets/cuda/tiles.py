@@ -10,7 +10,6 @@ from targets.code import Index, ceil_div, divide, modulo, round_up
 from targets.cuda import ptx
 from targets.cuda.grid import VECTOR, Pointer, all_of, below, int32, size_of
 from targets.cuda.sources import Matrix, Source
-from targets.cuda.tiling import TENSOR_CORE_ARCH
 from targets.terms import is_gathered
 
 _BANKS = 128
@@ -36,6 +35,14 @@ class Tile:
         return self.start + (stage * (self.rows * self.depth) + offset)
 
 
+@dataclass(frozen=True)
+class Block:
+    threads: int
+    thread: Index
+    batch: Index
+    has_async_copies: bool
+
+
 class Loader:
     """A thread's share of copying one side into its tile.
 
@@ -44,18 +51,16 @@ class Loader:
 
     def __init__(
         self,
+        block: Block,
         source: Source,
         tile: Tile,
-        threads: int,
-        thread: Index,
-        batch: Index,
         row_of: Callable[[Index], Index],
     ) -> None:
-        self.source, self.tile, self.batch, self.row_of = source, tile, batch, row_of
-        self.code, self.threads, self.thread = source.writer.code, threads, thread
-        self.is_async = source.is_stored and source.writer.arch >= TENSOR_CORE_ARCH
+        self.source, self.tile, self.batch, self.row_of = source, tile, block.batch, row_of
+        self.code, self.threads, self.thread = source.writer.code, block.threads, block.thread
+        self.is_async = source.is_stored and block.has_async_copies
         self.pieces = tile.rows * tile.depth // source.piece
-        self.turns, self.words = ceil_div(self.pieces, threads), source.piece // 4
+        self.turns, self.words = ceil_div(self.pieces, self.threads), source.piece // 4
         self.zeros = self.code.filled(self.words, source.zeros(), "zeros")
         if not self.is_async:
             self.held = self.code.array(self.turns * self.words, "int32", "held")

@@ -56,8 +56,8 @@ def _stored_as(dtype: str) -> str:
 
 
 class Writer:
-    def __init__(self, arch: int, group: Group) -> None:
-        self.arch, self.group = arch, group
+    def __init__(self, group: Group) -> None:
+        self.group = group
         self.code = Grid()
         self._parameters: list[tirx.Var] = []
         self._inputs = {node: self._tensor(node, "input") for node in group.inputs}
@@ -88,14 +88,15 @@ class Writer:
         return self.code.let(self.constant(np.array(value, dtype))[0])
 
     def finish(self, description: str) -> Kernel:
-        whole = np.zeros(max(self._size, 1), "uint8")
+        whole = np.zeros(self._size, "uint8")
         for array, offset in self._placed.values():
             whole[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view("uint8")
         packed = flat_buffer(whole.size, "uint8", "packed")
         views = [tirx.DeclBuffer(view, data=packed.data) for view in self._views.values()]
         body = tirx.SeqStmt([*views, self.code.close()]) if views else self.code.close()
-        function = tirx.PrimFunc([*self._parameters[:-1], packed, self._parameters[-1]], body)
-        return Kernel(function.with_attr({"tirx.noalias": True, FINISHED: True}), [whole], description)
+        parameters, constants = ([packed], [whole]) if views else ([], [])
+        function = tirx.PrimFunc([*self._parameters[:-1], *parameters, self._parameters[-1]], body)
+        return Kernel(function.with_attr({"tirx.noalias": True, FINISHED: True}), constants, description)
 
     def start(self, load: Load) -> Pointer:
         source = load.source
