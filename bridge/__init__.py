@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bridge.frontend.pytorch import export_quantized, from_pytorch_quantized
     from bridge.relay import to_relay
     from bridge.runtime.model import CompiledModel, load
+    from bridge.tuning.session import tune
 
 __version__ = "0.1.0"
 
@@ -32,6 +33,7 @@ __all__ = [
     "from_pytorch_quantized",
     "load",
     "to_relay",
+    "tune",
 ]
 
 _HOMES = {
@@ -43,6 +45,7 @@ _HOMES = {
     "from_pytorch_quantized": "bridge.frontend.pytorch",
     "load": "bridge.runtime.model",
     "to_relay": "bridge.relay",
+    "tune": "bridge.tuning.session",
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,28 +16,44 @@ from tvm.target import Target
 from bridge.runtime.artifact import LIBRARY, Artifact
 from bridge.runtime.manifest import DTYPES, Manifest, TensorSpec
 from bridge.runtime.model import CompiledModel
+from bridge.tuning.result import Records, records_in
 from relay_ops.errors import InputError, TargetError, UnsupportedModelError
 from relay_ops.graph import Graph, Node
 from targets import host, spec
 from targets.build import build
 from targets.compiled import Build
+from targets.tuning.apply import build_tuned
 
 
 def compile(
-    mod: tvm.IRModule, target: str | Mapping[str, Any] | Target = "llvm", *, threads: int | None = None
+    mod: tvm.IRModule,
+    target: str | Mapping[str, Any] | Target = "llvm",
+    *,
+    tuning_records: Records | None = None,
+    threads: int | None = None,
 ) -> CompiledModel:
     """Compile a module from `from_pytorch_quantized` or `from_onnx_quantized`.
 
     The target need not be this machine: that is checked at the first call.
+    `tuning_records` is the file that `tune` wrote, or its result.
     """
-    if not isinstance(mod, tvm.IRModule) or "main" not in mod:
-        raise InputError(
-            "bridge.compile takes the IRModule that from_pytorch_quantized or from_onnx_quantized returns, "
-            f"not this {type(mod).__name__}."
-        )
+    check_module(mod, "compile")
     parsed = spec.parse_target(target)
     linker = find_linker(parsed)
-    return CompiledModel(package(mod, parsed, build(mod, parsed), linker), threads)
+    if tuning_records is None:
+        built = build(mod, parsed)
+    else:
+        built, coverage = build_tuned(mod, parsed, records_in(tuning_records))
+        print(coverage, file=sys.stderr)
+    return CompiledModel(package(mod, parsed, built, linker), threads)
+
+
+def check_module(mod: object, function: str) -> None:
+    if not isinstance(mod, tvm.IRModule) or "main" not in mod:
+        raise InputError(
+            f"bridge.{function} takes the IRModule that from_pytorch_quantized or from_onnx_quantized returns, "
+            f"not this {type(mod).__name__}."
+        )
 
 
 def find_linker(target: Target, command: str | None = None) -> str:

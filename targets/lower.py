@@ -7,20 +7,22 @@ from tvm import relax, tirx
 
 from relay_ops import qnn
 from relay_ops.errors import UnsupportedModelError
-from relay_ops.graph import Builder, Graph, Node
+from relay_ops.graph import Builder, Graph, Node, rewrite
+from relay_ops.views import simplify_views
 from targets.backend import FINISHED, Backend
 from targets.channels_last import put_channels_last
 from targets.code import MAX_ELEMENTS
 from targets.compiled import Launch
 from targets.cuda.fallback import index_check_on_gpu
 from targets.fallback import index_check, schedule_for_cpu
+from targets.flatten_conv3d import flatten_conv3d
 from targets.fusion import Group, fuse
 from targets.terms import Load
 
 
 def steps_for(mod: tvm.IRModule, backend: Backend | None) -> tuple[Graph, list[Group | Node]]:
     """With no backend, every op takes its portable lowering."""
-    graph = Graph(mod if backend is None else put_channels_last(mod))
+    graph = Graph(mod if backend is None else rewrite(put_channels_last(mod), simplify_views, flatten_conv3d))
     for node in graph.nodes:
         if node.is_tensor and node.size > MAX_ELEMENTS:
             raise UnsupportedModelError(

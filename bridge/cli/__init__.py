@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from bridge import BridgeError, __version__
 from bridge.cli import terminal
 
-_COMMANDS = ["compile", "run", "inspect", "compare", "benchmark"]
+_COMMANDS = ["compile", "run", "tune", "inspect", "compare", "benchmark"]
 _BAD_INPUT, _MISSING_PACKAGE = 4, 5  # As in TVM 0.19.
 _OPTIONAL = {"torch", "onnx", "onnxruntime"}
 

@@ -1,6 +1,7 @@
 """Time artifacts side by side, and against their source model."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import json
@@ -10,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import bridge
 from bridge import peers
-from bridge.cli import data, models, terminal
+from bridge.cli import data, models, rpc, terminal
 from bridge.tables import format_table
 from relay_ops.errors import BridgeError, InputError
 
 if TYPE_CHECKING:
     from bridge.runtime.model import CompiledModel
+    from bridge.runtime.pool import Pool
 
 _COLUMNS = {
     "threads": ("threads", "d"),
@@ -40,9 +42,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--against", metavar="MODEL", help="also time this source model, in PyTorch or ONNX Runtime")
     models.add_format_argument(parser)
     add("--json", action="store_true", help="print JSON in place of the table")
+    rpc.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    pool = rpc.chosen_pool(args, "against")
+    rows = _remote_rows(pool, args) if pool else _local_rows(args)
+    if args.json:
+        print(json.dumps(rows, indent=1))
+    else:
+        _print_rows(rows)
+    return 0
+
+
+def _remote_rows(pool: "Pool", args: argparse.Namespace) -> list[dict[str, Any]]:
+    from bridge.runtime.artifact import Artifact
+    from bridge.runtime.machine import Machine
+
+    artifacts = [Artifact.read(path) for path in args.ARTIFACT]
+    with terminal.progress(args.verbose) as step, contextlib.closing(Machine(pool, args.threads)) as machine:
+        step(f"Timing on {pool}")
+        for each in artifacts:
+            machine.load(each, data.inputs_for(each.manifest.inputs, args))
+        timings = machine.interleave(args.seconds, args.warmup)
+    pairs = zip(args.ARTIFACT, timings, strict=True)
+    return [
+        {"name": path, "threads": machine.threads, **dataclasses.asdict(timing)} for path, timing in pairs
+    ]
+
+
+def _local_rows(args: argparse.Namespace) -> list[dict[str, Any]]:
     with terminal.progress(args.verbose) as step:
         step("Loading")
         from bridge.runtime.footprint import footprint
@@ -73,11 +102,7 @@ def run(args: argparse.Namespace) -> int:
         row |= {"threads": threads, **dataclasses.asdict(timing)}
         if args.against:
             row["ratio"] = timings[-1].median_ms / timing.median_ms
-    if args.json:
-        print(json.dumps(rows, indent=1))
-    else:
-        _print_rows(rows)
-    return 0
+    return rows
 
 
 def _source(

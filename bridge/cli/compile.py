@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="",
         help=f"write OUTPUT.FORMAT for any of {','.join(_DUMPS)}",
     )
+    add("--tuning-records", metavar="PATH", help="use the tilings that `tvmc tune` chose")
     add("--cross-compiler", metavar="CC", help="the C compiler that links the library")
     add("--cross-compiler-options", metavar="FLAGS", default="", help="flags for that compiler")
 
@@ -40,9 +41,11 @@ def run(args: argparse.Namespace) -> int:
     formats = _dump_formats(args.dump_code, _SOURCE_DUMPS if as_relay else _DUMPS)
     for path in (output, *(f"{output}.{each}" for each in formats)):
         check_writable(path)
-        data.refuse_overwriting(path, args.FILE)
+        data.refuse_overwriting(path, args.FILE, args.tuning_records)
     models.model_format(args.FILE, args.model_format)
     models.declared_inputs(args)
+    if as_relay and args.tuning_records is not None:
+        raise InputError("A Relay program has no kernels, so --tuning-records does not apply to it.")
     try:
         linker_options = shlex.split(args.cross_compiler_options)
     except ValueError as error:
@@ -53,10 +56,12 @@ def run(args: argparse.Namespace) -> int:
         target = models.chosen_target(args)
         from bridge import compiler
         from targets.build import build
+        from targets.tuning import apply, records
 
         if "cuda" in formats and target.kind.name != "cuda":
             raise InputError('--dump-code cuda needs a CUDA target, such as "cuda -arch=sm_90".')
         linker = "" if as_relay else compiler.find_linker(target, args.cross_compiler)
+        tuned = None if args.tuning_records is None else records.read(args.tuning_records)
         step(f"Importing {args.FILE}")
         mod = models.import_model(args)
         dumps = {each: _source(mod, each) for each in formats if each in _SOURCE_DUMPS}
@@ -65,7 +70,11 @@ def run(args: argparse.Namespace) -> int:
             _write_text(output, _source(mod, "relay"))
         else:
             step("Compiling")
-            built = build(mod, target, progress=step)
+            if tuned is None:
+                built = build(mod, target, progress=step)
+            else:
+                built, coverage = apply.build_tuned(mod, target, tuned, step)
+                terminal.say(str(coverage))
             dumps |= {each: _generated(built, each) for each in formats if each not in dumps}
             step("Linking")
             compiler.package(mod, target, built, linker, linker_options).write(output)

@@ -1,18 +1,21 @@
 """Run an artifact."""
 
 import argparse
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import bridge
-from bridge.cli import data, terminal
+from bridge.cli import data, rpc, terminal
 from bridge.files import check_writable
 from bridge.tables import format_table
 from relay_ops.errors import TargetError
 
 if TYPE_CHECKING:
+    from bridge.runtime.artifact import Artifact
     from bridge.runtime.model import CompiledModel
+    from bridge.runtime.pool import Pool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--number", **count, default=1, help="how many calls each is the mean of (default: 1)")
     add("--end-to-end", action="store_true", help="on CUDA, time the copies to and from the card too")
     add("--profile", action="store_true", help="print each layer's time and GOP/s")
+    rpc.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,18 +44,22 @@ def run(args: argparse.Namespace) -> int:
             destination += ".npz"  # As numpy.savez and TVM 0.19 do.
         check_writable(destination)
         data.refuse_overwriting(destination, args.inputs, args.FILE)
-    model = bridge.load(args.FILE, args.threads)
+    from bridge.runtime.artifact import Artifact
+
+    pool = rpc.chosen_pool(args, "profile", "end_to_end")
+    artifact = Artifact.read(args.FILE)
+    model = bridge.CompiledModel(artifact, None if pool else args.threads)
     device = "cuda" if model.manifest.cuda_arch else "cpu"
     if args.device not in (None, device):
         raise TargetError(f'{args.FILE} was compiled for "{model.manifest.target}". Use --device {device}.')
     values = data.inputs_for(model.inputs, args)
-    outputs = model.run_flat(values)
+    outputs, seconds = _remotely(pool, artifact, values, args) if pool else (model.run_flat(values), [])
     if destination is not None:
         data.write_arrays(
             destination, {spec.name: each for spec, each in zip(model.outputs, outputs, strict=True)}
         )
     if args.print_time:
-        _print_time(model, values if args.end_to_end else model.resident(values), args.repeat, args.number)
+        _print_time(seconds or _time(model, values if args.end_to_end else model.resident(values), args))
     if args.profile:
         _print_profile(model, model.resident(values))
     if args.print_top:
@@ -61,11 +69,30 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print_time(model: "CompiledModel", values: Sequence[Any], repeat: int, number: int) -> None:
-    from bridge.runtime.timing import Timing, sample
+def _remotely(
+    pool: "Pool", artifact: "Artifact", values: Sequence[Any], args: argparse.Namespace
+) -> tuple[list[Any], list[float]]:
+    """The outputs, and the times if they were asked for."""
+    from bridge.runtime.machine import Machine
+
+    with contextlib.closing(Machine(pool, args.threads)) as machine:
+        loaded = machine.load(artifact, values)
+        return machine.outputs(loaded), machine.time(
+            loaded, args.repeat, args.number
+        ) if args.print_time else []
+
+
+def _time(model: "CompiledModel", values: Sequence[Any], args: argparse.Namespace) -> list[float]:
+    from bridge.runtime.timing import sample
 
     sample(lambda: model(*values), 0, 2)  # The allocator's pool is full after two more calls.
-    timing = Timing.of([sum(sample(lambda: model(*values), 0, number)) / number for _ in range(repeat)])
+    return [sum(sample(lambda: model(*values), 0, args.number)) / args.number for _ in range(args.repeat)]
+
+
+def _print_time(seconds: Sequence[float]) -> None:
+    from bridge.runtime.timing import Timing
+
+    timing = Timing.of(seconds)
     names = ("mean", "median", "max", "min", "std")
     print("Execution time summary:")
     print(" ".join(f"{name + ' (ms)':^12}" for name in names))

@@ -1,0 +1,80 @@
+"""What the worker process does: all that runs generated code, or that might crash while making it."""
+
+import contextlib
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+
+from bridge.compiler import find_linker, package
+from bridge.runtime.artifact import Artifact
+from bridge.runtime.machine import Machine
+from bridge.runtime.pool import Pool
+from targets.spec import parse_target
+from targets.tuning.apply import build_tuned
+from targets.tuning.records import Record
+from targets.tuning.space import Tiling, space_for
+from targets.tuning.tasks import build_bench
+
+
+@dataclass(frozen=True)
+class Program:
+    artifact: Artifact
+    inputs: Sequence[np.ndarray]
+    copies: int = 1
+    """How many times one call runs the kernel that is being measured."""
+
+
+@dataclass(frozen=True)
+class Lap:
+    """One program's part in a race."""
+
+    outputs: list[np.ndarray]
+    seconds: list[float]
+    """For each round, the median time of the kernel."""
+    threads: int
+
+
+def build_model(
+    mod: tvm.IRModule, target: dict[str, object], records: Sequence[Record], inputs: Sequence[np.ndarray]
+) -> Program:
+    parsed = parse_target(target)
+    built, _ = build_tuned(mod, parsed, records)
+    return Program(package(mod, parsed, built, find_linker(parsed)), inputs)
+
+
+def build_kernel(
+    cut: tvm.IRModule,
+    target: dict[str, object],
+    tiling: Tiling,
+    inputs: Sequence[np.ndarray],
+    model_weight_size: int,
+) -> Program:
+    parsed = parse_target(target)
+    space = space_for(parsed)
+    assert space is not None
+    built, weights, copies = build_bench(cut, space, tiling, model_weight_size)
+    artifact = package(built.lowered, parsed, built, find_linker(parsed))
+    return Program(artifact, [*inputs, *weights * copies], copies)
+
+
+def race(
+    programs: Sequence[Program],
+    pool: Pool | None,
+    threads: int | None,
+    rounds: int,
+    calls: int,
+    limit: float | None,
+) -> list[Lap]:
+    """The programs take turns on one machine, in an order that reverses each round."""
+    with contextlib.closing(Machine(pool, threads, limit)) as machine:
+        numbers = [machine.load(each.artifact, each.inputs) for each in programs]
+        laps = [Lap(machine.outputs(number), [], machine.threads) for number in numbers]
+        for turn in range(rounds):
+            for number in numbers[:: -1 if turn % 2 else 1]:
+                laps[number].seconds.append(
+                    statistics.median(machine.time(number, calls)) / programs[number].copies
+                )
+    return laps

@@ -1,0 +1,195 @@
+"""`bridge.tune`: share the trials among a model's tasks, and check the outcome on the whole model."""
+
+import contextlib
+import math
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.target import Target
+
+from bridge.cli import terminal
+from bridge.compiler import check_module, find_linker
+from bridge.runtime.pool import Pool
+from bridge.tuning.contest import Contest
+from bridge.tuning.lab import Lab
+from bridge.tuning.log import Log
+from bridge.tuning.result import Records, TaskResult, TuningResult, records_in
+from bridge.tuning.settings import Settings
+from bridge.tuning.worker import JobError, Worker
+from relay_ops.errors import InputError, TargetError
+from targets import host, spec
+from targets.tuning.apply import for_target
+from targets.tuning.records import FAILED
+from targets.tuning.search import is_clearly_ahead, median_ratio
+from targets.tuning.space import Space, space_for, summary
+from targets.tuning.tasks import Task, find_tasks
+
+_FINAL_LOADS, _FINAL_ROUNDS = 3, 10
+_FINAL_SECONDS = 6.0
+"""About how long the two whole models are timed."""
+
+
+def tune(
+    mod: tvm.IRModule,
+    target: str | Mapping[str, Any] | Target = "llvm",
+    *,
+    output: str | os.PathLike[str] | None = None,
+    tuning_records: Records | None = None,
+    trials: int = 1000,
+    seconds: float | None = None,
+    early_stopping: int | None = None,
+    number: int = 10,
+    repeat: int = 3,
+    timeout: float = 10,
+    threads: int | None = None,
+    tasks: Collection[int] | None = None,
+    rpc_tracker: str | None = None,
+    rpc_key: str | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> TuningResult:
+    """Search for faster tilings of a model's products, until the trials or the seconds are spent.
+
+    Each record is appended to `output` as it is made. Those already there, or in `tuning_records`, are resumed.
+    Give the file or the result to `bridge.compile` as `tuning_records`. docs/tuning.md has the other arguments.
+    """
+    started = time.monotonic()
+    check_module(mod, "tune")
+    pool = Pool.named(rpc_tracker, rpc_key)
+    settings = Settings(trials, seconds, early_stopping, number, repeat, timeout, threads, pool)
+    parsed = spec.parse_target(target)
+    space = tunable_space(parsed)
+    _check_measurable(parsed, pool)
+    earlier = for_target(() if tuning_records is None else records_in(tuning_records), parsed)
+    with terminal.progress() as status, contextlib.closing(Worker()) as worker:
+        show = progress or status
+        show("Finding the layers to tune")
+        found, probe = find_tasks(mod, space)
+        if unknown := [each for each in tasks or () if each not in range(len(found))]:
+            raise InputError(f"There is no task {unknown[0]!r}: the model has {len(found)}, numbered from 0.")
+        log = Log(output)
+        present = {each.to_line() for each in log.records}
+        log.add(*(each for each in earlier if each.to_line() not in present))
+        chosen = {number: each for number, each in enumerate(found) if tasks is None or number in tasks}
+        if not chosen:
+            warnings.warn("there is no dense layer, matmul or convolution to tune", stacklevel=2)
+            return TuningResult(tuple(log.records))
+        session = _Session(space, spec.describe(parsed), Lab(mod, parsed, settings, worker), log, show)
+        try:
+            return session.run(chosen, probe, started + (seconds or math.inf))
+        except JobError as error:
+            raise TargetError(
+                f"Tuning stopped, as the whole model {error}. The records so far are kept."
+            ) from None
+
+
+def tunable_space(target: Target) -> Space:
+    space = space_for(target)
+    if space is None:
+        raise TargetError(
+            f'"{spec.describe(target)}" gets the portable lowering, which has nothing to tune. '
+            "Tuning needs x86-64 with AVX2 and FMA, or CUDA."
+        )
+    return space
+
+
+def _check_measurable(target: Target, pool: Pool | None) -> None:
+    """Before anything is compiled."""
+    find_linker(target)
+    remedy = "Tune on a machine that has, or measure on one with --rpc-tracker and --rpc-key."
+    if pool is not None:
+        pool.borrow()
+    elif target.kind.name == "cuda" and not tvm.cuda().exist:
+        raise TargetError(f"Tuning runs the kernels, and this machine has no CUDA card or driver. {remedy}")
+    elif missing := set(spec.required_features(target.host or target)) - host.features():
+        raise TargetError(
+            f"Tuning runs the kernels, and this CPU has no {', '.join(sorted(missing))}. {remedy}"
+        )
+
+
+class _Session:
+    def __init__(self, space: Space, target: str, lab: Lab, log: Log, show: Callable[[str], None]) -> None:
+        self.space, self.target, self.lab, self.log, self.show = space, target, lab, log, show
+        self.contests: dict[int, Contest] = {}
+
+    def run(self, tasks: Mapping[int, Task], probe: tvm.IRModule, deadline: float) -> TuningResult:
+        first_new, before = len(self.log.records), time.monotonic()
+        self.show("Running the model once")
+        self.lab.run_probe(probe)
+        # The last check builds the model twice, each no slower than the probe with its worker's start.
+        spent, left = time.monotonic() - before, deadline - time.monotonic()
+        deadline -= min(2 * spent + 1.5 * _FINAL_SECONDS, max(left / 2, 0))
+        for number, task in sorted(tasks.items(), key=lambda each: -each[1].multiply_adds):
+            if time.monotonic() < deadline:
+                self.show(f"Measuring the default of task {number}, {task.layers[0]}")
+                try:
+                    self.contests[number] = Contest(task, self.space, self.target, self.lab, self.log)
+                except JobError as error:
+                    warnings.warn(
+                        f"{task.layers[0]!r} is not tuned: its default kernel {error}", stacklevel=3
+                    )
+        self._search(deadline)
+        if time.monotonic() >= deadline and not any(each.trials for each in self.contests.values()):
+            warnings.warn("the time ran out before the first trial; allow more seconds", stacklevel=3)
+        untuned_ms, tuned_ms, kept = self._check_whole_model()
+        failures = sum(each.outcome == FAILED for each in self.log.records[first_new:])
+        results = tuple(_result(number, each) for number, each in sorted(self.contests.items()))
+        return TuningResult(tuple(self.log.records), results, failures, untuned_ms, tuned_ms, kept)
+
+    def _search(self, deadline: float) -> None:
+        trials, contests = self.lab.settings.trials, self.contests.values()
+        for trial in range(trials):
+            remaining = [each for each in contests if each.is_open]
+            if not remaining or time.monotonic() >= deadline:
+                return
+            contest = max(remaining, key=lambda each: each.promise)
+            saved = 1 - sum(each.seconds for each in contests) / sum(
+                each.default_seconds for each in contests
+            )
+            self.show(
+                f"Trial {trial + 1} of {trials}, {saved:.1%} of the products' time saved: {contest.task.layers[0]}"
+            )
+            contest.next_trial()
+
+    def _check_whole_model(self) -> tuple[float | None, float | None, bool]:
+        """Kernels share caches, so winners on their own need not win together."""
+        lab, winners = self.lab, [each for each in self.contests.values() if each.leader is not each.default]
+        if not winners:
+            return None, None, False
+        self.show("Checking the tuned model against the untuned one")
+        ours = [each for each in self.log.records if each.target == self.target]
+        programs = [lab.build_model(lab.mod, records) for records in ([], ours)]
+        usual, tuned = lab.race_models(programs, 1, 1)
+        same = all(
+            np.array_equal(a, b, equal_nan=True) for a, b in zip(usual.outputs, tuned.outputs, strict=True)
+        )
+        # A float sum in another order may move codes, and a deep model spreads that.
+        if not same and all(each.task.op.startswith("qnn.") for each in winners):
+            for each in winners:
+                each.withdraw("the whole model gave another answer")
+            raise JobError(
+                "gave another answer when tuned, so the defaults stay. That is a bug in tvm-qnn-bridge"
+            )
+        turns = 2 * _FINAL_LOADS * _FINAL_ROUNDS
+        calls = max(min(int(_FINAL_SECONDS / turns / usual.seconds[0]), 10 * lab.settings.number), 1)
+        races = [lab.race_models(programs, _FINAL_ROUNDS, calls) for _ in range(_FINAL_LOADS)]
+        before, after = ([each for laps in races for each in laps[side].seconds] for side in (0, 1))
+        kept = is_clearly_ahead(after, before, margin=0)
+        for each in () if kept else winners:
+            each.withdraw("the whole model was not clearly faster")
+        untuned_ms = 1000 * statistics.median(before)
+        return untuned_ms, untuned_ms * median_ratio(after, before), kept
+
+
+def _result(number: int, contest: Contest) -> TaskResult:
+    task, tiling = (
+        contest.task,
+        "default" if contest.leader is contest.default else summary(contest.leader.tiling),
+    )
+    times = (1000 * contest.default_seconds, 1000 * contest.seconds)
+    return TaskResult(number, task.op, tuple(task.layers), contest.trials, *times, tiling)
