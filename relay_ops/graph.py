@@ -22,7 +22,7 @@ class Node:
     """A parameter, a constant, a tuple, or the result of one call."""
 
     def __init__(
-        self, expr: relax.Expr, value: relax.Expr | None = None, inputs: Sequence[Node] = ()
+        self, expr: relax.Expr, value: relax.Expr | None = None, inputs: Iterable[Node] = ()
     ) -> None:
         self.expr = expr
         """What other calls use to refer to this value."""

@@ -30,7 +30,7 @@ def backend_for(target: tvm.target.Target) -> Backend | None:
             "portable lowering: the same answers, far more slowly. The tuned kernels need x86-64 with AVX2 and FMA",
             stacklevel=2,
         )
-    return isa and X86(target, isa)
+    return None if isa is None else X86(target, isa)
 
 
 def plan(mod: tvm.IRModule, target: tvm.target.Target) -> tuple[Launch, ...]:

@@ -64,7 +64,7 @@ class _ChannelsLast:
 
         if isinstance(node.qnn, qnn.Conv) and not node.qnn.channels_last:
             return replace(node.qnn, channels_last=True)(data(), *others), inverse(order)
-        if node.op == "nn.conv2d" and node.attrs.data_layout == "NCHW":
+        if node.op in ("nn.conv2d", "nn.conv3d") and node.attrs.data_layout[1] == "C":
             return _with_attrs(node, [data(), *others], data_layout=layout, out_layout=layout), inverse(order)
         if node.op in POOLS and node.attrs.layout[1] == "C":
             return _with_attrs(node, [data()], layout=layout, out_layout=layout), inverse(order)
@@ -93,6 +93,13 @@ class _ChannelsLast:
             return relax.op.concat(
                 [_transposed(each, back) for each in node.inputs], order[node.attrs.axis]
             ), order
+        if node.op == "take" and sinking == node.inputs[:1] and len(node.inputs[1].shape) == 1:
+            inputs = [source.expr, node.inputs[1].expr]
+            return (
+                None
+                if node.attrs.axis is None
+                else (_with_attrs(node, inputs, axis=order[node.attrs.axis]), order)
+            )
         if node.op == "nn.pad":
             widths = np.reshape([int(each) for each in node.attrs.pad_width], (-1, 2))[list(back)]
             return _with_attrs(node, [source.expr], pad_width=widths.ravel().tolist()), order

@@ -81,9 +81,8 @@ def _split_phases(weight: np.ndarray, window: Window, taps: list[int], groups: i
     rank, (inputs, outputs) = len(taps), weight.shape[:2]
     pairs = list(zip(taps, window.strides, strict=True))
     spread = np.zeros((inputs, outputs, *map(math.prod, pairs)), weight.dtype)
-    spread[..., *(slice(0, span, gap) for span, gap in zip(window.spans, window.dilation, strict=True))] = (
-        weight
-    )
+    gapped = (slice(0, span, gap) for span, gap in zip(window.spans, window.dilation, strict=True))
+    spread[(slice(None), slice(None), *gapped)] = weight
     spread = spread.reshape(groups, inputs // groups, outputs, *(extent for pair in pairs for extent in pair))
     tap_axes, phase_axes = (tuple(range(first, 3 + 2 * rank, 2)) for first in (3, 4))
     ordered = np.flip(spread, tap_axes).transpose(0, *phase_axes, 2, 1, *tap_axes)

@@ -68,7 +68,11 @@ class Conv(QnnOp):
         for tap in np.ndindex(*window.kernel):
             axes = zip(tap, window.dilation, size, window.strides, strict=True)
             seen = image[
-                ..., *(slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, n, step in axes)
+                (
+                    slice(None),
+                    slice(None),
+                    *(slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, n, step in axes),
+                )
             ]
             total += exact_matmul(
                 filters[..., *tap], seen.reshape(len(image), self.groups, weight.shape[1], -1)

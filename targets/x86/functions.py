@@ -18,7 +18,7 @@ from targets.x86.vector import bits_as, cast, fma, intrinsic, like
 @functools.cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     series = Chebyshev.interpolate(np.vectorize(function), degree, domain=(low, high))
-    return series.convert(kind=Polynomial).coef.tolist()
+    return np.real(series.convert(kind=Polynomial).coef).tolist()
 
 
 def _horner(code: Code, x: Expr, coefficients: list[float]) -> Expr:
@@ -128,6 +128,10 @@ def _sine(code: Code, x: Expr, half_turns: float) -> Expr:
     return bits_as("float32", bits_as("int32", value) ^ odd)
 
 
+def _instruction(name: str, code: Code, x: Expr) -> Expr:
+    return _unary(name, x)
+
+
 FUNCTIONS: dict[str, Callable[[Code, Expr], Expr]] = {
     "exp": exp,
     "log": log,
@@ -138,7 +142,7 @@ FUNCTIONS: dict[str, Callable[[Code, Expr], Expr]] = {
     "cos": lambda code, x: _sine(code, x, 0.5),
     "rsqrt": lambda code, x: like(x, 1) / _unary("sqrt", x),
     **{
-        name: lambda code, x, name=name: _unary(name, x)  # type: ignore[misc]
+        name: functools.partial(_instruction, name)
         for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint")
     },
 }

@@ -106,7 +106,7 @@ class Dot:
     def accumulate(self, total: Expr, activations: Expr, weights: Expr) -> Expr:
         operands = [bits_as(self.element, each) for each in (activations, weights)]
         if self.element == "float32":
-            return fma(*operands, total)
+            return fma(operands[0], operands[1], total)
         if self.splits_top_bits:
             operands = [
                 self.isa.call("multiply_byte_pairs", *operands),

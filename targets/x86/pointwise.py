@@ -49,7 +49,7 @@ def apply(node: Node, lanes: Lanes, operands: list[Chunk]) -> Chunk:
         case qnn.DynamicQuantize():
             return _dynamic_quantize(op, lanes, *operands)
         case qnn.DynamicDequantize():
-            vectors = (each.vectors() for each in operands)
+            vectors = [each.vectors() for each in operands]
             return Vectors(
                 lanes, "float32", lanes.map(lambda q, by, zero: (cast("float32", q) - zero) * by, *vectors)
             )

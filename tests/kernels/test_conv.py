@@ -79,9 +79,10 @@ def test_first_layer_reads_float_planes(isa):
 
 
 @pytest.mark.parametrize("isa", ["vbmi", "avx2", "portable"])
-def test_three_dimensions(isa):
-    rng = np.random.default_rng(0)
-    check(isa, rng, *random_conv(rng, 4, 6, 2, axes=3))
+@pytest.mark.parametrize("groups", [1, 2])
+def test_three_dimensions(isa, groups):
+    rng = np.random.default_rng(groups)
+    check(isa, rng, *random_conv(rng, 4, 6, groups, axes=3, kernel=(3, 2, 2)))
 
 
 @pytest.mark.parametrize("isa", ["vbmi", "avx2"])

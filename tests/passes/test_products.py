@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from tvm import relax
 
 from bridge.passes import to_qnn, why_float
@@ -94,8 +95,6 @@ def test_one_dimensional_convolution():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_transposed_convolution_agrees_with_pytorch(seed):
-    import torch
-
     rng, rank, groups = np.random.default_rng(seed), [2, 2, 1, 3][seed % 4], 1 + seed % 2
     kernel, strides, dilation = (rng.integers(1, top, rank).tolist() for top in (5, 4, 3))
     padding, extra = rng.integers(0, 3, rank).tolist(), rng.integers(0, strides).tolist()
