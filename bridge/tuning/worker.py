@@ -1,5 +1,6 @@
 """A process in which a crash or a hang costs one job."""
 
+import struct
 import sys
 import warnings
 from collections.abc import Callable
@@ -36,6 +37,8 @@ class Worker:
             raise JobError(f"took more than {timeout:.3g} s") from None
         except ChildProcessError:
             raise JobError("crashed") from None
+        except struct.error:
+            raise JobError("is over the 2 GiB that can be sent to the worker process") from None
         for message in raised:
             warnings.warn(message, stacklevel=1)
         if isinstance(result, Exception):

@@ -1,0 +1,46 @@
+"""Small modules to tune, and records for them."""
+
+import functools
+
+import numpy as np
+from tvm import relax
+
+from relay_ops import qnn
+from relay_ops.quantization import Quantization
+from targets.spec import describe, parse_target
+from targets.tuning.records import CHOSEN, Record
+from targets.tuning.space import key_of, space_for
+from targets.tuning.tasks import find_tasks
+from tests.harness import module
+
+HASWELL = "llvm -mcpu=haswell"
+X = ((np.arange(40 * 64).reshape(40, 64) * 11 % 256 - 128) / 16).astype("float32")
+
+
+def _layer(codes, depth, units):
+    weights = (np.arange(units * depth).reshape(units, depth) ** 2 % 251 - 125).astype("int8")
+    totals = qnn.Dense(128, np.array(0, "int32"))(codes, qnn.constant(weights))
+    return qnn.Requantize(np.array(2**-11, "float32"), np.array(0, "float32"), 1, Quantization.of(0.5, 128))(
+        totals
+    )
+
+
+@functools.cache
+def chain():
+    """Three dense layers of one shape, the first with a prologue, and a small one of another."""
+
+    def network(x):
+        codes = qnn.Quantize(Quantization.of(1 / 16, 128))(x)
+        for _ in range(3):
+            codes = _layer(codes, 64, 64)
+        return _layer(relax.op.strided_slice(codes, [0], [0], [3]), 64, 10)
+
+    return module(network, X)
+
+
+def tasks_of(mod, target=HASWELL):
+    return find_tasks(mod, space_for(parse_target(target)))[0]
+
+
+def record_for(task, tiling, target=HASWELL, outcome=CHOSEN):
+    return Record(describe(parse_target(target)), task.op, key_of(task.shape), tiling, outcome)

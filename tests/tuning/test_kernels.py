@@ -1,0 +1,130 @@
+"""What is cut out of a model is the model's own kernel, and every tiling that a record may name is right."""
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from relay_ops import qnn
+from relay_ops.graph import Graph
+from targets.build import build, build_with
+from targets.lower import lower
+from targets.spec import parse_target
+from targets.tuning import reference
+from targets.tuning.space import space_for
+from targets.tuning.tasks import build_bench, find_tasks, weight_size
+from tests.harness import execute, module, random_codes, run_plainly
+from tests.tuning.models import HASWELL, X, chain, tasks_of
+
+TARGET = parse_target("llvm")
+SPACE = space_for(TARGET)
+
+
+def convolution(size, channels, outputs, stride=1):
+    rng = np.random.default_rng(0)
+    op = qnn.Conv2d(7, np.array(0, "int32"), (stride, stride), (1,) * 4, (1, 1), 1)
+    weights = qnn.constant(random_codes(rng, (outputs, channels, 3, 3), "int8"))
+    return lambda x: op(x, weights), random_codes(rng, (1, channels, size, size), "uint8")
+
+
+def floats():
+    rng = np.random.default_rng(0)
+    weights = qnn.constant(rng.normal(size=(12, 3, 3, 2)).astype("float32"))
+
+    def network(x):
+        image = relax.op.nn.conv2d(
+            x, weights, strides=(2, 1), padding=(1, 0, 2, 1), dilation=(1, 2), groups=2
+        )
+        return relax.op.matmul(relax.op.sin(image), relax.op.permute_dims(image, [0, 1, 3, 2]))
+
+    return network, rng.normal(size=(2, 6, 9, 8)).astype("float32")
+
+
+NETWORKS = {
+    "strided": lambda: convolution(13, 5, 40, 2),
+    "small": lambda: convolution(5, 64, 70),
+    "winograd": lambda: convolution(23, 32, 40),
+    "floats": floats,
+}
+
+
+def test_layers_of_one_shape_are_one_task_with_a_cut_for_each_kernel():
+    tasks, probe = find_tasks(chain(), SPACE)
+    assert [(len(each.layers), [cut.count for cut in each.cuts]) for each in tasks] == [(3, [1, 2]), (1, [1])]
+
+    def kernels(mod):
+        lowered, launches = lower(mod, SPACE.backend(SPACE.default))
+        return [
+            tvm_ffi.structural_hash(lowered[each.symbol].without_attr("global_symbol")) for each in launches
+        ]
+
+    whole = kernels(chain())
+    assert [kernels(cut.mod) for task in tasks for cut in task.cuts] == [[whole[i]] for i in (0, 1, 3)]
+    values = execute(build(probe, TARGET).executable, X)
+    (last,) = reference.evaluate(Graph(tasks[1].cuts[0].mod), [values[i] for i in tasks[1].cuts[0].inputs])
+    np.testing.assert_array_equal(last, run_plainly(chain(), X))
+
+
+def test_a_bench_runs_the_kernel_on_as_many_copies_as_make_up_the_model():
+    (task, _), calls = find_tasks(chain(), SPACE)[0], []
+    cut = task.cuts[0].mod
+    built, weights, copies = build_bench(cut, SPACE, SPACE.default(task.shape), 5 * weight_size(cut))
+
+    def watch(function, name, before, result, *arguments):
+        if before and not name.startswith("vm."):
+            calls.append(arguments[-2].data_ptr())
+        return 0
+
+    machine = relax.VirtualMachine(built.executable, tvm.cpu())
+    machine.set_instrument(watch)
+    result = machine["main"](*map(tvm.runtime.tensor, [X, *weights * copies]))
+    assert len(set(calls)) == copies == 5
+    np.testing.assert_array_equal(result.numpy(), run_plainly(cut, X)[0])
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_admitted_tilings_beyond_the_candidates_are_right(name, count):
+    (network, data), rng = NETWORKS[name](), np.random.default_rng(count)
+    tasks, probe = find_tasks(module(network, data), SPACE)
+    values = execute(build(probe, TARGET).executable, data)
+    assert tasks
+    for task, cut in ((task, cut) for task in tasks for cut in task.cuts):
+        graph, inputs, done = Graph(cut.mod), [values[i] for i in cut.inputs], 0
+        (expected,) = reference.evaluate(graph, inputs)
+        while done < count:
+            edits = {
+                "rows": rng.integers(18),
+                "vectors": rng.integers(9),
+                "blocks": rng.integers(12),
+                "unroll": rng.integers(9),
+            }
+            try:
+                tiling = SPACE.tiling_from(task.shape, {key: int(value) for key, value in edits.items()})
+            except ValueError:
+                continue
+            built = build_with(
+                cut.mod, SPACE.backend(lambda shape, tiling=tiling: tiling), TARGET, lambda step: None
+            )
+            assert reference.agrees(graph, execute(built.executable, *inputs)[0], expected), tiling
+            done += 1
+
+
+@pytest.mark.parametrize(
+    "target", [HASWELL, "llvm -mcpu=cascadelake", "cuda -arch=sm_75", "cuda -arch=sm_90"]
+)
+def test_todays_candidates_stay_valid_when_they_leave_the_list(target):
+    space = space_for(parse_target(target))
+    for mod in (chain(), *(module(*each()) for each in NETWORKS.values())):
+        for task in tasks_of(mod, target):
+            assert all(all(space.ranges(task.shape, each).values()) for each in space.candidates(task.shape))
+
+
+def test_only_rounding_is_forgiven():
+    integer, codes = Graph(chain()), np.arange(200, dtype="uint8")
+    assert not reference.agrees(integer, codes + (codes == 7), codes)
+    inexact, values = Graph(module(*floats())), np.linspace(-1, 1, 1000, dtype="float32")
+    assert reference.agrees(inexact, values * np.float32(1 + 1e-6), values)
+    assert not reference.agrees(inexact, np.where(values == 1, 0.999, values), values)
+    assert not reference.agrees(inexact, np.where(values == 1, np.nan, values), values)

@@ -1,0 +1,218 @@
+"""The tuner's decisions. Kernels are built and run for real; the times are scripted, so no test is timed."""
+
+import dataclasses
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from tvm import relax
+
+import bridge
+from bridge.tuning import jobs, session
+from bridge.tuning.worker import JobError, Worker
+from targets.spec import parse_target
+from targets.tuning import records
+from targets.tuning.search import Search, is_clearly_ahead
+from targets.tuning.space import space_for
+from tests.harness import module, reference
+from tests.tuning.models import HASWELL, X, chain, tasks_of
+
+SPACE, TASK = space_for(parse_target(HASWELL)), tasks_of(chain())[0]
+DEFAULT = SPACE.default(TASK.shape)
+FIRST = Search(SPACE.candidates(TASK.shape)).propose()
+
+
+class Scripted:
+    """A worker in this process. `cost` gives each kernel's time, and `whole` that of a tuned model."""
+
+    def __init__(self):
+        self.cost, self.whole, self.spoil = lambda tiling: 1.0, 0.9, lambda tiling, program: program
+        self.tilings, self.built = {}, []
+
+    def call(self, timeout, job, *arguments):
+        if job is jobs.race:
+            programs, _, _, rounds, *_ = arguments
+            laps = jobs.race(programs, None, 1, 0, 0, None)
+            for program, lap in zip(programs, laps, strict=True):
+                lap.seconds.extend(self._seconds(*self.tilings[id(program)]) for _ in range(rounds))
+            return laps
+        program, tiling = job(*arguments), arguments[2]
+        if job is jobs.build_kernel:
+            program = self.spoil(tiling, program)
+            self.built.append(tiling)
+        self.tilings[id(program)] = (tiling, program)
+        return program
+
+    def _seconds(self, tiling, program):
+        if isinstance(tiling, list):
+            return self.whole if tiling else 1.0
+        return self.cost(tiling) * (0.001 if program.artifact.manifest.outputs[0].shape == (3, 10) else 1)
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    scripted = Scripted()
+    monkeypatch.setattr(session, "Worker", lambda: scripted)
+    return scripted
+
+
+def tune(**options):
+    return bridge.tune(chain(), HASWELL, **{"trials": 2, "tasks": [0]} | options)
+
+
+def in_force(found):
+    return records.standing(found)[TASK.key].tiling
+
+
+def test_a_clear_winner_is_kept_and_trials_go_where_the_time_does(worker, tmp_path, capsys):
+    worker.cost = lambda tiling: 0.8 if tiling == FIRST else 1.0
+    result = tune(output=tmp_path / "records.json", tasks=None)
+    assert [each.trials for each in result.tasks] == [2, 0]
+    assert result.kept and "1.111 times as fast" in str(result)
+    assert records.read(tmp_path / "records.json") == list(result.records)
+    assert in_force(result.records) == vars(FIRST)
+    np.testing.assert_array_equal(
+        bridge.compile(chain(), HASWELL, tuning_records=result)(X), reference(chain(), X)
+    )
+    assert "cover 4 of 4 tunable layers; 3 of them" in capsys.readouterr().err
+
+
+def test_one_lucky_measurement_does_not_win(worker):
+    luck = iter([0.5] * 6)
+    worker.cost = lambda tiling: next(luck, 1.0) if tiling == FIRST else 1.0
+    assert in_force(tune(trials=1).records) is None
+    assert next(luck, None) is None
+
+
+def test_winners_that_slow_the_whole_model_are_withdrawn(worker):
+    worker.cost, worker.whole = lambda tiling: 1.0 if tiling == DEFAULT else 0.8, 1.01
+    result = tune(trials=1)
+    assert in_force(result.records) is None and "the defaults stay" in str(result)
+
+
+def test_a_fast_wrong_answer_cannot_win(worker):
+    def spoil(tiling, program):
+        wrong = [np.roll(program.inputs[0], 1), *program.inputs[1:]]
+        return program if tiling == DEFAULT else dataclasses.replace(program, inputs=wrong)
+
+    worker.cost, worker.spoil = lambda tiling: 1.0 if tiling == DEFAULT else 0.1, spoil
+    result = tune()
+    assert (result.trials, result.failures, in_force(result.records)) == (2, 2, None)
+    assert "reference" in result.records[-1].note
+
+
+def test_an_interrupted_run_is_resumed_from_its_records(worker, tmp_path):
+    def interrupt(step):
+        if step.startswith("Trial 3"):
+            raise KeyboardInterrupt
+
+    path, worker.cost = tmp_path / "records.json", lambda tiling: 0.8 if tiling == FIRST else 1.0
+    with pytest.raises(KeyboardInterrupt):
+        tune(output=path, trials=9, progress=interrupt)
+    kept, tried = records.read(path), set(worker.built)
+    assert in_force(kept) == vars(FIRST) and len(tried) == 3
+    path.write_bytes(path.read_bytes() + kept[0].to_line()[:70])
+    worker.built.clear()
+    with pytest.warns(UserWarning, match="last line .* is cut short"):
+        tune(output=path, trials=1)
+    assert set(worker.built) & tried == {DEFAULT, FIRST}
+    assert records.read(path)[:3] == kept and in_force(records.read(path)) == vars(FIRST)
+
+    worker.cost = lambda tiling: 1.0
+    result = tune(output=tmp_path / "next.json", tuning_records=path, trials=1)
+    assert list(result.records[:3]) == kept and in_force(result.records) is None
+
+
+def test_early_stopping_and_the_time_budget(worker):
+    assert tune(trials=50, early_stopping=2).trials == 2
+    with pytest.warns(UserWarning, match="time ran out"):
+        assert tune(trials=50, seconds=1e-3).trials == 0
+
+
+def test_the_search_climbs_to_a_distant_best():
+    candidates = SPACE.candidates(TASK.shape)
+    search, goal = Search(candidates), candidates[len(candidates) // 2]
+
+    def distance(tiling):
+        return len(vars(tiling).items() - vars(goal).items())
+
+    assert distance(DEFAULT) >= 3
+    for _ in range(len(candidates) // 4):
+        tiling = search.propose()
+        ratio = 1.1 ** (distance(tiling) - distance(DEFAULT))
+        (search.adopt if ratio < search.ratio else search.observe)(tiling, ratio)
+    assert search.best == goal
+
+
+def test_noise_is_seldom_taken_for_a_win():
+    rivals, equals, faster = np.random.default_rng(0).lognormal(0, 0.03, (3, 500, 9)) * [
+        [[1]],
+        [[1]],
+        [[0.9]],
+    ]
+    assert sum(map(is_clearly_ahead, equals, rivals)) < 15
+    assert sum(map(is_clearly_ahead, faster, rivals)) > 480
+
+
+def test_a_crash_or_a_hang_costs_one_job():
+    worker = Worker()
+    try:
+        with pytest.raises(JobError, match="raised ValueError"):
+            worker.call(None, int, "x")
+        with pytest.raises(JobError, match="more than 0.1 s"):
+            worker.call(0.1, time.sleep, 600)
+        assert worker.call(None, os.getpid) != os.getpid()
+        with pytest.raises(JobError, match="crashed"):
+            worker.call(None, signal.raise_signal, signal.SIGKILL)
+    finally:
+        worker.close()
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"trials": 0}, "trials must be a positive integer"),
+        ({"seconds": float("nan")}, "seconds must be"),
+        ({"number": 1.5}, "number must be"),
+        ({"tasks": [2]}, "no task 2"),
+        ({"rpc_key": "pool"}, "go together"),
+        ({"rpc_key": "pool", "rpc_tracker": "127.0.0.1:port"}, "HOST:PORT"),
+        ({"tuning_records": 3}, "takes a path"),
+    ],
+)
+def test_bad_arguments(options, reason):
+    with pytest.raises(bridge.InputError, match=reason):
+        tune(**options)
+
+
+def test_an_output_that_holds_something_else_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("my notes")
+    with pytest.raises(bridge.ArtifactError, match="notes.txt"):
+        tune(output=tmp_path / "notes.txt")
+    assert (tmp_path / "notes.txt").read_text() == "my notes"
+
+
+def test_nothing_to_tune_or_nowhere_to_run():
+    with pytest.warns(UserWarning, match="no dense layer"):
+        assert bridge.tune(module(relax.op.sin, X)).trials == 0
+    with pytest.raises(bridge.TargetError, match="nothing to tune"):
+        bridge.tune(chain(), "llvm -mcpu=x86-64")
+    with pytest.raises(bridge.TargetError, match="no fma4.*--rpc-tracker"):
+        bridge.tune(chain(), "llvm -mcpu=bdver4")
+    if not session.tvm.cuda().exist:
+        with pytest.raises(bridge.TargetError, match="no CUDA card.*--rpc-tracker"):
+            bridge.tune(chain(), "cuda -arch=sm_90")
+
+
+@pytest.mark.gpu
+def test_tuning_on_a_card():
+    result = bridge.tune(chain(), "cuda", trials=4, timeout=120)
+    assert (result.trials, result.failures) == (4, 0)
+    np.testing.assert_array_equal(
+        bridge.compile(chain(), "cuda", tuning_records=result)(X), reference(chain(), X)
+    )
