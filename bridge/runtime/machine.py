@@ -29,7 +29,7 @@ class Machine:
     """A server stays borrowed until `close`."""
 
     def __init__(self, pool: Pool | None, threads: int | None, seconds: float | None = None) -> None:
-        self.pool, self._session = pool, pool and pool.borrow(seconds)
+        self.pool, self._session = pool, pool.borrow(seconds) if pool else None
         self._loaded: list[tuple[VirtualMachine, tvm.runtime.Device]] = []
         if self._session is None:
             self.threads = thread_count(threads)

@@ -10,7 +10,7 @@ from bridge.tuning.worker import JobError
 from targets.tuning.apply import checked_tiling
 from targets.tuning.records import CHOSEN, FAILED, PASSED_OVER, Record, standing
 from targets.tuning.search import MARGIN, Search, is_clearly_ahead, median_ratio
-from targets.tuning.space import Space, Tiling, key_of
+from targets.tuning.space import Tiling, key_of
 from targets.tuning.tasks import Task
 
 _LOADS, _ROUNDS = 3, 3
@@ -18,9 +18,10 @@ _LOADS, _ROUNDS = 3, 3
 
 
 class Contest:
-    def __init__(self, task: Task, space: Space, target: str, lab: Lab, log: Log) -> None:
+    def __init__(self, task: Task, target: str, lab: Lab, log: Log) -> None:
         """Measures the default. Raises JobError if that cannot be done."""
-        self.task, self.space, self.target, self.lab, self.log = task, space, target, lab, log
+        self.task, self.target, self.lab, self.log = task, target, lab, log
+        self.space = space = lab.space
         self.search, self.trials = Search(space.candidates(task.shape)), 0
         self.default = self.leader = lab.build(task, space.default(task.shape), None)
         self.default_seconds = statistics.median(lab.race(task, [self.default], lab.settings.repeat)[0])

@@ -12,11 +12,11 @@ from bridge.compiler import find_linker, package
 from bridge.runtime.artifact import Artifact
 from bridge.runtime.machine import Machine
 from bridge.runtime.pool import Pool
+from targets.build import backend_for, compile_lowered
+from targets.compiled import Build
 from targets.spec import parse_target
 from targets.tuning.apply import build_tuned
 from targets.tuning.records import Record
-from targets.tuning.space import Tiling, space_for
-from targets.tuning.tasks import build_bench
 
 
 @dataclass(frozen=True)
@@ -45,19 +45,12 @@ def build_model(
     return Program(package(mod, parsed, built, find_linker(parsed)), inputs)
 
 
-def build_kernel(
-    cut: tvm.IRModule,
-    target: dict[str, object],
-    tiling: Tiling,
-    inputs: Sequence[np.ndarray],
-    model_weight_size: int,
-) -> Program:
+def build_kernel(lowered: tvm.IRModule, target: dict[str, object]) -> Artifact:
     parsed = parse_target(target)
-    space = space_for(parsed)
-    assert space is not None
-    built, weights, copies = build_bench(cut, space, tiling, model_weight_size)
-    artifact = package(built.lowered, parsed, built, find_linker(parsed))
-    return Program(artifact, [*inputs, *weights * copies], copies)
+    backend = backend_for(parsed)
+    assert backend is not None
+    built = Build(compile_lowered(lowered, backend.target), (), lowered)
+    return package(lowered, parsed, built, find_linker(parsed))
 
 
 def race(

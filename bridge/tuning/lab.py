@@ -17,9 +17,10 @@ from relay_ops.errors import TargetError
 from relay_ops.graph import Graph, Node
 from relay_ops.quantization import BYTE_DTYPES
 from targets.tuning import reference
+from targets.tuning.bench import weight_size, write_bench
 from targets.tuning.records import Record
-from targets.tuning.space import Tiling
-from targets.tuning.tasks import Cut, Task, weight_size
+from targets.tuning.space import Space, Tiling
+from targets.tuning.tasks import Cut, Task
 
 _SLOWEST = 4
 """A measurement may take this many times as long as the default's would, on top of the time-out."""
@@ -36,8 +37,11 @@ class Entrant:
 
 
 class Lab:
-    def __init__(self, mod: tvm.IRModule, target: Target, settings: Settings, worker: Worker) -> None:
+    def __init__(
+        self, mod: tvm.IRModule, target: Target, space: Space, settings: Settings, worker: Worker
+    ) -> None:
         self.mod, self.target, self.settings, self.worker = mod, dict(target.export()), settings, worker
+        self.space = space
         self.inputs = [_example(each) for each in Graph(mod).parameters]
         self.threads = 0
         """How many the measuring machine uses."""
@@ -57,13 +61,16 @@ class Lab:
         return self._race(programs, rounds, calls, None)
 
     def build(self, task: Task, tiling: Tiling, timeout: float | None) -> Entrant:
-        common = (self.target, tiling)
-        programs = [
-            self.worker.call(
-                timeout, jobs.build_kernel, cut.mod, *common, self._inputs(cut), self._weight_size
+        programs = []
+        for cut in task.cuts:
+            try:
+                bench = write_bench(cut, self.space, tiling, self._weight_size)
+            except Exception as error:
+                raise JobError.of(error) from error
+            artifact = self.worker.call(timeout, jobs.build_kernel, bench.lowered, self.target)
+            programs.append(
+                Program(artifact, [*self._inputs(cut), *bench.constants * bench.copies], bench.copies)
             )
-            for cut in task.cuts
-        ]
         return Entrant(tiling, programs)
 
     def race(self, task: Task, entrants: Sequence[Entrant], rounds: int) -> list[list[float]]:

@@ -79,7 +79,7 @@ def tune(
         if not chosen:
             warnings.warn("there is no dense layer, matmul or convolution to tune", stacklevel=2)
             return TuningResult(tuple(log.records))
-        session = _Session(space, spec.describe(parsed), Lab(mod, parsed, settings, worker), log, show)
+        session = _Session(spec.describe(parsed), Lab(mod, parsed, space, settings, worker), log, show)
         try:
             return session.run(chosen, probe, started + (seconds or math.inf))
         except JobError as error:
@@ -113,8 +113,8 @@ def _check_measurable(target: Target, pool: Pool | None) -> None:
 
 
 class _Session:
-    def __init__(self, space: Space, target: str, lab: Lab, log: Log, show: Callable[[str], None]) -> None:
-        self.space, self.target, self.lab, self.log, self.show = space, target, lab, log, show
+    def __init__(self, target: str, lab: Lab, log: Log, show: Callable[[str], None]) -> None:
+        self.target, self.lab, self.log, self.show = target, lab, log, show
         self.contests: dict[int, Contest] = {}
 
     def run(self, tasks: Mapping[int, Task], probe: tvm.IRModule, deadline: float) -> TuningResult:
@@ -128,7 +128,7 @@ class _Session:
             if time.monotonic() < deadline:
                 self.show(f"Measuring the default of task {number}, {task.layers[0]}")
                 try:
-                    self.contests[number] = Contest(task, self.space, self.target, self.lab, self.log)
+                    self.contests[number] = Contest(task, self.target, self.lab, self.log)
                 except JobError as error:
                     warnings.warn(
                         f"{task.layers[0]!r} is not tuned: its default kernel {error}", stacklevel=3

@@ -31,7 +31,7 @@ class Settings:
             if (
                 isinstance(value, bool)
                 or not isinstance(value, Real if is_time else Integral)
-                or not 0 < value <= most
+                or not 0 < float(value) <= most
             ):
                 kind = "number of seconds" if is_time else "integer"
                 limit = f" up to {_MOST:,}" if most == _MOST else ""

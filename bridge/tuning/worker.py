@@ -16,6 +16,12 @@ Result = TypeVar("Result")
 class JobError(Exception):
     """A job crashed, ran out of time or raised. The message says which, in one line."""
 
+    @staticmethod
+    def of(error: Exception) -> "JobError":
+        """Whatever the compiler raises for one tiling is that trial's outcome."""
+        reason = str(error).strip().rpartition("\n")[2]
+        return JobError(f"raised {type(error).__name__}: {reason:.300}")
+
 
 class Worker:
     def __init__(self) -> None:
@@ -55,7 +61,6 @@ def _attempt(job: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, 
             result = job(*arguments)
         except BridgeError as error:
             result = type(error)(str(error))
-        except Exception as error:  # Whatever the compiler raises for one tiling is that trial's outcome.
-            reason = str(error).strip().rpartition("\n")[2]
-            result = JobError(f"raised {type(error).__name__}: {reason:.300}")
+        except Exception as error:
+            result = JobError.of(error)
     return result, [str(each.message) for each in caught]

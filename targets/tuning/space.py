@@ -59,7 +59,9 @@ def space_for(target: Target) -> Space | None:
     if target.kind.name == "cuda":
         return Space(functools.partial(Cuda, target), cuda.default_tiling, cuda.candidates, _cuda_ranges)
     isa = isa_of(target)
-    return isa and Space(functools.partial(X86, target, isa), x86.default_tiling, x86.candidates, _x86_ranges)
+    if isa is None:
+        return None
+    return Space(functools.partial(X86, target, isa), x86.default_tiling, x86.candidates, _x86_ranges)
 
 
 def _x86_ranges(shape: Shape, tiling: Tiling) -> dict[str, bool]:

@@ -17,23 +17,23 @@ HASWELL = "llvm -mcpu=haswell"
 X = ((np.arange(40 * 64).reshape(40, 64) * 11 % 256 - 128) / 16).astype("float32")
 
 
-def _layer(codes, depth, units):
+def _layer(codes, depth, units, zero_point):
     weights = (np.arange(units * depth).reshape(units, depth) ** 2 % 251 - 125).astype("int8")
-    totals = qnn.Dense(128, np.array(0, "int32"))(codes, qnn.constant(weights))
-    return qnn.Requantize(np.array(2**-11, "float32"), np.array(0, "float32"), 1, Quantization.of(0.5, 128))(
-        totals
-    )
+    totals = qnn.Dense(zero_point, np.array(0, "int32"))(codes, qnn.constant(weights))
+    return qnn.Requantize(
+        np.array(2**-11, "float32"), np.array(0, "float32"), 1, Quantization.of(0.5, zero_point)
+    )(totals)
 
 
 @functools.cache
-def chain():
+def chain(zero_point=128):
     """Three dense layers of one shape, the first with a prologue, and a small one of another."""
 
     def network(x):
-        codes = qnn.Quantize(Quantization.of(1 / 16, 128))(x)
+        codes = qnn.Quantize(Quantization.of(1 / 16, zero_point))(x)
         for _ in range(3):
-            codes = _layer(codes, 64, 64)
-        return _layer(relax.op.strided_slice(codes, [0], [0], [3]), 64, 10)
+            codes = _layer(codes, 64, 64, zero_point)
+        return _layer(relax.op.strided_slice(codes, [0], [0], [3]), 64, 10, zero_point)
 
     return module(network, X)
 

@@ -1,19 +1,21 @@
 """What is cut out of a model is the model's own kernel, and every tiling that a record may name is right."""
 
+import pickle
+
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
 from tvm import relax
 
 from relay_ops import qnn
 from relay_ops.graph import Graph
-from targets.build import build, build_with
+from targets.build import build, build_with, compile_lowered
 from targets.lower import lower
 from targets.spec import parse_target
 from targets.tuning import reference
+from targets.tuning.bench import weight_size, write_bench
 from targets.tuning.space import space_for
-from targets.tuning.tasks import build_bench, find_tasks, weight_size
+from targets.tuning.tasks import find_tasks
 from tests.harness import execute, module, random_codes, run_plainly
 from tests.tuning.models import HASWELL, X, chain, tasks_of
 
@@ -52,34 +54,37 @@ NETWORKS = {
 def test_layers_of_one_shape_are_one_task_with_a_cut_for_each_kernel():
     tasks, probe = find_tasks(chain(), SPACE)
     assert [(len(each.layers), [cut.count for cut in each.cuts]) for each in tasks] == [(3, [1, 2]), (1, [1])]
-
-    def kernels(mod):
-        lowered, launches = lower(mod, SPACE.backend(SPACE.default))
-        return [
-            tvm_ffi.structural_hash(lowered[each.symbol].without_attr("global_symbol")) for each in launches
-        ]
-
-    whole = kernels(chain())
-    assert [kernels(cut.mod) for task in tasks for cut in task.cuts] == [[whole[i]] for i in (0, 1, 3)]
     values = execute(build(probe, TARGET).executable, X)
     (last,) = reference.evaluate(Graph(tasks[1].cuts[0].mod), [values[i] for i in tasks[1].cuts[0].inputs])
     np.testing.assert_array_equal(last, run_plainly(chain(), X))
 
 
+@pytest.mark.parametrize("target", [HASWELL, "cuda -arch=sm_90"])
+def test_a_bench_has_the_models_own_kernel(target):
+    """Zero points this low, even in the layers before, change the kernel on a CPU with no VNNI."""
+    space, mod = space_for(parse_target(target)), chain(zero_point=60)
+    lowered, launches = lower(mod, space.backend(space.default))
+    task = tasks_of(mod, target)[0]
+    for cut, launch in zip(task.cuts, launches, strict=False):
+        bench = write_bench(cut, space, space.default(task.shape), 0)
+        tvm.ir.assert_structural_equal(bench.lowered["kernel"], lowered[launch.symbol])
+        compile_lowered(pickle.loads(pickle.dumps(bench.lowered)), space.backend(space.default).target)
+
+
 def test_a_bench_runs_the_kernel_on_as_many_copies_as_make_up_the_model():
     (task, _), calls = find_tasks(chain(), SPACE)[0], []
     cut = task.cuts[0].mod
-    built, weights, copies = build_bench(cut, SPACE, SPACE.default(task.shape), 5 * weight_size(cut))
+    bench = write_bench(task.cuts[0], SPACE, SPACE.default(task.shape), 5 * weight_size(cut))
 
     def watch(function, name, before, result, *arguments):
         if before and not name.startswith("vm."):
             calls.append(arguments[-2].data_ptr())
         return 0
 
-    machine = relax.VirtualMachine(built.executable, tvm.cpu())
+    machine = relax.VirtualMachine(compile_lowered(bench.lowered, TARGET), tvm.cpu())
     machine.set_instrument(watch)
-    result = machine["main"](*map(tvm.runtime.tensor, [X, *weights * copies]))
-    assert len(set(calls)) == copies == 5
+    result = machine["main"](*map(tvm.runtime.tensor, [X, *bench.constants * bench.copies]))
+    assert len(set(calls)) == bench.copies == 5
     np.testing.assert_array_equal(result.numpy(), run_plainly(cut, X)[0])
 
 
@@ -90,7 +95,7 @@ def test_admitted_tilings_beyond_the_candidates_are_right(name, count):
     tasks, probe = find_tasks(module(network, data), SPACE)
     values = execute(build(probe, TARGET).executable, data)
     assert tasks
-    for task, cut in ((task, cut) for task in tasks for cut in task.cuts):
+    for task, cut in ((each, cut) for each in tasks for cut in each.cuts):
         graph, inputs, done = Graph(cut.mod), [values[i] for i in cut.inputs], 0
         (expected,) = reference.evaluate(graph, inputs)
         while done < count:

@@ -10,10 +10,11 @@ import pytest
 from tvm import relax
 
 import bridge
-from bridge.tuning import jobs, session
+from bridge.tuning import jobs, lab, session
 from bridge.tuning.worker import JobError, Worker
 from targets.spec import parse_target
 from targets.tuning import records
+from targets.tuning.bench import write_bench
 from targets.tuning.search import Search, is_clearly_ahead
 from targets.tuning.space import space_for
 from tests.harness import module, reference
@@ -28,7 +29,7 @@ class Scripted:
     """A worker in this process. `cost` gives each kernel's time, and `whole` that of a tuned model."""
 
     def __init__(self):
-        self.cost, self.whole, self.spoil = lambda tiling: 1.0, 0.9, lambda tiling, program: program
+        self.cost, self.whole, self.spoil = lambda tiling: 1.0, 0.9, lambda tiling, bench: bench
         self.tilings, self.built = {}, []
 
     def call(self, timeout, job, *arguments):
@@ -36,19 +37,23 @@ class Scripted:
             programs, _, _, rounds, *_ = arguments
             laps = jobs.race(programs, None, 1, 0, 0, None)
             for program, lap in zip(programs, laps, strict=True):
-                lap.seconds.extend(self._seconds(*self.tilings[id(program)]) for _ in range(rounds))
+                lap.seconds.extend(self._seconds(*self.tilings[id(program.artifact)]) for _ in range(rounds))
             return laps
-        program, tiling = job(*arguments), arguments[2]
+        result = job(*arguments)
         if job is jobs.build_kernel:
-            program = self.spoil(tiling, program)
-            self.built.append(tiling)
-        self.tilings[id(program)] = (tiling, program)
-        return program
+            self.tilings[id(result)] = (self.built[-1], result)
+        else:
+            self.tilings[id(result.artifact)] = (arguments[2], result.artifact)
+        return result
 
-    def _seconds(self, tiling, program):
+    def write_bench(self, cut, space, tiling, size):
+        self.built.append(tiling)
+        return self.spoil(tiling, write_bench(cut, space, tiling, size))
+
+    def _seconds(self, tiling, artifact):
         if isinstance(tiling, list):
             return self.whole if tiling else 1.0
-        return self.cost(tiling) * (0.001 if program.artifact.manifest.outputs[0].shape == (3, 10) else 1)
+        return self.cost(tiling) * (0.001 if artifact.manifest.outputs[0].shape == (3, 10) else 1)
 
     def close(self):
         pass
@@ -58,6 +63,7 @@ class Scripted:
 def worker(monkeypatch):
     scripted = Scripted()
     monkeypatch.setattr(session, "Worker", lambda: scripted)
+    monkeypatch.setattr(lab, "write_bench", scripted.write_bench)
     return scripted
 
 
@@ -96,9 +102,9 @@ def test_winners_that_slow_the_whole_model_are_withdrawn(worker):
 
 
 def test_a_fast_wrong_answer_cannot_win(worker):
-    def spoil(tiling, program):
-        wrong = [np.roll(program.inputs[0], 1), *program.inputs[1:]]
-        return program if tiling == DEFAULT else dataclasses.replace(program, inputs=wrong)
+    def spoil(tiling, bench):
+        wrong = [np.roll(each, 4) for each in bench.constants]
+        return bench if tiling == DEFAULT else dataclasses.replace(bench, constants=wrong)
 
     worker.cost, worker.spoil = lambda tiling: 1.0 if tiling == DEFAULT else 0.1, spoil
     result = tune()
@@ -164,7 +170,7 @@ def test_a_crash_or_a_hang_costs_one_job():
     try:
         with pytest.raises(JobError, match="raised ValueError"):
             worker.call(None, int, "x")
-        with pytest.raises(JobError, match="more than 0.1 s"):
+        with pytest.raises(JobError, match=r"more than 0.1 s"):
             worker.call(0.1, time.sleep, 600)
         assert worker.call(None, os.getpid) != os.getpid()
         with pytest.raises(JobError, match="crashed"):
@@ -192,7 +198,7 @@ def test_bad_arguments(options, reason):
 
 def test_an_output_that_holds_something_else_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("my notes")
-    with pytest.raises(bridge.ArtifactError, match="notes.txt"):
+    with pytest.raises(bridge.ArtifactError, match=r"notes.txt"):
         tune(output=tmp_path / "notes.txt")
     assert (tmp_path / "notes.txt").read_text() == "my notes"
 
@@ -202,10 +208,10 @@ def test_nothing_to_tune_or_nowhere_to_run():
         assert bridge.tune(module(relax.op.sin, X)).trials == 0
     with pytest.raises(bridge.TargetError, match="nothing to tune"):
         bridge.tune(chain(), "llvm -mcpu=x86-64")
-    with pytest.raises(bridge.TargetError, match="no fma4.*--rpc-tracker"):
+    with pytest.raises(bridge.TargetError, match=r"no fma4.*--rpc-tracker"):
         bridge.tune(chain(), "llvm -mcpu=bdver4")
     if not session.tvm.cuda().exist:
-        with pytest.raises(bridge.TargetError, match="no CUDA card.*--rpc-tracker"):
+        with pytest.raises(bridge.TargetError, match=r"no CUDA card.*--rpc-tracker"):
             bridge.tune(chain(), "cuda -arch=sm_90")
 
 

@@ -1,0 +1,57 @@
+"""A program that times one kernel with its weights as cold as they are in the model.
+
+There, the other layers push a layer's weights out of the cache between its turns, while its input has just been
+written. Running the kernel on copies of its weights in rotation, as many as add up to the model's, does the same.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from relay_ops.graph import Graph
+from targets.backend import FINISHED
+from targets.code import ceil_div
+from targets.lower import multiply_adds
+from targets.tuning.space import Space, Tiling
+from targets.tuning.tasks import Cut
+
+_BEYOND_ANY_CACHE = 64 << 20
+_MOST_COPIES = 64
+_MOST_MULTIPLY_ADDS = 2 * 10**9
+"""For all copies together. A kernel with this much work for its weights does not wait for them."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    lowered: tvm.IRModule
+    """It takes the cut's inputs, and then the constants `copies` times."""
+    constants: list[np.ndarray]
+    copies: int
+
+
+def weight_size(mod: tvm.IRModule) -> int:
+    constants = {each for node in Graph(mod).nodes for each in node.inputs if each.is_constant}
+    return sum(each.data.nbytes for each in constants)
+
+
+def write_bench(cut: Cut, space: Space, tiling: Tiling, model_weight_size: int) -> Bench:
+    backend, group = space.backend(lambda shape: tiling), cut.group
+    with backend.target:
+        kernel = backend.kernel(group)
+        function = kernel.function if FINISHED in kernel.function.attrs else backend.schedule(kernel.function)
+    wanted = ceil_div(min(model_weight_size, _BEYOND_ANY_CACHE), max(weight_size(cut.mod), 1))
+    copies = max(min(wanted, _MOST_COPIES, _MOST_MULTIPLY_ADDS // max(multiply_adds(group.nodes[0]), 1)), 1)
+    inputs = [relax.Var(f"input{i}", each.expr.ty) for i, each in enumerate(group.inputs)]
+    types = [relax.TensorType(each.shape, each.dtype.name) for each in kernel.constants]
+    sets = [[relax.Var(f"weights{copy}_{i}", each) for i, each in enumerate(types)] for copy in range(copies)]
+    builder = relax.BlockBuilder()
+    name = builder.add_func(function, "kernel")
+    with builder.function("main", [*inputs, *(each for weights in sets for each in weights)]):
+        with builder.dataflow():
+            for weights in sets:
+                result = builder.emit(relax.call_tir(name, [*inputs, *weights], group.root.expr.ty))
+            output = builder.emit_output(result)
+        builder.emit_func_output(output)
+    return Bench(builder.get(), kernel.constants, copies)
