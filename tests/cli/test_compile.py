@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import tvm
 
 import bridge
 from benchmarks import workloads
+from bridge.frontend.pytorch import load_model
 from bridge.runtime.artifact import Artifact
 from targets import host
 
@@ -54,6 +56,14 @@ def test_a_traced_script_needs_no_shapes(tvmc, source):
     assert "--model-format" in tvmc("compile model.bin", 4)
     tvmc("compile model.bin --model-format pytorch")
     source.check(bridge.load("module.tar")(source.x.numpy()))
+
+
+def test_a_script_that_torch_2_13_saved_compiles_on_any_torch(tvmc):
+    """The file is a traced FX-quantized Linear(16, 8). Newer versions can load one, but not make one."""
+    path = Path(__file__).with_name("traced.pt")
+    x = torch.randn(1, 9, 16, generator=torch.Generator().manual_seed(1))
+    tvmc(f"compile {shlex.quote(str(path))}")
+    assert torch.equal(bridge.load("module.tar")(x), load_model(path)(x))
 
 
 def test_onnx(tvmc, source):
