@@ -139,6 +139,7 @@ def _cpu(options: dict[str, Any]) -> Target:
     if options.get("mcpu", None if triple or asked else "native") == "native":
         if architecture(generic) != host.architecture():
             raise TargetError(f"-mcpu=native is this machine's CPU, which is not {architecture(generic)}.")
+        options.setdefault("num-cores", host.physical_cores())
         detected = codegen.llvm_get_system_cpu()
         options["mcpu"] = detected if detected in known_cpus else "generic"
         # A virtual machine may hide features of the CPU that it names, or name an older one.

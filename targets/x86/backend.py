@@ -14,7 +14,7 @@ from targets.fusion import Group
 from targets.terms import Term, is_gathered
 from targets.x86 import elementwise, normalize, pointwise, pool, products
 from targets.x86.isa import Isa
-from targets.x86.tiling import ChooseTiling, default_tiling
+from targets.x86.tiling import USUAL_CORES, ChooseTiling, default_tiling
 from targets.x86.writer import Writer
 
 Write = Callable[[Writer, Node], str]
@@ -56,7 +56,7 @@ class X86:
         return not is_gathered(operand)
 
     def kernel(self, group: Group) -> Kernel:
-        writer = Writer(self.isa, group)
+        writer = Writer(self.isa, int(self.target.attrs.get("num-cores", USUAL_CORES)), group)
         if group.anchor is None:
             return writer.finish(elementwise.write_elementwise(writer))
         write = self._writer_of(group.anchor)

@@ -10,6 +10,7 @@ from targets.x86.image import Band
 from targets.x86.memory import Pointer
 from targets.x86.operands import Weights
 from targets.x86.panels import load_weights, pack_words, zero_point_terms
+from targets.x86.tiling import enough_blocks
 from targets.x86.vector import filled, interleave
 from targets.x86.writer import Place
 
@@ -46,7 +47,7 @@ class _Depthwise:
         band, code, writer = self.band, self.code, self.writer
         lines, stride = band.shape[0] * band.output[0], band.window.strides[0]
         blocks = ceil_div(lines, max(_BAND_SIZE // (band.pitch * stride), 4))
-        blocks = min(blocks + blocks % 2, lines)
+        blocks = enough_blocks(blocks, lines, 1, writer.cores)
         vectors = lines * band.output[1] * ceil_div(self.channels, self.dot.isa.lanes)
         with writer.threads(vectors * (self.words * self.columns + 6)):
             band.allocate(ceil_div(lines, blocks))

@@ -67,7 +67,9 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     right = Operand(writer, right_term, right_zero, dot.element.removeprefix("u"))
     panels = ActivationPanels(left, right, dot, (batches, depth, columns))
     matrix = MatrixRows(left, dot, (batches, rows, depth), panels.has_terms)
-    shape = ProductShape("matmul", dot, batches, rows, 1, columns, matrix.words, matrix.row_size)
+    shape = ProductShape(
+        "matmul", dot, batches, rows, 1, columns, matrix.words, matrix.row_size, writer.cores
+    )
     return Product(shape, matrix, panels, choose(shape)).write()
 
 
@@ -79,7 +81,7 @@ def _write_dense(
     left = Operand(writer, term, input_zero_point(anchor), dot.element)
     matrix = MatrixRows(left, dot, rows, weights.zero_points is not None)
     panels = ConstantPanels(left, weights, weights.values.reshape(1, columns, 1, -1))
-    shape = ProductShape("dense", dot, 1, rows[1], 1, columns, matrix.words, matrix.row_size)
+    shape = ProductShape("dense", dot, 1, rows[1], 1, columns, matrix.words, matrix.row_size, writer.cores)
     return Product(shape, matrix, panels, choose(shape)).write()
 
 
@@ -106,7 +108,9 @@ def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     rows = ImageRows(band, groups)
     runs = values.transpose(0, 2, 3, 1).reshape(groups, outputs // groups, -1, rows.run)
     words = runs.shape[2] * rows.words
-    shape = ProductShape("convolution", dot, 1, pixels, groups, outputs // groups, words, rows.row_size)
+    shape = ProductShape(
+        "convolution", dot, 1, pixels, groups, outputs // groups, words, rows.row_size, writer.cores
+    )
     return Product(shape, rows, ConstantPanels(band.operand, weights, runs), choose(shape)).write()
 
 
@@ -124,7 +128,15 @@ def _write_small_image(band: Band, weights: Weights, choose: ChooseTiling) -> st
     runs = values.transpose(0, 2, 3, 1).reshape(1, len(values), -1, values.shape[1])
     words = runs.shape[2] * rows.words
     shape = ProductShape(
-        "small convolution", dot, band.shape[0], rows.rows, 1, len(values), words, rows.row_size
+        "small convolution",
+        dot,
+        band.shape[0],
+        rows.rows,
+        1,
+        len(values),
+        words,
+        rows.row_size,
+        band.writer.cores,
     )
     tiling = choose(shape)
     boxes = rows.arrange(tiling.rows)

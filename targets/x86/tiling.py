@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from targets.code import ceil_div
 from targets.x86.isa import Dot
 
+USUAL_CORES = 4
+"""Unless the target has -num-cores. Fewer threads than this lose next to nothing."""
 _SECOND_LEVEL_CACHE = 2**20
 _MOST_ROWS = 12
 """Each row of a tile needs an address, and there are 16 general registers."""
@@ -24,6 +26,8 @@ class ProductShape:
     words: int
     row_size: int
     """Bytes that each further row adds to a block."""
+    cores: int = USUAL_CORES
+    """How many threads there should be work for."""
 
     @property
     def vectors(self) -> int:
@@ -80,6 +84,17 @@ def candidates(shape: ProductShape) -> list[Tiling]:
     return list(dict.fromkeys([default, *sorted(found, key=distance)]))
 
 
+def enough_blocks(fewest: int, most: int, others: int, cores: int) -> int:
+    """Blocks that, times the `others` ways in which the work divides, leave two threads or `cores` little idle."""
+
+    def busy(blocks: int, threads: int) -> float:
+        tasks = blocks * others
+        return tasks / (ceil_div(tasks, threads) * threads)
+
+    counts = range(min(fewest, most), min(fewest + 2 * cores, most) + 1)
+    return next((n for n in counts if busy(n, 2) > 0.98 and busy(n, cores) >= 0.75), counts[-1])
+
+
 def _most_rows(dot: Dot, vectors: int) -> int:
     """Registers hold the totals, one row of weights and one spread activation."""
     return max(min((dot.isa.registers - vectors - 1 - dot.spare_registers) // vectors, _MOST_ROWS), 1)
@@ -103,8 +118,8 @@ def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
     # Weights that stay in cache can be passed over often, so their blocks are small enough for the first level.
     block_size = 2**14 if weight_size <= _SECOND_LEVEL_CACHE // 4 else _SECOND_LEVEL_CACHE // 4
     blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), 8))
-    others = shape.batches * shape.groups * ceil_div(shape.vectors, vectors)
-    if others % 2 or blocks * others < 4:
-        blocks += blocks % 2  # An even split between threads.
+    blocks = enough_blocks(
+        blocks, tiles, shape.batches * shape.groups * ceil_div(shape.vectors, vectors), shape.cores
+    )
     prefetch = weight_size > 2**15 and tiles > 1
-    return Tiling(rows, vectors, min(blocks, tiles), 2 if rows * vectors < 20 else 1, prefetch)
+    return Tiling(rows, vectors, blocks, 2 if rows * vectors < 20 else 1, prefetch)

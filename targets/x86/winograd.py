@@ -65,7 +65,15 @@ def write_winograd(
     runs = transformed.reshape(1, len(weights), _POSITIONS, -1)
     right = ConstantPanels(operand, Weights(dot, runs[0]), runs)
     shape = ProductShape(
-        "Winograd", dot, 1, left.rows, 1, len(weights), _POSITIONS * left.words, left.row_size
+        "Winograd",
+        dot,
+        1,
+        left.rows,
+        1,
+        len(weights),
+        _POSITIONS * left.words,
+        left.row_size,
+        operand.writer.cores,
     )
     kernel = _Winograd(shape, left, right, choose(shape))
     sums = weights.reshape(len(weights), -1).sum(1, dtype="int64")

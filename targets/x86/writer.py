@@ -47,8 +47,8 @@ class Place:
 
 
 class Writer:
-    def __init__(self, isa: Isa, group: Group) -> None:
-        self.isa, self.group = isa, group
+    def __init__(self, isa: Isa, cores: int, group: Group) -> None:
+        self.isa, self.cores, self.group = isa, cores, group
         self.code = Code()
         self.constants = Constants(self.code)
         self._tables: dict[Node, Table] = {}
