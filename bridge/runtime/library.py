@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import tvm
+from tvm.support import nvcc
 
 from bridge.runtime.artifact import LIBRARY, Artifact
 from bridge.runtime.manifest import Manifest
@@ -56,8 +57,15 @@ def _check_card(arch: int) -> None:
         )
 
 
+def _assemble(source: str) -> bytearray:
+    """TVM's own callback asks its compiler library for the architecture, and so fails without it."""
+    return nvcc.compile_cuda(source, "cubin", "sm_" + tvm.cuda().compute_version.replace(".", ""))
+
+
 def load_library(artifact: Artifact) -> tvm.runtime.Module:
     _check_machine(artifact.manifest)
+    if artifact.manifest.cuda_arch and not tvm.runtime.enabled("llvm"):
+        tvm.register_global_func("tvm_callback_cuda_compile", _assemble, override=True)
     try:
         # A new path each time: the dynamic loader would answer an old path with the old library.
         with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
@@ -67,5 +75,7 @@ def load_library(artifact: Artifact) -> tvm.runtime.Module:
     except (OSError, RuntimeError) as error:
         needs = "TMPDIR must name a folder with free space whose files may be executed"
         if artifact.manifest.cuda_arch:
-            needs += ", and the CUDA source needs this package's `cuda` extra to compile"
+            needs += (
+                ", and the CUDA source needs this package's `cuda` extra, and a CUDA 13 toolkit at CUDA_PATH"
+            )
         raise ArtifactError(f"Cannot load the model's library: {str(error).strip()}. {needs}.") from error

@@ -75,6 +75,8 @@ def exactly(code: Expr) -> Expr:
 def _step(step: Step, values: list[Expr]) -> Expr:
     if step.kind in ("Min", "Max"):
         return extreme(step.kind, *values)
+    if step.kind in ("Div", "Mod") and step.dtype == "int32":  # In 32 bits, it would pass for a position's.
+        return apply_scalar(step, [each.astype("int64") for each in values]).astype("int32")
     value = apply_scalar(step, values)
     return _function(value) if isinstance(value, tvm.ir.Call) else _rounded(value)
 

@@ -10,7 +10,7 @@ from targets.anchors import geometry, input_zero_point
 from targets.code import Index, ceil_div
 from targets.cuda import runs
 from targets.cuda.arithmetic import fma, number
-from targets.cuda.grid import all_of, below, clamped, int32
+from targets.cuda.grid import below, clamped, int32, within
 from targets.cuda.weights import centered_weights
 from targets.cuda.writer import Place, Writer
 
@@ -49,13 +49,13 @@ def write_depthwise(writer: Writer, anchor: Node) -> str:
                 source.append(
                     int32(at * window.strides[axis] + tap * window.dilation[axis] - window.before[axis])
                 )
-                loops.enter_context(code.when(all_of(source[-1] >= 0, source[-1] < image[1 + axis])))
+                loops.enter_context(code.when(within(source[-1], image[1 + axis])))
                 first_tap = first_tap * extent + tap
 
             seen = code.filled(len(columns) * count, nothing, "seen")
             for slot, column in enumerate(columns):
                 x = code.let(int32(piece * pixels * stride + column - window.before[-1]))
-                with code.when(all_of(x >= 0, x < image[-2])):
+                with code.when(within(x, image[-2])):
                     values = writer.read(
                         writer.group.operands[0], Place(image, (batch, *source, x, channel), count)
                     )

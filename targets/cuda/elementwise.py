@@ -7,7 +7,7 @@ from tvm import tirx
 from relay_ops.graph import Node
 from targets.code import Expr, Index
 from targets.cuda.arithmetic import held_as
-from targets.cuda.grid import all_of, flat_buffer, int32
+from targets.cuda.grid import flat_buffer, int32, within
 from targets.cuda.team import teams
 from targets.cuda.writer import Place, Writer, vector_count
 from targets.terms import Term, is_gathered, loads
@@ -48,7 +48,7 @@ def write_concat(writer: Writer, anchor: Node) -> str:
         column, offset = code.let(int32(run * count)), 0
         values = code.array(count, held_as(anchor.dtype), "values")
         for width, term in zip(widths, writer.group.operands, strict=True):
-            with code.when(all_of(column >= offset, column < offset + width)):
+            with code.when(within(column - offset, width)):
                 found = writer.read(term, Place((rows, width), (row, column - offset), count))
                 with code.unrolled(count) as i:
                     values[i] = found(i)
@@ -88,7 +88,7 @@ def require_indices(writer: Writer, keys: Term, size: int, entries: int) -> None
         worst = code.filled(1, int32(0), "worst")
         with team.runs() as (_, number):
             key = code.let(_key(writer, keys, size, number))
-            worst[0] = tirx.Select(tirx.all(key >= 0, key < entries), worst[0], -1)
+            worst[0] = tirx.Select(within(key, entries), worst[0], -1)
         verdict = team.combine(worst[0], tirx.Min)
         with code.when(team.is_leader):
             on_card[0] = verdict

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 
 from targets.code import Code, Expr, Index, ceil_div
@@ -36,6 +37,11 @@ def all_of(*conditions: Expr | bool) -> Expr | bool:
 def below(position: Index, extent: int, reach: int) -> Expr | bool:
     """Whether a position, which is known to be less than `reach`, is less than `extent`."""
     return True if reach <= extent else int32(position) < extent
+
+
+def within(position: Index, extent: int) -> Expr:
+    """For a position that may be negative."""
+    return tirx.all(int32(position) >= 0, int32(position) < extent)
 
 
 def clamped(position: Index, extent: int, reach: int) -> Index:
@@ -95,6 +101,12 @@ class Grid(Code):
         self.add(tirx.Bind(variable, value))
         return variable
 
+    def digits(self, position: Index, *extents: int) -> list[Index]:
+        """Leading axes of extent 1 cost no division."""
+        if len(extents) > 1 and extents[0] == 1:
+            return [0, *self.digits(position, *extents[1:])]
+        return super().digits(position, *extents)
+
     def array(self, size: int, dtype: str, name: str, scope: str = "local") -> Pointer:
         """A local array stays in registers if only unrolled loops index it. A global one is the host's to make."""
         buffer = flat_buffer(size, dtype, name, scope)
@@ -132,15 +144,20 @@ class Grid(Code):
                 yield
 
     @contextmanager
-    def launch(self, blocks: int, threads: int) -> Iterator[tuple[Expr, Expr]]:
-        """The code of one launch, given the numbers of the block and of the thread in it."""
+    def launch(self, blocks: int, threads: int, resident: int = 0) -> Iterator[tuple[Expr, Expr]]:
+        """The code of one launch, given the numbers of the block and of the thread in it.
+
+        `resident` blocks are to fit a multiprocessor, which sets how many registers a thread may use.
+        """
         axes = [
             tirx.IterVar((0, extent), tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
             for tag, extent in (("blockIdx.x", blocks), ("threadIdx.x", threads))
         ]
         self._scopes.append([])
         yield axes[0].var, axes[1].var
-        body = self.close()
+        body = tvm_ffi.structural_map(self.close(), ((tirx.Div, tirx.Mod), ptx.unsigned))
+        if resident:
+            body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", int32(resident), body)
         for axis in reversed(axes):
             body = tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, body)
         self.add(body)

@@ -54,7 +54,7 @@ class Product:
             sums = (self.right[0].zero_point != 0, self.left[0].zero_point != 0)
         else:
             sums = (self.weights.zero_points is not None, False)
-        with code.launch(shape.batches * down * across, tiling.threads) as (number, thread):
+        with code.launch(shape.batches * down * across, tiling.threads, tiling.resident) as (number, thread):
             batch, row, column = code.digits(number, shape.batches, down, across)
             first_row, first_column = code.let(row * tiling.rows), code.let(column * tiling.columns)
             stage_size = min(tiling.stages, self._steps) * tiling.depth

@@ -51,6 +51,14 @@ def dp4a(dtypes: tuple[str, str], left: Expr, right: Expr, total: Expr) -> Expr:
     return scalar("dp4a" + "".join(f".{_BYTE_TYPES[each]}32" for each in dtypes), left, right, total)
 
 
+def unsigned(division: Expr) -> Expr:
+    """The quotient or remainder of a position. The compiler cannot tell that it needs no care for a sign."""
+    if str(division.ty) != "int32":
+        return division
+    name, sign = ("quotient", "/") if isinstance(division, tirx.Div) else ("remainder", "%")
+    return _call(name, "unsigned a, unsigned b", f"return a {sign} b;", division.a, division.b, dtype="int32")
+
+
 def shuffle_xor(value: Expr, distance: int) -> Expr:
     """The value of the lane whose number differs by this bit. The whole warp must take part."""
     return tirx.call_extern(

@@ -8,10 +8,10 @@ from tvm import tirx
 from relay_ops.window import Window
 from targets.code import Expr, Index, round_up
 from targets.cuda import runs
-from targets.cuda.grid import VECTOR, Pointer, all_of, clamped, int32, size_of
+from targets.cuda.grid import VECTOR, Pointer, all_of, clamped, int32, size_of, within
 from targets.cuda.writer import Place, Writer, aligned_run
 from targets.strided import Layout
-from targets.terms import Load, Term
+from targets.terms import Load, Term, loads
 
 
 def _word_of(writer: Writer, dtype: str, zero_point: int) -> Expr:
@@ -111,6 +111,7 @@ class Image:
 
         axes = term.layout.split(shape) if isinstance(term, Load) else None
         is_strided = axes is not None and all(len(axis.modes) <= 1 for axis in axes)
+        is_strided = is_strided and all(each.layout.innermost[1] == 1 for each in loads(term))
         most = math.gcd(self.channels, VECTOR // size)
         if (
             isinstance(term, Load)
@@ -156,7 +157,7 @@ class Image:
             of_row += corner * self.strides[1 + axis]
             of_depth += step * self.strides[1 + axis]
             if window.before[axis] or window.after[axis]:
-                inside.append(int32(corner + step).astype("uint32") < tirx.const(extent, "uint32"))
+                inside.append(within(corner + step, extent))
         return self.start + (code.let(of_row) + code.let(of_depth)), all_of(*inside)
 
 

@@ -11,7 +11,7 @@ TENSOR_CORE_ARCH = 80
 """The first architecture with cp.async, and with mma on 16x8x32 bytes."""
 _ENOUGH_BLOCKS = 160
 """More than the multiprocessors of the largest cards."""
-_LONG_DEPTH = 1024
+_LONG_DEPTH = 512
 """From here on the main loop outweighs the output stage."""
 
 
@@ -47,11 +47,21 @@ class Tiling:
     def threads(self) -> int:
         return self.rows // self.warp_rows * (self.columns // self.warp_columns) * WARP
 
+    @property
+    def totals(self) -> int:
+        """Those of one thread."""
+        return self.warp_rows * self.warp_columns // WARP
+
+    @property
+    def resident(self) -> int:
+        """Left to itself (0), the assembler spills a small block's registers to make room for one more."""
+        return 0 if self.threads > 4 * WARP else 2 if self.totals > 64 else 3
+
 
 ChooseTiling = Callable[[ProductShape], Tiling]
 
 # Rows and columns of a block, then of a warp. Large tiles read least memory; small ones fill the card.
-_SQUARE_WARPS = (128, 128, 64, 64)
+_DEEP_TILES = [(128, 128, 64, 64), (128, 64, 64, 32)]
 _TILES = [(128, 128, 32, 64), (128, 64, 32, 32), (64, 64, 32, 32), (128, 32, 32, 32), (64, 32, 16, 32)]
 _TILES += [(128, 16, 32, 16), (32, 32, 16, 16)]
 
@@ -63,11 +73,10 @@ def shared_memory_limit(arch: int) -> int:
 
 def fits(shape: ProductShape, tiling: Tiling) -> bool:
     """Whether the card has the shared memory for a tiling, and a thread the registers."""
-    totals = tiling.warp_rows * tiling.warp_columns // WARP
     fetches = tiling.rows * tiling.depth // (shape.piece * tiling.threads)
     shared = tiling.stages * (tiling.rows + tiling.columns) * tiling.depth
     return (
-        totals <= (128 if shape.dot == "mma" else 32)
+        tiling.totals <= (128 if shape.dot == "mma" else 32)
         and fetches <= 8
         and shared <= shared_memory_limit(shape.arch)
     )
@@ -75,14 +84,7 @@ def fits(shape: ProductShape, tiling: Tiling) -> bool:
 
 def candidates(shape: ProductShape) -> list[Tiling]:
     """The default, then every tiling that fits and is not mostly padding."""
-    tiles = [
-        _SQUARE_WARPS,
-        (256, 128, 64, 64),
-        (256, 64, 64, 64),
-        (128, 64, 64, 32),
-        (64, 128, 32, 64),
-        *_TILES,
-    ]
+    tiles = [*_DEEP_TILES, (256, 128, 64, 64), (256, 64, 64, 64), (64, 128, 32, 64), *_TILES]
     stages = (2, 3, 4) if shape.arch >= TENSOR_CORE_ARCH else (2,)
     found = [
         Tiling(*tile, depth, count)
@@ -104,7 +106,7 @@ def default_tiling(shape: ProductShape) -> Tiling:
     def area(tiling: Tiling) -> int:
         return blocks(tiling) * tiling.rows * tiling.columns
 
-    tiles = [_SQUARE_WARPS, *_TILES] if shape.depth >= _LONG_DEPTH else _TILES
+    tiles = _DEEP_TILES + _TILES if shape.depth >= _LONG_DEPTH else _TILES
     options = [each for each in (_pipelined(shape, tile) for tile in tiles) if fits(shape, each)]
     least = min(map(area, options))
     tight = [each for each in options if area(each) <= 1.35 * least]
@@ -117,6 +119,6 @@ def _pipelined(shape: ProductShape, tile: tuple[int, int, int, int]) -> Tiling:
     depths = [
         each for each in (128, 64) if each <= deepest and round_up(shape.depth, each) <= 1.15 * shape.depth
     ]
-    stages = (4 if shape.depth >= _LONG_DEPTH else 3) if shape.arch >= TENSOR_CORE_ARCH else 2
+    stages = (4 if shape.depth >= 2 * _LONG_DEPTH else 3) if shape.arch >= TENSOR_CORE_ARCH else 2
     options = [Tiling(*tile, depth, stages) for depth in (*depths, 32)]
     return next((each for each in options if fits(shape, each)), options[-1])

@@ -1,0 +1,63 @@
+"""Build modules for CUDA, and run them under the shim or on a card."""
+
+import numpy as np
+import pytest
+import tvm
+
+from bridge.compiler import find_linker, package
+from bridge.runtime.model import CompiledModel
+from targets.build import build_with
+from targets.cuda.backend import Cuda
+from targets.spec import parse_target
+from tests.cuda.shim.card import Run
+from tests.harness import module, reference
+
+each_arch = pytest.mark.parametrize("arch", [75, 80])
+
+
+class RealCard:
+    def run(self, artifact, inputs):
+        if int(tvm.cuda().compute_version.replace(".", "")) < artifact.manifest.cuda_arch:
+            pytest.skip(f"this card is older than sm_{artifact.manifest.cuda_arch}")
+        return Run(CompiledModel(artifact).run_flat(inputs), 0)
+
+
+def build(mod, arch=80, **options):
+    target = parse_target(f"cuda -arch=sm_{arch}")
+    return build_with(mod, Cuda(target, **options), target, lambda step: None)
+
+
+def source_of(built):
+    (host,) = built.executable.mod.imports
+    return host.imports[0].inspect_source()
+
+
+def artifact(mod, arch=80, **options):
+    target = parse_target(f"cuda -arch=sm_{arch}")
+    return package(mod, target, build(mod, arch, **options), find_linker(target))
+
+
+def run(card, function, *inputs, arch=80, ours=True):
+    """The outputs. `ours` requires that none of the kernels be TVM's own."""
+    packed = artifact(module(function, *inputs), arch)
+    assert not ours or not any("TVM" in each.kernel for each in packed.manifest.launches)
+    return card.run(packed, inputs).outputs
+
+
+def check_exact(card, function, *inputs, arch=80, kernels=None, **options):
+    """The kernels give the reference's bits, on a result that is not mostly saturated.
+
+    `kernels` has a word from the description of each launch.
+    """
+    mod = module(function, *inputs)
+    expected = reference(mod, *inputs)
+    if expected.dtype.itemsize == 1 and expected.size >= 64:
+        assert np.isin(expected, [np.iinfo(expected.dtype).min, np.iinfo(expected.dtype).max]).mean() < 0.6
+    packed = artifact(mod, arch, **options)
+    described = [each.kernel for each in packed.manifest.launches]
+    assert not any("TVM" in each for each in described)
+    if kernels is not None:
+        assert len(described) == len(kernels) and all(map(str.__contains__, described, kernels)), described
+    done = card.run(packed, inputs)
+    np.testing.assert_array_equal(done.outputs[0], expected, strict=True)
+    return done

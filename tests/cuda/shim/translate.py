@@ -1,0 +1,67 @@
+"""Compile CUDA source for the host. Only what C++ cannot say is rewritten: inline PTX and shared memory."""
+
+import hashlib
+import itertools
+import re
+from pathlib import Path
+
+from tests.cuda.shim import HERE, gcc
+
+_ASM = re.compile(r'asm(?: volatile)?\("([\w.]+) ?([^"]*);"(.*?)\);')
+_OPERAND = re.compile(r'"[=+]?[rfl]"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)')
+_SHARED = re.compile(r"(?:extern )?__shared__ (?:\w+\(\d+\) )?([\w ]+?) (\w+)\[(\d*)\];")
+_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\((\d+)[^)]*\) )?(\w+)\(([^)]*)\) \{")
+_FUNCTIONS = "sqrt exp exp2 log sin cos tan tanh erf fabs floor ceil trunc round nearbyint atan pow fmod"
+_MATH = "".join(
+    f"#define {name}{end} __builtin_{name}{end}\n" for name in _FUNCTIONS.split() for end in ("", "f")
+)
+# Every access to memory calls into memory.cc.
+_CHECKED = ["-O0", "-fsanitize=thread,bounds", "--param=tsan-instrument-func-entry-exit=0", "-fwrapv", "-w"]
+
+
+def _instruction(match):
+    """A call with the operands in the order of the instruction's text, so that a slip in that text shows."""
+    opcode, text, constraints = match.groups()
+    operands, parts, signs = _OPERAND.findall(constraints), opcode.split("."), []
+    if parts[0] in ("mma", "dp4a"):
+        types = [each for each in parts if re.fullmatch("[su]8" if parts[0] == "mma" else "[su]32", each)]
+        signs = [str(each[0] == "s").lower() for each in types]
+        parts = [each for each in parts if each not in types]
+    values = [operands[int(each[1:])] if each[0] == "%" else each for each in re.findall(r"%?\d+", text)]
+    return f"ptx::{'_'.join(parts)}({', '.join(signs + values)});"
+
+
+def _entry(match):
+    """What driver.cc knows as a Kernel. TVM puts the pointers first."""
+    bound, name, parameters = match.groups()
+    types = [each.replace("__restrict__", "").rsplit(None, 1)[0] for each in parameters.split(",")]
+    values = ", ".join(f"*({kind}*)given[{number}]" for number, kind in enumerate(types))
+    return (
+        f"__attribute__((no_sanitize_thread)) static void call_{name}(void** given) {{ {name}({values}); }}\n"
+        f"Entry shim_{name} = {{call_{name}, {parameters.count('*')}, {bound or 1024}, 48 * 1024}};\n"
+    )
+
+
+def translate(source):
+    numbers = itertools.count()
+
+    def shared(match):
+        kind, name, count = match.groups()
+        return f"{kind}* {name} = ({kind}*)shim::shared({next(numbers)}, sizeof({kind}) * {count or 0});"
+
+    body = re.sub(r"^\s*#include.*", "", source, flags=re.MULTILINE)
+    body = re.sub(r'extern "C" __device__ float __nv_(\w+)\(.*', r"#define __nv_\1 __builtin_\1", body)
+    body = _SHARED.sub(shared, _ASM.sub(_instruction, body))
+    entries = "struct Entry { void (*call)(void**); int pointers, threads; long shared; };\n"
+    return f'#include "device.h"\n{_MATH}{body}\n{entries}' + "".join(map(_entry, _KERNEL.finditer(body)))
+
+
+def compile_for_host(source, folder):
+    """The image of a module, as driver.cc takes it. TVM would take one that starts with a slash for PTX."""
+    stem = Path(folder, hashlib.sha256(source.encode()).hexdigest()[:16])
+    text, code, library = (stem.with_suffix(each) for each in (".cc", ".o", ".so"))
+    if not library.exists():
+        text.write_text(translate(source))
+        gcc(*_CHECKED, f"-I{HERE}", "-c", text, "-o", code)
+        gcc("-shared", "-nostdlib", code, "-o", library)
+    return f"host:{library}".encode()

@@ -1,0 +1,42 @@
+"""Ops that have no kernel of ours get TVM's loops, which must still run on a card."""
+
+import numpy as np
+import pytest
+from tvm import relax
+
+from relay_ops import qnn
+from tests.cuda.harness import run
+from tests.harness import module, run_plainly
+
+op, nn = relax.op, relax.op.nn
+_RNG = np.random.default_rng(0)
+GAIN, FILTERS = (qnn.constant(_RNG.standard_normal(shape, "float32")) for shape in [6, (6, 4, 3, 3)])
+KEYS = qnn.constant(_RNG.permuted(np.tile(np.arange(9), (2, 6, 5, 1)), axis=3)[..., :4])
+
+CASES = {
+    "pad": lambda x: nn.pad(x, [0, 0, 0, 0, 1, 2, 2, 1], "reflect"),
+    "resize": lambda x: op.image.resize2d(x, (11, 13)),
+    "group norm": lambda x: nn.group_norm(x, GAIN, GAIN, 2, 1, [2, 3]),
+    "rms norm": lambda x: nn.rms_norm(op.permute_dims(x, [0, 2, 3, 1]), GAIN, [-1]),
+    "transposed convolution": lambda x: nn.conv2d_transpose(x, FILTERS, (2, 2)),
+    "scattered sum": lambda x: op.sum(x, [0, 2]),
+    "variance": lambda x: op.variance(x, [3]),
+    "argmax": lambda x: op.argmax(x, 1),
+    "argmax of all": lambda x: op.argmax(x),
+    "vector product": lambda x: op.matmul(op.reshape(x, [90, 6]), GAIN),
+    "cumsum": lambda x: op.cumsum(x, 2),
+    "sort": lambda x: op.sort(x, 3),
+    "top k": lambda x: op.topk(x, 2, 3, "values"),
+    "gather": lambda x: op.gather_elements(x, KEYS, 3),
+    "scatter": lambda x: op.scatter_elements(x, KEYS, op.strided_slice(x, [3], [0], [4]), 3),
+    "triangle": lambda x: op.tril(x),
+    "tile": lambda x: op.tile(x, [1, 2, 1, 1]),
+}
+BY_NUMPY = {"sort": np.sort, "top k": lambda x: -np.sort(-x)[..., :2], "cumsum": lambda x: x.cumsum(2)}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_as_on_the_cpu(card, name):
+    data = np.random.default_rng(1).standard_normal((2, 6, 5, 9), "float32")
+    expected = BY_NUMPY[name](data) if name in BY_NUMPY else run_plainly(module(CASES[name], data), data)
+    np.testing.assert_allclose(run(card, CASES[name], data, ours=False)[0], expected, rtol=1e-4, atol=1e-5)
