@@ -135,3 +135,29 @@ def test_shape_arithmetic_and_branches_on_it_are_folded():
     feed = {"x": real(2, 3, 4)}
     mod = assert_agrees(model_of(nodes[::-1], feed, {"zero": [0], "rest": [-1]}), feed)
     assert sorted(ops_of(mod)) == ["reshape", "sin"]
+
+
+@pytest.mark.parametrize(
+    ("axis", "exponent", "is_layer_norm"), [(-1, 2, True), (1, 2, False), (-1, 4, False)]
+)
+def test_a_layer_norm_that_is_spelled_out_becomes_one_op(axis, exponent, is_layer_norm):
+    nodes = [
+        node("ReduceMean", ["x"], ["mean"], axes=[axis]),
+        node("Sub", ["x", "mean"], ["centered"]),
+        node("Pow", ["centered", "exponent"], ["squares"]),
+        node("ReduceMean", ["squares"], ["variance"], axes=[axis]),
+        node("Add", ["variance", "epsilon"], ["padded"]),
+        node("Sqrt", ["padded"], ["deviation"]),
+        node("Div", ["centered", "deviation"], ["normalized"]),
+        node("Mul", ["normalized", "gamma"], ["scaled"]),
+        node("Add", ["scaled", "beta"], ["y"]),
+    ]
+    constants = {
+        "exponent": np.float32(exponent),
+        "epsilon": np.float32(0.1),
+        "gamma": real(8),
+        "beta": real(8),
+    }
+    feed = {"x": TOKENS.value}
+    mod = assert_agrees(model_of(nodes, feed, constants, opset=11), feed)
+    assert (ops_of(mod) == ["nn.layer_norm"]) == is_layer_norm

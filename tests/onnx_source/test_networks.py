@@ -125,7 +125,7 @@ def test_a_published_model():
     ids = np.array([[101, 7592, 2088, 2003, 1037, 3722, 2742, 1012, 102, 0, 0, 0]] * 2)
     feed = {"input_ids": ids, "attention_mask": (ids > 0).astype("int64"), "token_type_ids": ids * 0}
     mod = bridge.from_onnx_quantized(quantized, {"input_ids": ids.shape})
-    assert ops_of(mod).count("qnn.dense") == 36
+    assert (ops_of(mod).count("qnn.dense"), ops_of(mod).count("nn.layer_norm")) == (36, 13)
     assert_meets_the_bound(mod, plain, quantized, feed)
 
 

@@ -72,19 +72,28 @@ def test_quantized_ops_pass_or_are_refused_by_name(op_type, fed):
             np.testing.assert_array_equal(found, wanted, case.name, strict=True)
 
 
+OTHER_OPS = {each for each in (*CONVERTERS, *FROM_TVM) if "." not in each} - set(QUANTIZED_OPS)
+# Each case of these has a shape for its input, or asks for the statistics too.
+ALL_REFUSED = {"ConstantOfShape", "Range", "LayerNormalization"}
+EXPANDED = {"Attention", "GroupNormalization", "RMSNormalization", "RotaryEmbedding"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("op_type", sorted({*CONVERTERS, *FROM_TVM} - set(QUANTIZED_OPS)))
+@pytest.mark.parametrize("op_type", sorted(OTHER_OPS - ALL_REFUSED | EXPANDED))
 def test_every_other_op_passes_or_is_refused(op_type):
+    passed = 0
     for case in cases_of(op_type):
         has_sequences = any(isinstance(x, list) or x is None for x in case.data_sets[0][0])
         if has_sequences or re.search(KNOWN_TO_DIFFER, case.name):
             continue
         model, feed, expected = prepared(case, lambda index, _: index == 0)
+        model.opset_import[0].version = max(model.opset_import[0].version, 10)
         try:
             results = ours(imported(model), feed)
         except bridge.BridgeError:
             continue
         for found, wanted in zip(results, expected, strict=True):
-            np.testing.assert_allclose(
-                found, wanted, max(case.rtol, 1e-3), 1e-5, err_msg=case.name, strict=True
-            )
+            tolerance = max(case.rtol, 1e-3)
+            np.testing.assert_allclose(found, wanted, tolerance, 1e-5, err_msg=case.name, strict=True)
+        passed += 1
+    assert passed

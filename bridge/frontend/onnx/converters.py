@@ -6,7 +6,7 @@ from bridge.frontend.onnx.site import CONVERTERS, MICROSOFT
 __all__ = ["CONVERTERS", "FROM_TVM"]
 
 _AGREE_WITH_ONNX = """
-    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
+    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr
     BitwiseXor Ceil Concat Cos Cosh CumSum DepthToSpace Div Elu Equal Erf Exp Flatten Floor
     Gelu GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample
     HardSigmoid HardSwish Hardmax InstanceNormalization IsInf IsNaN LRN LeakyRelu Less LessOrEqual Log

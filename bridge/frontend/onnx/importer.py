@@ -14,6 +14,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from bridge.frontend.onnx import schemas
 from bridge.frontend.onnx.converters import CONVERTERS, FROM_TVM
 from bridge.frontend.onnx.inputs import dtype_name, input_types
+from bridge.frontend.onnx.layer_norm import form_layer_norm
 from bridge.frontend.onnx.reading import needed_nodes, standard_opset
 from bridge.frontend.onnx.refusals import Refusals
 from bridge.frontend.onnx.site import Attributes, Site, Value, require, type_of
@@ -59,7 +60,7 @@ def import_model(model: onnx.ModelProto, input_shapes: Mapping[str, Sequence[int
     mod = importer.from_onnx(model.graph, standard_opset(model))
     # TVM's builder mangles names, so bind everything again under the names of the ONNX nodes.
     graph = Graph(mod)
-    builder = Builder(graph)
+    builder = Builder(graph, [form_layer_norm])
     new = {each.expr: each.expr for each in graph.parameters}
     for node in graph.nodes:
         value = node.on(*(new.get(each.expr, each.expr) for each in node.inputs))
