@@ -35,7 +35,7 @@ class OldTvm:
             printed.append(line)
         return "".join([*printed, "TVM 0.19 exited"])
 
-    def run(self, text, *inputs, options=()):
+    def run(self, text, *inputs, has_floats=False):
         """By its own `tvmc compile` and `tvmc run`, with the shapes that the program's first comment gives."""
         shapes = re.search(r'--input-shapes "(.*)"', text)[1]
         (self.folder / "model.relay").write_text(text)
@@ -43,6 +43,8 @@ class OldTvm:
             self.folder / "in.npz",
             **dict(zip(re.findall(r"(\w+):", shapes), map(np.asarray, inputs), strict=True)),
         )
+        # This build of TVM writes invalid debug information for the float variables that CSE makes.
+        options = ["--pass-config", "tir.disable_cse_tir=true"] * has_floats
         for command in (
             [
                 "compile",

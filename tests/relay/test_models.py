@@ -11,6 +11,8 @@ import bridge
 from benchmarks import workloads
 from bridge.cli import main
 from relay_ops.graph import Graph
+from tests.onnx_source.graphs import theirs
+from tests.onnx_source.test_networks import small
 
 
 def imported(name):
@@ -68,3 +70,14 @@ def test_the_rank_3_linear_fails_in_relays_frontend_and_works_through_ours(old_t
     assert [each for each in ops_in(text) if each != "clip"] == ["qnn.quantize", *pattern, "qnn.dequantize"]
     (found,) = old_tvm.run(text, *inputs)
     assert np.abs(found - quantized(*inputs).numpy()).max() <= 1.001 * quantized.get_submodule("0").scale
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ["cnn", "encoder"])
+def test_onnx_models_meet_the_bound(name, dynamic, old_tvm, tmp_path):
+    model, inputs = small(name)
+    path, feed = workloads.onnx_int8(model, inputs, tmp_path, dynamic), workloads.onnx_feed(inputs)
+    (found,) = old_tvm.run(bridge.to_relay(bridge.from_onnx_quantized(path)), *inputs, has_floats=True)
+    exact, source = theirs(tmp_path / "float.onnx", feed)[0], theirs(path, feed)[0]
+    assert np.linalg.norm(found - exact) <= 1.2 * np.linalg.norm(source - exact)

@@ -158,10 +158,8 @@ CASES = {
 def test_agrees_with_our_own_result(name, old_tvm):
     function, inputs, steps = CASES[name]
     mod = to_qnn(harness.module(function, *inputs))
-    # This build of TVM writes invalid debug information for the float variables that CSE makes.
-    options = ["--pass-config", "tir.disable_cse_tir=true"]
     pairs = zip(
-        old_tvm.run(bridge.to_relay(mod), *inputs, options=options),
+        old_tvm.run(bridge.to_relay(mod), *inputs, has_floats=True),
         harness.run_plainly(mod, *inputs),
         strict=True,
     )
