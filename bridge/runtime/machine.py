@@ -18,7 +18,7 @@ from bridge.runtime.manifest import Manifest
 from bridge.runtime.pool import Pool
 from bridge.runtime.threads import run_on, thread_count
 from bridge.runtime.timing import Timing
-from relay_ops.errors import InputError, TargetError
+from relay_ops.errors import BridgeError, InputError, TargetError
 from targets import host
 
 _BIG_CORES = 1  # TVM's default affinity.
@@ -101,8 +101,15 @@ class Machine:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except (RuntimeError, OSError) as error:
+        except BridgeError:
+            raise
+        except Exception as error:
             reason = str(error).strip().rpartition("\n")[2]
+            if not isinstance(error, RuntimeError | OSError):
+                if self.pool is None:
+                    raise
+                # A session that has ended answers with None, and TVM's client then fails in any way at all.
+                reason = f"the session ended or ran out of time ({reason})"
             if "out of range" in reason:
                 raise InputError(reason) from None
             raise TargetError(

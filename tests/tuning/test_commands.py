@@ -10,7 +10,10 @@ from tvm import rpc
 from tvm.rpc.tracker import Tracker
 
 import bridge
+from bridge.runtime.artifact import Artifact
 from bridge.runtime.pool import Pool
+from bridge.runtime.timing import filled
+from bridge.tuning import jobs
 from targets.tuning import records
 from tests.cli.conftest import source, tvmc  # noqa: F401
 from tests.runtime.modules import pair
@@ -90,6 +93,15 @@ def test_what_a_server_cannot_do_is_refused_and_leaves_it_free(tvmc, remote):
     np.savez("wrong.npz", x=np.zeros(3, "float32"))
     assert "has the shape [3]" in tvmc(f"run model.tar -i wrong.npz {remote}", 4)
     assert "Computed" in tvmc(f"run model.tar {remote}").err
+
+
+def test_a_server_ends_a_measurement_that_runs_too_long(tvmc, remote):
+    _, tracker, _, key = remote.split()
+    pool, artifact = Pool.named(tracker, key), Artifact.read("model.tar")
+    program = jobs.Program(artifact, [filled(each, "ones") for each in artifact.manifest.inputs])
+    with pytest.raises(bridge.TargetError, match="failed on the RPC server 'pool'"):
+        jobs.race([program], pool, 1, rounds=10**9, calls=1, limit=0.5)
+    assert len(jobs.race([program], pool, 1, rounds=2, calls=1, limit=None)[0].seconds) == 2
 
 
 def test_a_port_with_no_tracker(tvmc):
