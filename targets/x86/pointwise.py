@@ -36,7 +36,7 @@ def apply(node: Node, lanes: Lanes, operands: list[Chunk]) -> Chunk:
     match op:
         case qnn.Quantize():
             data, inverse, *code = operands
-            steps = lanes.map(lambda x, by: nan_to_zero(x) * by, data.vectors(), inverse.vectors())
+            steps = lanes.map(_scaled, data.vectors(), inverse.vectors())
             return Rounded(lanes, node.dtype, steps, _code_range(op.output, code), fits_int32=False)
         case qnn.Dequantize():
             data, scale, zero = operands
@@ -60,6 +60,11 @@ def apply(node: Node, lanes: Lanes, operands: list[Chunk]) -> Chunk:
     return Vectors(lanes, node.dtype, vectors)
 
 
+def _scaled(x: Expr, by: Expr) -> Expr:
+    """nan_to_zero(x) * by, in the form that LLVM makes one masked multiply of."""
+    return tirx.Select(tirx.isnan(x), like(x, 0), x * by)
+
+
 def _code_range(output: Quantization, code: list[Chunk]) -> CodeRange:
     zero, low, high = code
     return CodeRange(zero, low, high, output.zero_point, (output.low, output.high))
@@ -67,8 +72,10 @@ def _code_range(output: Quantization, code: list[Chunk]) -> CodeRange:
 
 def _requantize(op: qnn.Requantize, lanes: Lanes, operands: list[Chunk]) -> Chunk:
     total, offset, multiplier, *code = operands
-    factors = (total.vectors(), offset.vectors(), multiplier.vectors())
-    steps = lanes.map(lambda x, plus, times: (cast("float32", x) + plus) * times, *factors)
+    sums = lanes.map(lambda x: cast("float32", x), total.vectors())
+    if op.bias.any():
+        sums = lanes.map(tirx.Add, sums, offset.vectors())
+    steps = lanes.map(tirx.Mul, sums, multiplier.vectors())
     offsets, multipliers = (np.abs(each, dtype="float64") for each in op.constants(op.axis + 1)[:2])
     fits_int32 = bool(((2**31 + offsets) * multipliers < 2**30).all())
     return Rounded(lanes, op.output.dtype, steps, _code_range(op.output, code), fits_int32)
