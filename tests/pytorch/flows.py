@@ -85,7 +85,8 @@ def pt2e_prepared(model, inputs, kwargs=None, dynamic_shapes=None, **options):
     exported = torch.export.export(
         copy.deepcopy(model), inputs, kwargs, dynamic_shapes=dynamic_shapes
     ).module()
-    prepared = prepare(exported, x86.X86InductorQuantizer().set_global(config))
+    quantizer = x86.X86InductorQuantizer().set_global(config).set_function_type_qconfig(torch.matmul, config)
+    prepared = prepare(exported, quantizer)
     with torch.no_grad():
         prepared(*inputs, **(kwargs or {}))
     return prepared

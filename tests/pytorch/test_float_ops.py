@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import bridge
 from bridge.frontend.pytorch import capture_model
@@ -312,7 +313,12 @@ class Applied(nn.Module):
         )
 
 
-@pytest.mark.parametrize("kind", CASES)
+QUICK = ("unary", "scalars", "integers", "reductions", "pools")
+
+
+@pytest.mark.parametrize(
+    "kind", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in CASES]
+)
 def test_compiled_ops_agree_with_pytorch(kind):
     model = Applied(CASES[kind])
     compiled = bridge.compile(bridge.from_pytorch_quantized(model, torch.zeros_like(X)))
@@ -320,7 +326,10 @@ def test_compiled_ops_agree_with_pytorch(kind):
         torch.testing.assert_close(compiled(X), model(X), rtol=2e-5, atol=2e-5, equal_nan=True)
 
 
-def test_the_cases_reach_every_float_primitive():
+def test_the_rules_agree_with_pytorch_and_reach_every_float_primitive():
     model = Applied([each for functions in CASES.values() for each in functions])
-    reached = {node.target for node in capture_model(model, X).module.graph.nodes}
-    assert {each for each in PRIMITIVES if each.namespace == "aten"} <= reached
+    module = capture_model(model, torch.zeros_like(X)).module
+    torch.testing.assert_close(module(X), tree_leaves(model(X)), rtol=2e-5, atol=2e-5, equal_nan=True)
+    assert {each for each in PRIMITIVES if each.namespace == "aten"} <= {
+        node.target for node in module.graph.nodes
+    }

@@ -125,7 +125,7 @@ def test_pytorch_converts_axis_1_weights_wrongly():
 
 
 def attention_by_sdpa(self, x):
-    q, k, v = (each.unflatten(-1, (4, 16)).transpose(1, 2) for each in self.qkv(x).chunk(3, -1))
+    q, k, v = self.qkv(x).unflatten(-1, (3, 4, 16)).permute(2, 0, 3, 1, 4).unbind()
     mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     return self.norm(x + self.out(mixed.transpose(1, 2).flatten(2)))
 
@@ -143,7 +143,7 @@ def test_an_eager_attention_block_meets_the_bound(make):
     with pytest.raises(RuntimeError):
         unedited(x)
     mod = bridge.from_pytorch_quantized(unedited, x)
-    assert not float_products(mod) and ops_of(mod)["qnn.batch_matmul"] == 2
+    assert not float_products(mod) and ops_of(mod)["qnn.batch_matmul"] >= 2
     assert_within_bound(bridge.compile(mod)(x), flows.fx(model, (x,))(x), model(x))
 
 

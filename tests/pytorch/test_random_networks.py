@@ -124,7 +124,7 @@ FLOWS = {
 
 @pytest.mark.parametrize("engine", ["fbgemm"], indirect=True)  # oneDNN's transposed convolution is wrong.
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 300))]
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 300))]
 )
 def test_random_network(engine, seed):
     torch.manual_seed(seed)

@@ -12,6 +12,7 @@ from torch.ao import quantization as tq
 from torch.utils._pytree import tree_leaves
 
 import bridge
+from benchmarks.networks import EncoderLayer
 from benchmarks.workloads import settle
 from bridge.frontend.pytorch import capture_model, load_model
 from relay_ops.graph import Graph
@@ -252,3 +253,44 @@ def test_a_layer_called_twice_has_one_copy_of_its_weights():
     model = flows.dynamic(Fn(lambda self, x: self.layer(self.layer(x)), layer=nn.Linear(9, 9)))
     constants = capture_model(model, np.zeros((2, 9), "float32")).module.buffers()
     assert [each.shape for each in constants if each.dtype == torch.int8] == [(9, 9)]
+
+
+def test_a_program_decomposed_to_core_ops():
+    x = torch.randn(1, 6, 16)
+    program = bridge.export_quantized(flows.fx(EncoderLayer(16, 2, 6, 1), (x,)), x)
+    decomposed = program.run_decompositions()
+    assert not float_products(bridge.from_pytorch_quantized(decomposed))
+    torch.testing.assert_close(captured_output(decomposed, None, x), program.module()(x))
+
+
+def _symmetric(_, x):
+    decomposed = torch.ops.quantized_decomposed
+    parameters = (
+        *decomposed.choose_qparams_symmetric.tensor(x, -127, 127, 1e-7, torch.int8),
+        -127,
+        127,
+        torch.int8,
+    )
+    return decomposed.dequantize_per_tensor.tensor(
+        decomposed.quantize_per_tensor.tensor(x, *parameters), *parameters
+    )
+
+
+def _dynamic_convolution():
+    mapping = {nn.Conv1d: torch.ao.nn.quantized.dynamic.Conv1d}
+    return tq.quantize_dynamic(
+        nn.Sequential(nn.Conv1d(4, 6, 3)), {nn.Conv1d: tq.default_dynamic_qconfig}, mapping=mapping
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "tolerance"),
+    [
+        (lambda: Fn(_symmetric), 1e-5),
+        (lambda: Fn(lambda _, x: torch.quantize_per_tensor_dynamic(x, torch.qint8, True).dequantize()), 1e-5),
+        (_dynamic_convolution, 0.1),  # PyTorch also rounds the result, to the input's scale.
+    ],
+)
+def test_other_dynamic_quantization(make, tolerance):
+    model, x = make(), torch.randn(2, 4, 9)
+    assert distance(flows.run(model, x), model(x)) < tolerance

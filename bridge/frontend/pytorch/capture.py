@@ -108,7 +108,9 @@ def _flatten(result: Any, outputs: list[torch.Tensor]) -> Any:
         return len(outputs) - 1
     if isinstance(result, Mapping) and all(isinstance(key, str) for key in result):
         return {"dict": {key: _flatten(value, outputs) for key, value in result.items()}}
-    fields = getattr(result, "__match_args__", None)  # Named tuples, dataclasses and torch.return_types.
+    fields = getattr(result, "__match_args__", None) if isinstance(result, tuple) else None
+    if dataclasses.is_dataclass(result):
+        fields = [each.name for each in dataclasses.fields(result)]
     if fields:
         return {"namedtuple": {field: _flatten(getattr(result, field), outputs) for field in fields}}
     if isinstance(result, tuple | list):

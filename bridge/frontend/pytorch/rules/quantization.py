@@ -250,4 +250,4 @@ def _choose_symmetric(
     x: Tensor, low: int, high: int, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     scale = (x.abs().amax() / ((high - low) / 2)).clamp(min=eps).reshape(1)
-    return scale.double(), torch.tensor([(low + high + 1) // 2 if dtype == torch.uint8 else 0])
+    return scale.double(), torch.tensor([128 if dtype == torch.uint8 else 0])
