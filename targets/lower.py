@@ -22,7 +22,11 @@ from targets.terms import Load
 
 def steps_for(mod: tvm.IRModule, backend: Backend | None) -> tuple[Graph, list[Group | Node]]:
     """With no backend, every op takes its portable lowering."""
-    graph = Graph(mod if backend is None else rewrite(put_channels_last(mod), simplify_views, flatten_conv3d))
+    if backend is not None:
+        mod = put_channels_last(mod)
+        if backend.target.kind.name == "llvm":  # A GPU's kernel takes any number of axes.
+            mod = rewrite(mod, simplify_views, flatten_conv3d)
+    graph = Graph(mod)
     for node in graph.nodes:
         if node.is_tensor and node.size > MAX_ELEMENTS:
             raise UnsupportedModelError(

@@ -7,6 +7,7 @@ import math
 import subprocess
 import sys
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ _PROJECT = [
     "relay_ops/*.py",
     "targets/*.py",
 ]
-_UNUSED = ("libtvm_compiler", "libtvm_ffi_testing", "tvm/relax/", "tvm/contrib/", "/3rdparty/")
+_UNUSED = ("libtvm_compiler", "tvm/relax/", "tvm/contrib/", "/3rdparty/")
 _FLOAT_SUMS = ("softmax", "layer_norm", "avg_pool", "mean", "sum")
 
 
@@ -104,7 +105,7 @@ def pack(path: Path, names: Sequence[str], batch: int, arch: str, python: str) -
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
     ):
         for name, data in (*_ffi_for(python, Path(scratch)), *_installed("apache-tvm")):
-            archive.writestr(name, data, zipfile.ZIP_LZMA)
+            archive.writestr(name, data)
         for source in (each for pattern in _PROJECT for each in _ROOT.glob(pattern)):
             archive.write(source, source.relative_to(_ROOT))
         cases = {}
@@ -130,6 +131,7 @@ def main() -> None:
     options = parser.parse_args()
     if set(options.names) - set(NAMES) or options.batch < 1:
         parser.error(f"give a positive batch, and names from {', '.join(NAMES)}")
+    warnings.filterwarnings("ignore", module="torch|benchmarks.workloads")  # Of PyTorch's deprecated flows.
     try:
         pack(options.output, options.names or NAMES, options.batch, options.arch, options.python)
     except bridge.BridgeError as error:

@@ -25,7 +25,12 @@ _FEW_TILES = 256
 
 def is_conv(node: Node) -> bool:
     """Over two axes or three."""
-    is_integer = isinstance(node.qnn, qnn.Conv) and node.qnn.channels_last and node.inputs[1].is_constant
+    if node.op == "nn.conv3d":
+        layouts = (node.attrs.data_layout, node.attrs.kernel_layout)
+        return (
+            layouts == ("NDHWC", "OIDHW") and node.inputs[0].dtype == "float32" and node.inputs[1].is_constant
+        )
+    is_integer = isinstance(node.qnn, qnn.Conv3d) and node.qnn.channels_last and node.inputs[1].is_constant
     return is_integer or anchors.is_conv(node)
 
 

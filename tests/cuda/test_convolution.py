@@ -56,6 +56,15 @@ def test_first_layer_reads_float_planes(card):
     check_exact(card, network, rng.standard_normal((2, 3, 11, 31), "float32"), kernels=["mma"])
 
 
+def test_float_convolution_over_three_axes(card):
+    rng = np.random.default_rng(0)
+    data, weight = (rng.standard_normal(shape, "float32") for shape in [(2, 4, 4, 5, 6), (5, 4, 2, 3, 2)])
+    (result,) = run(card, lambda x: relax.op.nn.conv3d(x, qnn.constant(weight), padding=1), data)
+    np.testing.assert_allclose(
+        result, torch.conv3d(torch.tensor(data), torch.tensor(weight), padding=1), atol=1e-4
+    )
+
+
 @pytest.mark.parametrize(("inputs", "groups"), [(3, 1), (20, 2), (20, 20)])
 def test_float_convolution(card, inputs, groups):
     rng = np.random.default_rng(0)

@@ -31,7 +31,7 @@ FAULTS = {
     "a copy awaited too late": (80, "wait_group 1", "wait_group 2", "race"),
     "a stage filled too soon": (80, r"(qnn_remainder\(step\w*), 3\)", r"\1 + 2, 3)", "race"),
     "a row past the last": (80, r"(min\([^;]*), 36\)", r"\1, 37)", "read is out of bounds"),
-    "a store past the last row": (80, r"< 37\)", "< 38)", "write is out of bounds"),
+    "a store one row on": (80, r"&\(output2_ptr\[", r"\g<0>24 + ", "write is out of bounds"),
     "a load one byte on": (80, r"&\(input1_ptr\[", r"\g<0>1 + ", "misaligned"),
     "shared memory one row on": (80, r"&\(shared_ptr\[", r"\g<0>64 + ", "out of bounds"),
 }
