@@ -5,12 +5,13 @@ import pytest
 import tvm
 from tvm import relax
 
-from relay_ops import formula, qnn, views
+from relay_ops import qnn
 from relay_ops.graph import Graph
 from relay_ops.quantization import Quantization
 from targets import host
 from targets.build import build_with
 from targets.spec import parse_target, required_features
+from targets.tuning.reference import evaluate
 from targets.x86 import isa as isas
 from targets.x86.backend import X86
 
@@ -48,23 +49,7 @@ def ops(mod):
 def reference(mod, *inputs):
     """The result by the ops' NumPy references. Takes QNN ops, elementwise ops and views."""
     graph = Graph(mod)
-    values = dict(zip(graph.parameters, inputs, strict=True))
-    for node in graph.nodes:
-        arrays = [each.data if each.is_constant else values[each] for each in node.inputs]
-        match node.op:
-            case "reshape":
-                values[node] = arrays[0].reshape(node.shape)
-            case "permute_dims":
-                values[node] = arrays[0].transpose(views.order_of(node))
-            case "strided_slice":
-                values[node] = arrays[0][np.ix_(*views.ranges_of(node))]
-            case "broadcast_to":
-                values[node] = np.broadcast_to(arrays[0], node.shape)
-            case "concat":
-                values[node] = np.concatenate(arrays, int(node.attrs.axis))
-            case _:
-                values[node] = formula.evaluate(node, *arrays)
-    results = [values[each] for each in graph.outputs]
+    results = evaluate(graph, inputs)
     return results if graph.returns_tuple else results[0]
 
 
