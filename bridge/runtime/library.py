@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tvm
 from tvm.support import nvcc
+from tvm_ffi.libinfo import load_lib_ctypes
 
 from bridge.runtime.artifact import LIBRARY, Artifact
 from bridge.runtime.manifest import Manifest
@@ -43,11 +44,18 @@ def _check_machine(manifest: Manifest) -> None:
 
 
 def _check_card(arch: int) -> None:
-    card = tvm.cuda()
+    card, reason = tvm.cuda(), ""
+    if not card.exist:
+        try:  # TVM does not load this without its compiler, nor say why if it cannot.
+            load_lib_ctypes(
+                "tvm", "tvm_runtime_cuda", "RTLD_LOCAL", extra_lib_paths=tvm.libinfo.package_lib_paths()
+            )
+        except (OSError, RuntimeError) as error:
+            reason = f" ({error})"
     if not card.exist:
         raise TargetError(
             f"The model was compiled for a CUDA card (sm_{arch}), and this machine has no card or no "
-            'NVIDIA driver. Run it on a machine with both, or compile it with the target "llvm".'
+            f'NVIDIA driver for CUDA 13{reason}. Run it on a machine with both, or compile it with the target "llvm".'
         )
     found = int(card.compute_version.replace(".", ""))
     if found < arch:
