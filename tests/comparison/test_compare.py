@@ -54,7 +54,7 @@ FLOWS = {
 
 
 def onnx_file(flow, folder):
-    path = workloads.onnx_int8(mlp(), (X,), folder, dynamic=flow == "dynamic")
+    path = workloads.onnx_int8(mlp(), (X,), folder, "dynamic" if flow == "dynamic" else "static")
     if flow == "operators":
         options = {"quant_format": oq.QuantFormat.QOperator, "activation_type": oq.QuantType.QUInt8}
         quantize_static(folder / "float.onnx", path, {"x0": X.numpy()}, **options)

@@ -73,11 +73,11 @@ def test_the_rank_3_linear_fails_in_relays_frontend_and_works_through_ours(old_t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("flow", ["static", "dynamic"])
 @pytest.mark.parametrize("name", ["cnn", "encoder"])
-def test_onnx_models_meet_the_bound(name, dynamic, old_tvm, tmp_path):
+def test_onnx_models_meet_the_bound(name, flow, old_tvm, tmp_path):
     model, inputs = small(name)
-    path, feed = workloads.onnx_int8(model, inputs, tmp_path, dynamic), workloads.onnx_feed(inputs)
+    path, feed = workloads.onnx_int8(model, inputs, tmp_path, flow), workloads.onnx_feed(inputs)
     (found,) = old_tvm.run(bridge.to_relay(bridge.from_onnx_quantized(path)), *inputs, has_floats=True)
     exact, source = theirs(tmp_path / "float.onnx", feed)[0], theirs(path, feed)[0]
     assert np.linalg.norm(found - exact) <= 1.2 * np.linalg.norm(source - exact)
