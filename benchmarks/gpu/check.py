@@ -23,7 +23,8 @@ def make_inputs(name: str, shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:
 
 
 def digest(*arrays: np.ndarray) -> str:
-    return hashlib.sha256(b"".join(each.tobytes() for each in arrays)).hexdigest()
+    """Adding zero makes -0.0 and 0.0 alike."""
+    return hashlib.sha256(b"".join((each + 0).tobytes() for each in arrays)).hexdigest()
 
 
 def sample(output: np.ndarray) -> np.ndarray:

@@ -59,6 +59,6 @@ def _write(writer: Writer, kind: str, batches: int, axes: list[PoolAxis], channe
         def value(i: Index) -> Expr:
             if kind != "mean":
                 return running[i]
-            return exactly(running[i] / math.prod(each[2] for each in windows).astype("float32"))
+            return exactly(running[i] / int32(math.prod(each[2] for each in windows)).astype("float32"))
 
         writer.emit(Place(result, (batch, *pixel, run * count), count), value)

@@ -91,7 +91,8 @@ def test_target_flags_and_dumps(tvmc):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_cuda_artifact_is_built_without_a_card(tvmc):
-    tvmc("compile model.pt2 --target cuda --target-cuda-arch sm_80")
+    tvmc("compile model.pt2 --target cuda --target-cuda-arch sm_80 --dump-code cuda")
+    assert "__global__" in Path("module.tar.cuda").read_text()
     manifest = Artifact.read("module.tar").manifest
     assert (manifest.cuda_arch, manifest.cpu_features) == (80, ())
     if not tvm.cuda().exist:

@@ -64,7 +64,9 @@ void distribute(void** lanes) {
   for (int matrix = 0; matrix < 4; ++matrix) {
     for (int row = 0; row < 8; ++row) {
       const char* start = of<Matrices>(lanes, 8 * matrix + row).row;
-      for (int part = 0; part < 4; ++part) memcpy(&of<Matrices>(lanes, 4 * row + part).words[matrix], start + 4 * part, 4);
+      for (int part = 0; part < 4; ++part) {
+        memcpy(&of<Matrices>(lanes, 4 * row + part).words[matrix], start + 4 * part, 4);
+      }
     }
   }
 }

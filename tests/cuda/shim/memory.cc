@@ -89,7 +89,8 @@ void move(void* to, const void* from, int size) {
 // Lanes that took different paths cannot be paired up, and are passed over.
 void count_bank_conflicts(Thread* lanes, int count) {
   const size_t accesses = lanes[0].accesses.size();
-  const bool in_step = std::all_of(lanes, lanes + count, [&](Thread& each) { return each.accesses.size() == accesses; });
+  auto keeps_up = [&](Thread& each) { return each.accesses.size() == accesses; };
+  const bool in_step = std::all_of(lanes, lanes + count, keeps_up);
   for (size_t number = 0; in_step && number < accesses; ++number) {
     const int together = 128 / std::max(lanes[0].accesses[number].size, 4);
     for (int first = 0; first < count; first += together) {

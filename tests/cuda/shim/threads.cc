@@ -60,7 +60,7 @@ void run_warp(Thread* lanes, int count) {
     count_bank_conflicts(lanes, count);
     if (!waiting) return;
     for (int lane = 0; lane < count; ++lane) {
-      if (waiting < count || lanes[lane].instruction != lanes[0].instruction) fail("a warp diverged at a warp-wide instruction");
+      if (waiting < count || lanes[lane].instruction != lanes[0].instruction) fail("a warp has diverged");
       lanes[lane].state = Thread::kReady;
     }
     lanes[0].instruction(operands);
