@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from relay_ops import qnn
+from relay_ops.formula import formula_of
 from relay_ops.graph import Graph, Node
 from relay_ops.views import VIEWS, order_of, ranges_of
 from targets.strided import Layout
@@ -76,6 +77,14 @@ def _widens(node: Node) -> bool:
     return node.op in ("qnn.dequantize", "qnn.dynamic_dequantize") and node.inputs[0].dtype != "int32"
 
 
+def _is_cheap_scalar(node: Node) -> bool:
+    """A reader computes it once, outside its loops, for less than a kernel of its own would cost."""
+    # With one variable input, so that sharing among scalars cannot multiply the terms.
+    variables = {each for each in node.inputs if not each.is_constant}
+    formula = formula_of(node) if node.size == 1 and len(variables) == 1 else None
+    return formula is not None and formula.is_cheap
+
+
 class _Fuser:
     def __init__(self, graph: Graph, target: Abilities) -> None:
         self.graph, self.target = graph, target
@@ -130,7 +139,7 @@ class _Fuser:
         if node not in self.order or node in self.claimed or not self._is_light(node):
             return Load.whole(node)
         repeated |= node.uses > 1
-        if repeated and not (node.op in VIEWS or _widens(node)):
+        if repeated and not (node.op in VIEWS or _widens(node) or _is_cheap_scalar(node)):
             return Load.whole(node)
         return self._compute(node, known, repeated)
 
