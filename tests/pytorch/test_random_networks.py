@@ -132,6 +132,9 @@ def test_random_network(engine, seed):
     model, x = random_network(choose)
     imported, runnable = FLOWS[choose(list(FLOWS))]
     source = imported(model, (x,))
-    theirs = (source if runnable is imported else runnable(model, (x,)))(x)
+    try:
+        theirs = (source if runnable is imported else runnable(model, (x,)))(x)
+    except NotImplementedError:  # Eager mode leaves BatchNorm1d float, and then cannot run it.
+        theirs = flows.fx(model, (x,))(x)
     ours = bridge.compile(bridge.from_pytorch_quantized(source, torch.zeros_like(x)))(x)
     assert distance(ours, model(x)) <= 1.2 * distance(theirs, model(x))
