@@ -74,13 +74,17 @@ class Loader:
             code.unrolled(self.turns, "turn") as turn,
             code.when(below(turn * self.threads + self.thread, self.pieces, self.turns * self.threads)),
         ):
+            skipped: Index = 0
             if isinstance(source, Matrix) and is_gathered(source.term):  # Then neighbouring rows are near.
                 piece, row = code.digits(turn * self.threads + self.thread, in_row, tile.rows)
             else:
-                row = code.let(turn * (self.threads // in_row) + divide(self.thread, in_row))
-                piece = modulo(self.thread, in_row)
+                row, piece = divide(self.thread, in_row), modulo(self.thread, in_row)
+                skipped = turn * (self.threads // in_row)
+                if self.threads // in_row % 8:  # Otherwise, all turns share one address.
+                    row, skipped = row + skipped, 0
             byte = code.let(piece * source.piece)
-            yield turn, row, byte, tile.at(stage, row, divide(byte, VECTOR)) + modulo(byte, VECTOR)
+            shared = tile.at(stage, row, divide(byte, VECTOR)) + (skipped * tile.depth + modulo(byte, VECTOR))
+            yield turn, code.let(row + skipped), byte, shared
 
     def fetch(self, step: Index, stage: Index) -> None:
         code, source, size = self.code, self.source, size_of(self.source.dtype)

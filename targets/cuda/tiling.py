@@ -12,7 +12,7 @@ TENSOR_CORE_ARCH = 80
 _ENOUGH_BLOCKS = 160
 """More than the multiprocessors of the largest cards."""
 _LONG_DEPTH = 512
-"""From here on the main loop outweighs the output stage."""
+"""Past this the main loop outweighs the output stage."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def default_tiling(shape: ProductShape) -> Tiling:
     def area(tiling: Tiling) -> int:
         return blocks(tiling) * tiling.rows * tiling.columns
 
-    tiles = _DEEP_TILES + _TILES if shape.depth >= _LONG_DEPTH else _TILES
+    tiles = _DEEP_TILES + _TILES if shape.depth > _LONG_DEPTH else _TILES
     options = [each for each in (_pipelined(shape, tile) for tile in tiles) if fits(shape, each)]
     least = min(map(area, options))
     tight = [each for each in options if area(each) <= 1.35 * least]
