@@ -1,11 +1,13 @@
 """Random small networks, each quantized by a random flow, are held to the whole-network bound."""
 
+import copy
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.ao.quantization import DeQuantStub, QuantStub
 
 import bridge
 from benchmarks.workloads import settle
@@ -110,6 +112,14 @@ def random_network(choose):
     return settle(nn.Sequential(*layers, nn.Linear(y.shape[-1], 24)), (x,)), x
 
 
+def with_stubs_around_norms(model):
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.BatchNorm1d):
+                setattr(parent, name, nn.Sequential(DeQuantStub(), child, QuantStub()))
+    return model
+
+
 # What is imported, and the model whose own run sets the bound.
 FLOWS = {
     "eager": (flows.eager, flows.eager),
@@ -135,6 +145,6 @@ def test_random_network(engine, seed):
     try:
         theirs = (source if runnable is imported else runnable(model, (x,)))(x)
     except NotImplementedError:  # Eager mode leaves BatchNorm1d float, and then cannot run it.
-        theirs = flows.fx(model, (x,))(x)
+        theirs = flows.eager(with_stubs_around_norms(copy.deepcopy(model)), (x,))(x)
     ours = bridge.compile(bridge.from_pytorch_quantized(source, torch.zeros_like(x)))(x)
     assert distance(ours, model(x)) <= 1.2 * distance(theirs, model(x))
