@@ -27,11 +27,7 @@ def test_a_linear_on_a_3d_input_is_a_dense_between_reshapes():
 def test_the_sine_network_needs_no_stubs(prepare):
     model, (x,) = workloads.workload("siren")
     x = x[:2048]
-    stubbed = [
-        nn.Sequential(tq.DeQuantStub(), each, tq.QuantStub()) if isinstance(each, networks.Sine) else each
-        for each in model
-    ]
-    with_stubs = tq.convert(prepare(nn.Sequential(*stubbed), (x,)))
+    with_stubs = workloads.best_pytorch_int8("siren", model, (x,))
     unedited = tq.convert(prepare(model, (x,)))
     with pytest.raises(RuntimeError, match="empty_strided not supported"):
         unedited(x)
@@ -41,7 +37,7 @@ def test_the_sine_network_needs_no_stubs(prepare):
         3,
         0,
     )
-    assert distance(bridge.compile(mod)(x), model(x)) <= 1.02 * distance(with_stubs(x), model(x))
+    assert distance(bridge.compile(mod)(x), model(x)) <= distance(with_stubs(x), model(x))
 
 
 def test_matmul_is_that_of_fx_mode():
