@@ -17,6 +17,7 @@ from bridge.files import check_writable, replacing
 from targets import host
 
 MAIN = ["linear3d", "siren", "scores", "encoder", "resnet18", "resnet50", "mobilenet_v2"]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tvm-qnn-bridge")
 EXTRA = ["axis1", "distilbert"]
 PEERS = {
     "torch-fp32": ["torch"],
@@ -45,8 +46,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--batch", type=int, default=1, help="multiplies each input's first dimension")
     add("--seconds", type=float, default=0.6, help="timed seconds for each runtime in each row")
     add("--json", type=Path, help="also write the results here, for `python -m benchmarks.chart`")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tvm-qnn-bridge")
-    add("--cache", type=Path, default=cache, help="where the peers' ONNX files are kept (%(default)s)")
+    add("--cache", type=Path, default=CACHE, help="where the peers' ONNX files are kept (%(default)s)")
     args = parser.parse_args(argv)
     if unknown := set(args.names) - {*MAIN, *EXTRA}:
         parser.error(f"no workload is named {unknown.pop()!r}: choose from {', '.join(MAIN + EXTRA)}")

@@ -6,7 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -96,15 +96,19 @@ class Contest:
         model = self.frozen_int8 if name == "torch-int8" else self.frozen_float
         return peers.pytorch_call(model, self.inputs, threads)
 
-    def run(self, peer_names: Sequence[str], threads: int, seconds: float) -> dict[str, Any]:
+    def ours(self, threads: int) -> Call:
+        """A call of the compiled model, once its output has met the whole-network bound."""
         self.compiled.threads = threads
-        values = list(self.feed.values())
-        calls: dict[str, Call] = {"ours": lambda: self.compiled(*values)}
-        errors = {"ours": self.error(calls["ours"])}
-        if not errors["ours"] <= BOUND * self.source_error + 1e-6:
+        call = partial(self.compiled, *self.feed.values())
+        if not (error := self.error(call)) <= BOUND * self.source_error + 1e-6:
             raise WrongAnswerError(
-                f"our output is {errors['ours']:.4g} from float, and the source's is {self.source_error:.4g}"
+                f"our output is {error:.4g} from float, and the source's is {self.source_error:.4g}"
             )
+        return call
+
+    def run(self, peer_names: Sequence[str], threads: int, seconds: float) -> dict[str, Any]:
+        calls = {"ours": self.ours(threads)}
+        errors = {"ours": self.error(calls["ours"])}
         for name in peer_names:
             if name in _ONLY_PEERS.get(self.name, peer_names):
                 try:
