@@ -14,6 +14,8 @@ from targets.terms import Load
 
 
 def schedule_for_gpu(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx.PrimFunc:
+    if any(isinstance(extent, tirx.IntImm) and extent.value == 0 for extent in function.params[-1].shape):
+        return function.with_body(tirx.Evaluate(0))  # dlight would have one thread write an element.
     rules = (dlight.gpu.Reduction(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback())
     with target:
         scheduled = dlight.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": function}))["main"]

@@ -40,3 +40,24 @@ def test_as_on_the_cpu(card, name):
     data = np.random.default_rng(1).standard_normal((2, 6, 5, 9), "float32")
     expected = BY_NUMPY[name](data) if name in BY_NUMPY else run_plainly(module(CASES[name], data), data)
     np.testing.assert_allclose(run(card, CASES[name], data, ours=False)[0], expected, rtol=1e-4, atol=1e-5)
+
+
+ODD = {
+    "weights that are an input": lambda x, c: qnn.Dense(3, np.array(1))(c, c),
+    "the input itself": lambda x, c: x,
+    "a scalar": lambda x, c: op.exp(op.mean(x)),
+    "nothing": lambda x, c: op.exp(op.strided_slice(x, [0], [0], [0])),
+    "an empty part": lambda x, c: op.concat([op.strided_slice(x, [0], [0], [0]), x]),
+    "transposed truth": lambda x, c: op.permute_dims(op.greater(x, relax.const(0.0))),
+    "wide types": lambda x, c: op.concat([op.astype(c, "int64")] * 2, 1),
+    "double precision": lambda x, c: op.sqrt(op.abs(op.astype(x, "float64"))),
+    "integer sum": lambda x, c: op.sum(op.astype(c, "int32"), [0]),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_odd_shapes_and_types(card, name):
+    rng = np.random.default_rng(0)
+    inputs = rng.standard_normal((6, 8), "float32"), rng.integers(0, 256, (5, 12), "uint8")
+    expected = run_plainly(module(ODD[name], *inputs), *inputs)
+    np.testing.assert_allclose(run(card, ODD[name], *inputs, ours=False)[0], expected, rtol=1e-6, strict=True)
