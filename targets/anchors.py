@@ -1,10 +1,12 @@
 """The ops that targets have kernels for, and the geometry that those kernels share."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from relay_ops import qnn
+from relay_ops.formula import formula_of
 from relay_ops.graph import Node
 from relay_ops.quantization import BYTE_DTYPES
 from relay_ops.views import axes_of
@@ -18,6 +20,15 @@ DTYPES = ("float32", "float64", "int64", "int32", "int16", "uint16", "bool", *BY
 def is_plain(node: Node) -> bool:
     """Whether the op and its inputs are tensors that kernels can hold: not empty, and of known dtypes."""
     return all(each.is_tensor and each.size and each.dtype in DTYPES for each in (node, *node.inputs))
+
+
+def is_elementwise(node: Node) -> bool:
+    if not node.is_tensor or node.size == 0 or node.dtype not in DTYPES:
+        return False
+    if isinstance(node.qnn, qnn.PointwiseOp):
+        return True
+    formula = formula_of(node)
+    return formula is not None and all(step.dtype in DTYPES for step in formula.steps)
 
 
 def is_matmul(node: Node) -> bool:
@@ -88,7 +99,40 @@ class PoolAxis:
     step: int = 1
 
 
-def pool_axis(pool: Node, number: int, size: int) -> PoolAxis:
+@dataclass(frozen=True)
+class Pooling:
+    """A "sum", "mean", "max" or "min" over windows of (batch, *axes, channel)."""
+
+    kind: str
+    batches: int
+    axes: list[PoolAxis]
+    channels: int
+
+    @property
+    def source(self) -> tuple[int, ...]:
+        return (self.batches, *(axis.size for axis in self.axes), self.channels)
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        return (self.batches, *(len(axis.windows) for axis in self.axes), self.channels)
+
+
+def is_row_reduction(node: Node) -> bool:
+    return is_reduction(node) and pooling_of(node).channels == 1
+
+
+def pooling_of(anchor: Node) -> Pooling:
+    """A pool, or a reduction as a pool with one window."""
+    shape = anchor.inputs[0].shape
+    if anchor.op in POOLS:
+        axes = [_pool_axis(anchor, number, size) for number, size in enumerate(shape[1:-1])]
+        return Pooling("max" if "max" in anchor.op else "mean", shape[0], axes, shape[-1])
+    reduced, length = axes_of(anchor), anchor.inputs[0].size // anchor.size
+    whole = PoolAxis(length, np.array([[0, length, length]], "int32"))
+    return Pooling(anchor.op, math.prod(shape[: reduced[0]]), [whole], math.prod(shape[reduced[-1] + 1 :]))
+
+
+def _pool_axis(pool: Node, number: int, size: int) -> PoolAxis:
     outputs, windows = pool.shape[1 + number], []
     if "adaptive" in pool.op:
         bounds = [(i * size // outputs, ceil_div((i + 1) * size, outputs)) for i in range(outputs)]

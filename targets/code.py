@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -43,6 +43,13 @@ def share(number: Index, count: int, shares: int) -> Index:
     if isinstance(number, int):
         return number * count // shares
     return tirx.Div(number * count, index(shares))
+
+
+def row_major(shape: Sequence[int], position: Sequence[Index]) -> Index:
+    total: Index = 0
+    for extent, at in zip(shape, position, strict=True):
+        total = total * extent + at
+    return total
 
 
 def least(a: Index, b: Index) -> Index:

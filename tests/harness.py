@@ -84,7 +84,9 @@ def check_exact(isa, function, *inputs, launches=None, **options):
         limits = np.iinfo(expected.dtype)
         assert np.isin(expected, [limits.min, limits.max]).mean() < 0.6
     built = build_for(isa, mod, **options)
-    np.testing.assert_array_equal(execute(built.executable, *inputs), expected, strict=True)
+    result = execute(built.executable, *inputs)
+    np.testing.assert_array_equal(result, expected, strict=True)
+    np.testing.assert_array_equal(np.signbit(result), np.signbit(expected))
     if launches is not None and isa != "portable":
         assert len(built.launches) == launches, built.launches
         assert not any("TVM" in each.kernel for each in built.launches)

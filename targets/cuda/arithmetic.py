@@ -13,7 +13,6 @@ from tvm import tirx
 from relay_ops import qnn
 from relay_ops.formula import Step, apply_scalar, formula_of
 from relay_ops.graph import Node
-from targets.anchors import DTYPES
 from targets.code import Expr
 from targets.cuda import ptx
 from targets.cuda.grid import Grid
@@ -36,15 +35,6 @@ def number(value: float) -> Expr:
 
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return ptx.scalar("fma.rn.f32", a, b, c)
-
-
-def computes(node: Node) -> bool:
-    if not node.is_tensor or node.size == 0 or node.dtype not in DTYPES:
-        return False
-    if isinstance(node.qnn, qnn.PointwiseOp):
-        return True
-    formula = formula_of(node)
-    return formula is not None and all(step.dtype in DTYPES for step in formula.steps)
 
 
 def apply(code: Grid, node: Node, operands: Sequence[Expr]) -> Expr:

@@ -6,36 +6,23 @@ import math
 import numpy as np
 
 from relay_ops.graph import Node
-from relay_ops.views import axes_of
-from targets.anchors import PoolAxis, pool_axis
+from targets.anchors import Pooling, is_pool, pooling_of
 from targets.code import Expr, Index
 from targets.cuda.arithmetic import exactly, number
 from targets.cuda.grid import int32
-from targets.cuda.normalize import COMBINE, write_row_reduction
+from targets.cuda.normalize import COMBINE
 from targets.cuda.writer import Place, Writer, vector_count
 
 
-def write_reduction(writer: Writer, anchor: Node) -> str:
-    shape, axes = anchor.inputs[0].shape, axes_of(anchor)
-    outer, inner = math.prod(shape[: axes[0]]), math.prod(shape[axes[-1] + 1 :])
-    if inner == 1:
-        return write_row_reduction(writer, anchor)
-    length = anchor.inputs[0].size // anchor.size
-    _write(writer, anchor.op, outer, [PoolAxis(length, np.array([[0, length, length]], "int32"))], inner)
-    return "column reduction"
-
-
 def write_pool(writer: Writer, anchor: Node) -> str:
-    batches, *image, channels = anchor.inputs[0].shape
-    axes = [pool_axis(anchor, axis, size) for axis, size in enumerate(image)]
-    _write(writer, "max" if "max" in anchor.op else "mean", batches, axes, channels)
-    return "pool"
+    _write(writer, pooling_of(anchor))
+    return "pool" if is_pool(anchor) else "column reduction"
 
 
-def _write(writer: Writer, kind: str, batches: int, axes: list[PoolAxis], channels: int) -> None:
+def _write(writer: Writer, pooling: Pooling) -> None:
+    kind, axes, channels = pooling.kind, pooling.axes, pooling.channels
     code, term, (combine, start) = writer.code, writer.group.operands[0], COMBINE[kind]
-    source = (batches, *(axis.size for axis in axes), channels)
-    result = (batches, *(len(axis.windows) for axis in axes), channels)
+    source, result = pooling.source, pooling.result
     count = vector_count(channels, term.dtype)
     with code.each(*result[:-1], channels // count) as (batch, *pixel, run):
         entries = [writer.constant(axis.windows) + 3 * at for axis, at in zip(axes, pixel, strict=True)]

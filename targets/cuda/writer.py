@@ -9,7 +9,7 @@ from tvm import tirx
 from relay_ops import qnn
 from relay_ops.graph import Node
 from targets.backend import FINISHED, Kernel
-from targets.code import MAX_ELEMENTS, Expr, Index, index, round_up
+from targets.code import MAX_ELEMENTS, Expr, Index, index, round_up, row_major
 from targets.cuda import arithmetic, runs
 from targets.cuda.grid import VECTOR, Grid, Pointer, flat_buffer, size_of
 from targets.cuda.runs import Run
@@ -33,10 +33,7 @@ class Place:
 
     @property
     def flat(self) -> Index:
-        total: Index = 0
-        for extent, at in zip(self.shape, self.position, strict=True):
-            total = total * extent + at
-        return total
+        return row_major(self.shape, self.position)
 
 
 def aligned_run(layout: Layout, most: int) -> int:

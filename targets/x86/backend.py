@@ -1,14 +1,13 @@
 """Which kernel serves which op on x86."""
 
 import functools
-from collections.abc import Callable
 
 import tvm
 from tvm import tirx
 
 from relay_ops.graph import Node
 from targets import anchors
-from targets.backend import Kernel
+from targets.backend import Kernel, KernelTable
 from targets.fallback import schedule_for_cpu
 from targets.fusion import Group
 from targets.terms import Term, is_gathered
@@ -17,35 +16,27 @@ from targets.x86.isa import Isa
 from targets.x86.tiling import USUAL_CORES, ChooseTiling, default_tiling
 from targets.x86.writer import Writer
 
-Write = Callable[[Writer, Node], str]
-
 # The kernels are unrolled as far as is useful. More costs compile time and instruction cache.
 _LLVM_OPTIONS = ["-unroll-runtime=0", "-unroll-allow-partial=0", "-unroll-threshold:uint=100"]
 
 
-class X86:
+class X86(KernelTable[Writer]):
     def __init__(self, target: tvm.target.Target, isa: Isa, choose: ChooseTiling = default_tiling) -> None:
         self.target = tvm.target.Target({**target.export(), "cl-opt": _LLVM_OPTIONS})
         self.isa = isa
-        self._kernels: list[tuple[Callable[[Node], bool], Write]] = [
+        self.elementwise = elementwise.write_elementwise
+        self.kernels = [
             (anchors.is_matmul, functools.partial(products.write_matmul, choose=choose)),
             (anchors.is_conv, functools.partial(products.write_conv, choose=choose)),
             (anchors.is_softmax, normalize.write_softmax),
             (anchors.is_layer_norm, normalize.write_layer_norm),
             (lambda node: node.op == "qnn.choose_params", normalize.write_choose_params),
             (anchors.is_pool, pool.write_pool),
-            (anchors.is_reduction, pool.write_reduction),
+            (anchors.is_row_reduction, normalize.write_row_reduction),
+            (anchors.is_reduction, pool.write_pool),
             (lambda node: node.op == "concat", elementwise.write_concat),
             (anchors.is_take, elementwise.write_take),
         ]
-
-    def _writer_of(self, node: Node) -> Write | None:
-        if not anchors.is_plain(node):
-            return None
-        return next((write for takes, write in self._kernels if takes(node)), None)
-
-    def anchors(self, node: Node) -> bool:
-        return self._writer_of(node) is not None
 
     def computes(self, node: Node) -> bool:
         return pointwise.computes(node)
@@ -57,11 +48,7 @@ class X86:
 
     def kernel(self, group: Group) -> Kernel:
         writer = Writer(self.isa, int(self.target.attrs.get("num-cores", USUAL_CORES)), group)
-        if group.anchor is None:
-            return writer.finish(elementwise.write_elementwise(writer))
-        write = self._writer_of(group.anchor)
-        assert write is not None
-        return writer.finish(write(writer, group.anchor))
+        return writer.finish(self.write(writer, group.anchor))
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return schedule_for_cpu(function)

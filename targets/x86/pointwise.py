@@ -9,7 +9,7 @@ from relay_ops import qnn
 from relay_ops.formula import Step, apply_scalar, formula_of
 from relay_ops.graph import Node
 from relay_ops.quantization import Quantization
-from targets.anchors import DTYPES
+from targets.anchors import is_elementwise
 from targets.code import Expr
 from targets.x86.chunks import Chunk, CodeRange, Lanes, Rounded, Uniform, Vectors
 from targets.x86.functions import FUNCTIONS
@@ -19,16 +19,11 @@ _DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
 
 
 def computes(node: Node) -> bool:
-    if not node.is_tensor or node.size == 0 or node.dtype not in DTYPES:
+    if not is_elementwise(node):
         return False
-    if isinstance(node.qnn, qnn.PointwiseOp):
-        return True
     # An unused lane holds zero, which an integer division would trap on.
-    formula = formula_of(node)
-    return formula is not None and all(
-        step.dtype in DTYPES and (step.kind not in _DIVISIONS or step.dtype.startswith("float"))
-        for step in formula.steps
-    )
+    steps = formula.steps if (formula := formula_of(node)) else ()
+    return not any(step.kind in _DIVISIONS and not step.dtype.startswith("float") for step in steps)
 
 
 def apply(node: Node, lanes: Lanes, operands: list[Chunk]) -> Chunk:
@@ -41,7 +36,9 @@ def apply(node: Node, lanes: Lanes, operands: list[Chunk]) -> Chunk:
         case qnn.Dequantize():
             data, scale, zero = operands
             centered = data.centered(zero, op.input.zero_point)
-            return Vectors(lanes, "float32", lanes.map(tirx.Mul, centered, scale.vectors()))
+            # Codes that were never made integers can be -0.0, and adding 0 makes that the reference's 0.0.
+            times = (lambda x, by: fma(x, by, like(x, 0))) if isinstance(data, Rounded) else tirx.Mul
+            return Vectors(lanes, "float32", lanes.map(times, centered, scale.vectors()))
         case qnn.Requantize():
             return _requantize(op, lanes, operands)
         case qnn.Add() | qnn.Mul():

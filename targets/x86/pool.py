@@ -3,47 +3,26 @@
 import contextlib
 import math
 
-import numpy as np
-
 from relay_ops.graph import Node
 from relay_ops.quantization import BYTE_DTYPES
-from relay_ops.views import axes_of
-from targets.anchors import PoolAxis, pool_axis
+from targets.anchors import Pooling, is_pool, pooling_of
 from targets.code import ceil_div
 from targets.x86.chunks import Chunk, Packed, Vectors
 from targets.x86.elementwise import instructions
-from targets.x86.normalize import write_row_reduction
 from targets.x86.reduction import BY_NAME
 from targets.x86.vector import cast, splat
 from targets.x86.writer import Place, Writer
 
 
-def write_reduction(writer: Writer, anchor: Node) -> str:
-    shape, axes = anchor.inputs[0].shape, axes_of(anchor)
-    outer, length, inner = (math.prod(each) for each in np.split(np.array(shape), [axes[0], axes[-1] + 1]))
-    if inner == 1:
-        return write_row_reduction(writer, anchor)
-    _write(
-        writer,
-        anchor.op,
-        int(outer),
-        [PoolAxis(int(length), np.array([[0, length, length]], "int32"))],
-        int(inner),
-    )
-    return "column reduction"
-
-
 def write_pool(writer: Writer, anchor: Node) -> str:
-    batches, *image, channels = anchor.inputs[0].shape
-    axes = [pool_axis(anchor, number, size) for number, size in enumerate(image)]
-    _write(writer, "max" if "max" in anchor.op else "mean", batches, axes, channels)
-    return "pool"
+    _write(writer, pooling_of(anchor))
+    return "pool" if is_pool(anchor) else "column reduction"
 
 
-def _write(writer: Writer, kind: str, batches: int, axes: list[PoolAxis], channels: int) -> None:
+def _write(writer: Writer, pooling: Pooling) -> None:
+    kind, axes, channels = pooling.kind, pooling.axes, pooling.channels
     code, isa, term, reduction = writer.code, writer.isa, writer.group.operands[0], BY_NAME[kind]
-    source = (batches, *(axis.size for axis in axes), channels)
-    result = (batches, *(len(axis.windows) for axis in axes), channels)
+    source, result = pooling.source, pooling.result
     is_bytes = term.dtype in BYTE_DTYPES
     work = math.prod(result) * math.prod(int(axis.windows[:, 1].max()) for axis in axes)
     with (

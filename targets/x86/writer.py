@@ -11,7 +11,7 @@ from tvm import tirx
 from relay_ops import qnn
 from relay_ops.graph import Node
 from targets.backend import FINISHED, Kernel
-from targets.code import Code, Expr, Index, index, round_up
+from targets.code import Code, Expr, Index, index, round_up, row_major
 from targets.fusion import Group
 from targets.strided import Layout
 from targets.terms import Apply, Load, Term, walk
@@ -40,10 +40,7 @@ class Place:
 
     @property
     def flat(self) -> Index:
-        total: Index = 0
-        for extent, at in zip(self.shape, self.position, strict=True):
-            total = total * extent + at
-        return total
+        return row_major(self.shape, self.position)
 
 
 class Writer:
