@@ -4,6 +4,8 @@ Channels lie along the lanes. The taps of one column of the window are interleav
 does up to four of them. Each column is read once, and added to the totals of all the outputs that see it.
 """
 
+import numpy as np
+
 from targets.code import Expr, Index, ceil_div, share
 from targets.x86.chunks import Vectors
 from targets.x86.image import Band
@@ -50,7 +52,8 @@ class _Depthwise:
         blocks = enough_blocks(blocks, lines, 1, writer.cores)
         vectors = lines * band.output[1] * ceil_div(self.channels, self.dot.isa.lanes)
         with writer.threads(vectors * (self.words * self.columns + 6)):
-            band.allocate(ceil_div(lines, blocks))
+            self.block_lines = ceil_div(lines, blocks)
+            band.allocate(self.block_lines)
             with writer.tasks(blocks) as (block,):
                 first, end = (code.let(share(number, lines, blocks)) for number in (block, block + 1))
                 band.stage(first, end - 1)
@@ -84,6 +87,7 @@ class _Depthwise:
             for first in channels
         ]
         with code.loop(band.output[1], "x") as x:
+            self._prefetch(line + self.block_lines, x, channel, count)
             finished = []
             for first, registers in zip(channels, carried, strict=True):
                 totals = [*(code.let(each.value) for each in registers), self._initial(first)]
@@ -94,6 +98,15 @@ class _Depthwise:
             shape = (band.shape[0] * band.output[0], band.output[1], self.channels)
             place = Place(shape, (line, x, channel), count, self.width)
             self.writer.emit(place, Vectors(lanes, self.dot.total, finished))
+
+    def _prefetch(self, line: Index, x: Index, channel: Index, count: int) -> None:
+        """The input under an output pixel of the next block, or near it, so that staging need not wait."""
+        (batches, height, width, channels), (down, across) = self.band.shape, self.band.window.strides
+        for dy, dx in np.ndindex(down, across):
+            position = (line * down + dy, x * across + dx, channel)
+            self.writer.prefetch(
+                self.band.operand.term, Place((batches * height, width, channels), position, count)
+            )
 
     def _initial(self, channel: Index) -> Expr:
         lanes = self.dot.isa.lanes

@@ -92,6 +92,8 @@ class Product:
         shape = self.shape
         whole = (shape.batches, shape.rows, shape.groups * shape.columns)
         for tile in self.left.tiles(task.batch, task.first_tile, task.end_tile):
+            for row in tile.rows:
+                self.writer.prefetch_output_stage(Place(whole, (task.batch, row, task.column), task.columns))
             totals = self.multiply(task, tile, task.weights + shape.words * self.word_size, shape.words)
             for row, vectors in zip(tile.rows, totals, strict=True):
                 self.emit(task, whole, (task.batch, row), vectors)

@@ -71,5 +71,9 @@ class MatrixRows(ConsecutiveRows):
         return (self.staged + (row - first) * self.row_size).pinned()
 
     def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
+        for row in rows if self.in_place else ():
+            self.writer.prefetch(
+                self.operand.term, Place(self.shape, (batch, row + 2 * len(rows), 0), self.shape[2])
+            )
         sums = [(self.sums + 4 * (row - first)).load("int32") for row in rows if self.needs_sums]
         return Tile(number, rows, [self._start(batch, first, row) for row in rows], [], sums)

@@ -14,7 +14,7 @@ from targets.backend import FINISHED, Kernel
 from targets.code import Code, Expr, Index, index, round_up, row_major
 from targets.fusion import Group
 from targets.strided import Layout
-from targets.terms import Apply, Load, Term, walk
+from targets.terms import Apply, Load, Term, loads, walk
 from targets.x86 import pointwise
 from targets.x86.chunks import Chunk, Lanes, Stored, Uniform
 from targets.x86.isa import Isa
@@ -24,6 +24,9 @@ from targets.x86.vector import concat, size_of, splat
 
 _WORTH_THREADS = 6000
 """Vector instructions below which starting the threads costs more than they save."""
+_STAYS_IN_CACHE = 2**20
+_MOST_PREFETCHED = 512
+"""Bytes of one run. The CPU follows a longer one by itself."""
 _STACK_LIMIT = 1024
 """TVM puts smaller buffers on the stack, without a cache line's alignment."""
 
@@ -41,6 +44,14 @@ class Place:
     @property
     def flat(self) -> Index:
         return row_major(self.shape, self.position)
+
+
+def _prefetch(tensor: Node, start: Pointer, count: int) -> None:
+    size = size_of(tensor.dtype)
+    if tensor.size * size > _STAYS_IN_CACHE:
+        start = start.pinned()
+        for offset in range(0, min(count * size, _MOST_PREFETCHED), CACHE_LINE):
+            (start + offset).prefetch()
 
 
 class Writer:
@@ -114,6 +125,19 @@ class Writer:
                 assert result is not None
                 chunks[each] = result
         return chunks[term]
+
+    def prefetch(self, term: Term, place: Place) -> None:
+        """Start to fetch what the term reads at a place, from those of its tensors that do not stay in cache."""
+        for load in loads(term):
+            if isinstance(load.source, Node) and load.layout.innermost[1] == 1:
+                _prefetch(load.source, self.address(load, place), place.count)
+
+    def prefetch_output_stage(self, place: Place) -> None:
+        """The same for what `emit` will read and, where rows are whole cache lines, write."""
+        self.prefetch(self.group.result, place)
+        size = size_of(self.group.root.dtype)
+        if place.shape[-1] * size % CACHE_LINE == 0:
+            _prefetch(self.group.root, self.output + place.flat * size, place.count)
 
     def emit(self, place: Place, result: Chunk | None = None) -> None:
         """Take the main op's result for a place through the output stage, and store it."""

@@ -88,3 +88,9 @@ def test_residual_add_and_table_join_the_output_stage(isa):
 def test_every_tiling_gives_the_same_bits(tiling):
     data, apply = layer(np.random.default_rng(4), 43, 101, 170)
     check_exact("avx2", apply, data, choose=lambda shape: tiling)
+
+
+@pytest.mark.parametrize("isa", ["vbmi", "avx2"])
+def test_tensors_larger_than_the_cache(isa):
+    data, apply = layer(np.random.default_rng(5), 17_000, 64, 64)
+    check_exact(isa, apply, data, launches=1)
