@@ -14,18 +14,15 @@ from targets.spec import parse_target, required_features
 from targets.tuning.reference import evaluate
 from targets.x86 import isa as isas
 from targets.x86.backend import X86
+from tests.emulation import Emulated
 
 _TARGETS = {
-    "vbmi": (isas.AVX512_VBMI, ["llvm -mcpu=x86-64-v4 -mattr=+avx512vnni,+avx512vbmi"]),
-    "avx512_vnni": (isas.AVX512_VNNI, ["llvm -mcpu=x86-64-v4 -mattr=+avx512vnni"]),
-    "avx512": (isas.AVX512, ["llvm -mcpu=x86-64-v4"]),
-    # A CPU with AVX-512 VNNI has the same 256-bit instructions in another encoding.
-    "avx_vnni": (
-        isas.AVX_VNNI,
-        ["llvm -mcpu=x86-64-v3 -mattr=+avxvnni", "llvm -mcpu=x86-64-v4 -mattr=+avx512vnni"],
-    ),
-    "avx2": (isas.AVX2, ["llvm -mcpu=x86-64-v3"]),
-    "portable": (None, ["llvm -mcpu=x86-64"]),
+    "vbmi": (isas.AVX512_VBMI, "llvm -mcpu=x86-64-v4 -mattr=+avx512vnni,+avx512vbmi"),
+    "avx512_vnni": (isas.AVX512_VNNI, "llvm -mcpu=x86-64-v4 -mattr=+avx512vnni"),
+    "avx512": (isas.AVX512, "llvm -mcpu=x86-64-v4"),
+    "avx_vnni": (isas.AVX_VNNI, "llvm -mcpu=x86-64-v3 -mattr=+avxvnni"),
+    "avx2": (isas.AVX2, "llvm -mcpu=x86-64-v3"),
+    "portable": (None, "llvm -mcpu=x86-64"),
 }
 each_isa = pytest.mark.parametrize("isa", _TARGETS)
 
@@ -53,11 +50,22 @@ def reference(mod, *inputs):
     return results if graph.returns_tuple else results[0]
 
 
+def native_target(isa):
+    return parse_target(_TARGETS[isa][1])
+
+
+def can_run(isa):
+    return host.architecture() == "x86_64" and set(required_features(native_target(isa))) <= host.features()
+
+
 def build_for(isa, mod, **options):
-    description, spellings = _TARGETS[isa]
-    targets = [parse_target(each) for each in spellings] if host.architecture() == "x86_64" else []
-    target = next((each for each in targets if set(required_features(each)) <= host.features()), None)
-    if target is None:
+    """With the instruction set itself if this CPU has it, else with its instructions emulated."""
+    description = _TARGETS[isa][0]
+    if can_run(isa):
+        target = native_target(isa)
+    elif can_run("avx2"):
+        target, description = native_target("avx2"), Emulated(**vars(description))
+    else:
         pytest.skip(f"this CPU cannot run {isa}")
     return build_with(mod, description and X86(target, description, **options), target, lambda step: None)
 
