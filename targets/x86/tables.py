@@ -1,12 +1,15 @@
 """Look codes up in a table of 256 entries without leaving the registers."""
 
+import functools
+import operator
+
 import numpy as np
 from tvm import tirx
 
 from targets.code import Expr
 from targets.x86.chunks import Chunk, Packed, Vectors
 from targets.x86.memory import Constants
-from targets.x86.vector import bits_as, concat, interleave, intrinsic, like, part
+from targets.x86.vector import any_set, bits_as, concat, filled, interleave, intrinsic, like, part, widen
 
 
 class Table:
@@ -41,17 +44,32 @@ class Table:
 
     def _by_shuffles(self, codes: Chunk, keys: Expr) -> Expr:
         """A byte shuffle gives zero for a negative key. Taking 16 off the key for each block therefore
-        picks from the key's own block and those before it, whose differences cancel down to the entry."""
-        table, let = self.constants.add(self.differences), codes.code.let
-        found = like(keys, 0)
-        for half in range(2):
-            key = let(bits_as("int8", keys ^ like(keys, 128 * half)))
-            for block in range(8):
-                entries = (table + 16 * (8 * half + block)).load("uint8", 16)
-                repeated = concat([entries] * (codes.isa.width // 16))
-                found = let(found ^ codes.isa.call("shuffle_bytes", repeated, key))
-                key = let(intrinsic(str(key.ty), "ssub.sat", key, like(key, 16)))
-        return found
+        picks from the key's own block and those before it, whose differences cancel down to the entry.
+
+        Up to 16 keys are repeated across the register, and each copy takes other blocks.
+        """
+        code, isa, table = codes.code, codes.isa, self.constants.add(self.differences)
+        span = isa.width if codes.lanes.count <= 16 else 16  # Entries that one shuffle covers.
+        if span > 16:
+            keys = code.let(concat([part(keys, 0, 16)] * (span // 16)))
+        starts = code.let(concat([filled(start % span, "int8", 16) for start in range(0, isa.width, 16)]))
+        found = code.register(like(keys, 0))
+
+        def search(half: int) -> None:
+            key, step = bits_as("int8", keys ^ like(keys, half)), starts
+            for start in range(half, half + 128, span):
+                key = code.let(intrinsic(str(key.ty), "ssub.sat", key, step))
+                entries = concat([(table + start).load("uint8", span)] * (isa.width // span))
+                found.set(found.value ^ isa.call("shuffle_bytes", entries, key))
+                step = like(key, span)
+
+        search(0)
+        with code.when(any_set(keys & like(keys, 128))):  # Seldom, for codes calibrated to 7 bits.
+            search(128)
+        if span == 16:
+            return code.let(found.value)
+        copies = [part(found.value, start, 16) for start in range(0, span, 16)]
+        return widen(functools.reduce(operator.xor, copies), isa.width)
 
     def _gather(self, codes: Chunk, keys: Expr) -> Expr:
         table, offsets = self.constants.add(self.entries), codes.code.let((keys & 255) * 4)

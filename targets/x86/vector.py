@@ -74,6 +74,11 @@ def nan_to_zero(x: Expr) -> Expr:
     return tirx.Select(tirx.isnan(x), like(x, 0), x)
 
 
+def any_set(value: Expr) -> Expr:
+    """Whether any bit of a whole register is set."""
+    return tirx.NE(intrinsic("int32", "vector.reduce.or", bits_as("int32", value)), tirx.const(0, "int32"))
+
+
 @functools.cache
 def _picks(positions: tuple[int, ...]) -> tvm_ffi.Array:
     return tvm_ffi.Array([tirx.IntImm("int32", each) for each in positions])

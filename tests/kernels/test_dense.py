@@ -94,3 +94,13 @@ def test_every_tiling_gives_the_same_bits(tiling):
 def test_tensors_larger_than_the_cache(isa):
     data, apply = layer(np.random.default_rng(5), 17_000, 64, 64)
     check_exact(isa, apply, data, launches=1)
+
+
+@each_isa
+@pytest.mark.parametrize("units", [16, 7])
+def test_a_table_after_a_narrow_panel_sees_every_code(isa, units):
+    table = qnn.Lookup(np.random.default_rng(6).permutation(qnn.all_codes("uint8")))
+    unchanged = qnn.Requantize(np.array(1, "f"), np.array(0, "f"), 1, Quantization.of(1, 0))
+    identity = qnn.constant(np.eye(units, dtype="int8"))
+    data = np.resize(qnn.all_codes("uint8"), (40, units))
+    check_exact(isa, lambda x: table(unchanged(qnn.Dense(0, np.array(0))(x, identity))), data, launches=1)
