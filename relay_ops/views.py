@@ -105,3 +105,10 @@ def _simplify_permute(node: Node, source: Node) -> Node | relax.Expr | np.ndarra
     if source.op == "permute_dims":
         return relax.op.permute_dims(source.inputs[0].expr, [order_of(source)[axis] for axis in order])
     return None
+
+
+def behind_views(node: Node) -> Node:
+    """The op that computed the elements which this one shows."""
+    while node.op in VIEWS:
+        node = node.inputs[0]
+    return node

@@ -91,9 +91,9 @@ class BorderRows(Left):
         self.block = self.band.allocate(self.band.output[0], within_image=True)
         return len(self.plan)
 
-    def stage(self, batch: Index, first: Index, end: Index) -> None:
+    def stage(self, batch: Index, first: Index, end: Index) -> Index:
         lines = self.band.output[0]
-        self.band.stage(batch * lines, batch * lines + lines - 1)
+        return self.band.stage(batch * lines, batch * lines + lines - 1)
 
     def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[Tile]:
         code, band, window = self.writer.code, self.band, self.band.window

@@ -50,11 +50,13 @@ class Band:
         self.start = self.writer.scratch(most * self.pitch)
         return self.start, most * self.pitch
 
-    def stage(self, first_line: Index, last_line: Index) -> None:
+    def stage(self, first_line: Index, last_line: Index) -> Index:
+        """Returns how many bytes it wrote."""
         code, (batches, height, width, _) = self.writer.code, self.shape
         top, left = self.window.before
         first = code.let(self.top(first_line))
-        with code.loop(self.top(last_line) - first + self.window.spans[0], "row") as row:
+        count = code.let(self.top(last_line) - first + self.window.spans[0])
+        with code.loop(count, "row") as row:
             to = (self.start + row * self.pitch).pinned()
             image, padded_y = code.digits(first + row, batches, self.padded_height)
             inside = (
@@ -67,6 +69,7 @@ class Band:
             if inside is not True:
                 with code.when(tirx.Not(inside)):
                     self._pad(to, self.pitch)
+        return count * self.pitch
 
     def _pad(self, to: Pointer, size: int) -> None:
         for start, count in self.writer.code.pieces(size, self.writer.isa.width):
@@ -128,9 +131,9 @@ class ImageRows(ConsecutiveRows):
     def reserve(self, rows: int) -> None:
         self.block = self.band.allocate(ceil_div(rows - 1, self.band.output[1]) + 1)
 
-    def stage_rows(self, batch: Index, first: Index, count: Index) -> None:
+    def stage_rows(self, batch: Index, first: Index, count: Index) -> Index:
         width = self.band.output[1]
-        self.band.stage(divide(first, width), divide(first + count - 1, width))
+        return self.band.stage(divide(first, width), divide(first + count - 1, width))
 
     def corner(self, first: Index, row: Index) -> Pointer:
         """Where a pixel's window starts, in the block that starts at pixel `first`."""

@@ -17,6 +17,7 @@ _INSTRUCTIONS = {
     "dot_words": ("avx512.vpdpwssd.512", "avx512.vpdpwssd.256", "int32"),
     "multiply_word_pairs": ("avx512.pmaddw.d.512", "avx2.pmadd.wd", "int32"),
     "multiply_byte_pairs": ("avx512.pmaddubs.w.512", "avx2.pmadd.ub.sw", "int16"),
+    "average_bytes": ("avx512.pavg.b.512", "avx2.pavg.b", "uint8"),
     "pack_to_int16": ("avx512.packssdw.512", "avx2.packssdw", "int16"),
     "pack_to_int8": ("avx512.packsswb.512", "avx2.packsswb", "int8"),
     "pack_to_uint8": ("avx512.packuswb.512", "avx2.packuswb", "uint8"),
@@ -74,7 +75,7 @@ class Dot:
     """A multiply-add on 32-bit words: each lane gains the dot product of one word of either operand.
 
     "uint8" takes unsigned activations and signed weights as they are, and leaves zero points to the caller.
-    Without VNNI it is exact only for the activations that `top_bits` gives it.
+    Without VNNI it is exact only for the activations that `excess` gives it.
     "int16" takes codes less their zero points, and is exact on every CPU.
     """
 
@@ -100,14 +101,14 @@ class Dot:
         return 0 if self.isa.vnni else {"uint8": 2, "int16": 1}.get(self.element, 0)
 
     @property
-    def splits_top_bits(self) -> bool:
+    def can_saturate(self) -> bool:
         return self.element == "uint8" and not self.isa.vnni
 
     def accumulate(self, total: Expr, activations: Expr, weights: Expr) -> Expr:
         operands = [bits_as(self.element, each) for each in (activations, weights)]
         if self.element == "float32":
             return fma(operands[0], operands[1], total)
-        if self.splits_top_bits:
+        if self.can_saturate:
             operands = [
                 self.isa.call("multiply_byte_pairs", *operands),
                 filled(1, "int16", 2 * self.isa.lanes),

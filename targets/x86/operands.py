@@ -10,8 +10,8 @@ from relay_ops.graph import Node
 from targets.code import Expr
 from targets.terms import Term
 from targets.x86.chunks import Chunk, Packed, Vectors
+from targets.x86.excess import excess_is_rare
 from targets.x86.isa import Dot, Isa
-from targets.x86.top_bits import top_bits_are_rare
 from targets.x86.vector import bits_as, cast, like, splat
 from targets.x86.writer import Place, Writer
 
@@ -63,20 +63,23 @@ class Weights:
     """One a channel, where they could not be taken off the values. The product then needs row sums."""
 
 
-def prepare_weights(isa: Isa, anchor: Node, sums_rows: bool, splits_top_bits: bool) -> Weights:
+def takes_bytes(isa: Isa, activations: Node, splits_excess: bool = True) -> bool:
+    """Whether the dot on bytes is the fastest exact one for these activations."""
+    return activations.dtype != "int16" if isa.vnni else splits_excess and excess_is_rare(activations)
+
+
+def prepare_weights(isa: Isa, anchor: Node, sums_rows: bool, splits_excess: bool) -> Weights:
     """Choose the fastest exact dot. The flags say what the kernel can do."""
     op, codes = anchor.qnn, anchor.inputs[1].data
     if not isinstance(op, qnn.Dense | qnn.Conv):
         return Weights(Dot(isa, "float32"), codes.T if anchor.op == "matmul" else codes)
     centered = op.centered_weights(codes)
     fits = centered.min() >= -128 and centered.max() <= 127
-    if isa.vnni and anchor.inputs[0].dtype != "int16":
+    if takes_bytes(isa, anchor.inputs[0], splits_excess):
         if fits:
             return Weights(Dot(isa, "uint8"), centered.astype("int8"))
         if sums_rows and op.kernel_zero_point.shape[1:] in ((), (1,)):
             shift = 128 if codes.dtype == "uint8" else 0
             zeros = np.broadcast_to(op.kernel_zero_point.reshape(-1) - shift, len(codes)).astype("int32")
             return Weights(Dot(isa, "uint8"), (codes.astype("int16") - shift).astype("int8"), zeros)
-    if splits_top_bits and fits and top_bits_are_rare(anchor.inputs[0]):
-        return Weights(Dot(isa, "uint8"), centered.astype("int8"))
     return Weights(Dot(isa, "int16"), centered.astype("int8" if fits else "int16"))

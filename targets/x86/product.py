@@ -16,11 +16,11 @@ from tvm import tirx
 
 from targets.code import Code, Expr, Index, Register, ceil_div, index, share
 from targets.x86.chunks import Vectors
+from targets.x86.excess import Excess
 from targets.x86.memory import CACHE_LINE, Pointer
 from targets.x86.panels import ActivationPanels, ConstantPanels, load_weights
 from targets.x86.tiles import Left, Tile
 from targets.x86.tiling import ProductShape, Tiling
-from targets.x86.top_bits import TopBits
 from targets.x86.vector import splat
 from targets.x86.writer import Place
 
@@ -71,9 +71,9 @@ class Product:
                 with _if_changed(code, packed, batch):
                     self.right.pack(batch)
                 with _if_changed(code, staged, batch * blocks + block):
-                    self.left.stage(batch, first, end)
-                    if self.top_bits:
-                        self.top_bits.split()
+                    size = self.left.stage(batch, first, end)
+                    if self.excess:
+                        self.excess.split(size)
                 weights = (
                     self.right.start + (group * panels + panel) * (shape.words * self.word_size)
                 ).pinned()
@@ -86,7 +86,7 @@ class Product:
     def allocate(self) -> None:
         self.tiles = self.left.allocate(self.tiling.rows, self.tiling.blocks)
         self.right.allocate(self.tiling.vectors)
-        self.top_bits = TopBits(self.writer, *self.left.block) if self.dot.splits_top_bits else None
+        self.excess = Excess(self.writer, *self.left.block) if self.dot.can_saturate else None
 
     def write_task(self, task: Task) -> None:
         shape = self.shape
@@ -136,7 +136,7 @@ class Product:
                     self._accumulate(
                         totals, [start + 4 * word for start in starts], weights + word * self.word_size
                     )
-            for word, places in self.top_bits.words(starts, words) if self.top_bits else ():
+            for word, places in self.excess.words(starts, words) if self.excess else ():
                 self._accumulate(totals, places, weights + word * self.word_size)
         return [[code.let(each.value) for each in row] for row in totals]
 

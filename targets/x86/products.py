@@ -13,7 +13,7 @@ from targets.x86.borders import BorderRows, plan_tiles, products_in
 from targets.x86.depthwise import write_depthwise
 from targets.x86.image import Band, ImageRows, as_planes
 from targets.x86.isa import Dot
-from targets.x86.operands import Operand, Weights, prepare_weights
+from targets.x86.operands import Operand, Weights, prepare_weights, takes_bytes
 from targets.x86.panels import ActivationPanels, ConstantPanels
 from targets.x86.product import Product
 from targets.x86.rows import MatrixRows
@@ -61,7 +61,7 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     else:
         right_term = over_batches(rhs, right_term)
     op = anchor.qnn
-    dot = Dot(writer.isa, "float32" if op is None else "uint8" if writer.isa.vnni else "int16")
+    dot = Dot(writer.isa, "float32" if op is None else "uint8" if takes_bytes(writer.isa, lhs) else "int16")
     left = Operand(writer, left_term, input_zero_point(anchor), dot.element)
     right_zero = op.rhs_zero_point if isinstance(op, qnn.BatchMatmul) else 0
     right = Operand(writer, right_term, right_zero, dot.element.removeprefix("u"))
@@ -76,7 +76,7 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
 def _write_dense(
     writer: Writer, anchor: Node, term: Term, rows: tuple[int, int, int], choose: ChooseTiling
 ) -> str:
-    weights = prepare_weights(writer.isa, anchor, sums_rows=True, splits_top_bits=True)
+    weights = prepare_weights(writer.isa, anchor, sums_rows=True, splits_excess=True)
     dot, columns = weights.dot, len(weights.values)
     left = Operand(writer, term, input_zero_point(anchor), dot.element)
     matrix = MatrixRows(left, dot, rows, weights.zero_points is not None)
@@ -94,7 +94,7 @@ def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
             return _write_dense(writer, anchor, sampled, (1, pixels, image[-1]), choose)
 
     is_depthwise = 1 < groups == image[-1] == outputs
-    weights = prepare_weights(writer.isa, anchor, sums_rows=False, splits_top_bits=not is_depthwise)
+    weights = prepare_weights(writer.isa, anchor, sums_rows=False, splits_excess=not is_depthwise)
     dot, values = weights.dot, weights.values
     if anchor.qnn and groups == 1:
         as_bytes = Operand(writer, term, input_zero_point(anchor), "uint8")

@@ -33,7 +33,7 @@ class MatrixRows(ConsecutiveRows):
             and axes[-1].modes == ((shape[2], 1),)
             and shape[2] % dot.depth == 0
             and operand.is_unchanged
-            and not dot.splits_top_bits
+            and not dot.can_saturate
         )
 
     def reserve(self, rows: int) -> None:
@@ -43,7 +43,7 @@ class MatrixRows(ConsecutiveRows):
         if self.needs_sums:
             self.sums = self.writer.scratch(4 * round_up(rows, self.writer.isa.lanes))
 
-    def stage_rows(self, batch: Index, first: Index, count: Index) -> None:
+    def stage_rows(self, batch: Index, first: Index, count: Index) -> Index:
         code = self.writer.code
         if not self.in_place:
             with code.loop(count, "row") as row:
@@ -52,6 +52,7 @@ class MatrixRows(ConsecutiveRows):
         if self.needs_sums:
             with code.loop(count, "row") as row:
                 (self.sums + 4 * row).store(self._sum(self._start(batch, first, first + row)))
+        return 0 if self.in_place else count * self.row_size
 
     def _sum(self, row: Pointer) -> Expr:
         code, isa = self.writer.code, self.writer.isa

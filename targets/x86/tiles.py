@@ -51,8 +51,8 @@ class Left:
         """Make room for a block of tiles of this height. Returns how many tiles there are in all."""
         raise NotImplementedError
 
-    def stage(self, batch: Index, first: Index, end: Index) -> None:
-        """Prepare the block of tiles `first` to `end`."""
+    def stage(self, batch: Index, first: Index, end: Index) -> Index:
+        """Prepare the block of tiles `first` to `end`. Returns how many bytes that staged."""
         raise NotImplementedError
 
     def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[Tile]:
@@ -66,7 +66,7 @@ class ConsecutiveRows(Left):
     def reserve(self, rows: int) -> None:
         raise NotImplementedError
 
-    def stage_rows(self, batch: Index, first: Index, count: Index) -> None:
+    def stage_rows(self, batch: Index, first: Index, count: Index) -> Index:
         raise NotImplementedError
 
     def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
@@ -83,8 +83,8 @@ class ConsecutiveRows(Left):
         start = self.writer.code.let(first * self.height)
         return start, self.writer.code.let(least(end * self.height, self.rows) - start)
 
-    def stage(self, batch: Index, first: Index, end: Index) -> None:
-        self.stage_rows(batch, *self.span(first, end))
+    def stage(self, batch: Index, first: Index, end: Index) -> Index:
+        return self.stage_rows(batch, *self.span(first, end))
 
     def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[Tile]:
         code, (start, count) = self.writer.code, self.span(first, end)

@@ -132,7 +132,7 @@ class _Patches(ConsecutiveRows):
         )  # An odd count of lines, so that planes differ in cache set.
         self.planes = self.writer.scratch(_POSITIONS * self.plane)
 
-    def stage_rows(self, batch: Index, first: Index, count: Index) -> None:
+    def stage_rows(self, batch: Index, first: Index, count: Index) -> Index:
         code, band, lanes = self.writer.code, self.band, 2 * self.writer.isa.lanes
         self.windows.stage_rows(batch, first, count)
         with code.loop(count, "patch") as patch:
@@ -148,6 +148,7 @@ class _Patches(ConsecutiveRows):
                     ),
                     lambda y, x, value: (target + (y * _SPAN + x) * self.plane).store(value),
                 )
+        return count * self.row_size
 
     def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
         return Tile(
