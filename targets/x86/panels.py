@@ -50,9 +50,10 @@ class ConstantPanels:
         self.writer, self.dot, self.runs = left.writer, weights.dot, runs
         self.dtype = runs.dtype.name
         self.vector_size = self.dot.isa.lanes * self.dot.depth * runs.itemsize
+        self.variants = variants or [weights]
         self.terms = None
         if self.dot.element == "uint8":
-            self.terms = np.array([zero_point_terms(each, left.zero_point) for each in variants or [weights]])
+            self.terms = np.array([zero_point_terms(each, left.zero_point) for each in self.variants])
         self.zero_points = None if weights.zero_points is None else -weights.zero_points
 
     def allocate(self, vectors: int) -> None:

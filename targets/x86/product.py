@@ -9,7 +9,7 @@ for each task (batch, block of rows, panel of columns), split among the threads:
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -19,6 +19,7 @@ from targets.x86.chunks import Vectors
 from targets.x86.excess import Excess
 from targets.x86.memory import CACHE_LINE, Pointer
 from targets.x86.panels import ActivationPanels, ConstantPanels, load_weights
+from targets.x86.short_sums import ShortSums
 from targets.x86.tiles import Left, Tile
 from targets.x86.tiling import ProductShape, Tiling
 from targets.x86.vector import splat
@@ -74,6 +75,8 @@ class Product:
                     size = self.left.stage(batch, first, end)
                     if self.excess:
                         self.excess.split(size)
+                    if self.short_sums:
+                        self.short_sums.measure(size)
                 weights = (
                     self.right.start + (group * panels + panel) * (shape.words * self.word_size)
                 ).pinned()
@@ -81,16 +84,23 @@ class Product:
                     self.write_task(
                         Task(batch, first, end, group, group * shape.columns + column, count, weights)
                     )
-        return f"{shape.kind} in {self.dot.element}, {self.tiling.rows}x{self.width} tiles"
+        sums = f", 16-bit sums of {shape.stretch}" if shape.stretch else ""
+        return f"{shape.kind} in {self.dot.element}, {self.tiling.rows}x{self.width} tiles{sums}"
 
     def allocate(self) -> None:
         self.tiles = self.left.allocate(self.tiling.rows, self.tiling.blocks)
         self.right.allocate(self.tiling.vectors)
         self.excess = Excess(self.writer, *self.left.block) if self.dot.can_saturate else None
+        self.short_sums = None
+        if self.shape.stretch:
+            assert isinstance(self.right, ConstantPanels)
+            self.short_sums = ShortSums(self.right, self.left.block, self.shape.stretch, self.tiling.vectors)
 
     def write_task(self, task: Task) -> None:
         shape = self.shape
         whole = (shape.batches, shape.rows, shape.groups * shape.columns)
+        if self.short_sums:
+            self.short_sums.start_panel(task.weights, task.column, task.columns)
         for tile in self.left.tiles(task.batch, task.first_tile, task.end_tile):
             for row in tile.rows:
                 self.writer.prefetch_output_stage(Place(whole, (task.batch, row, task.column), task.columns))
@@ -115,7 +125,7 @@ class Product:
         code, words = self.code, self.left.words
         columns = [task.column + start for start in range(0, task.columns, self.dot.isa.lanes)]
         totals = [
-            [code.register(self.right.initial(column, row_sum, tile.variant)) for column in columns]
+            [code.register(self._initial(column, row_sum, tile.variant)) for column in columns]
             for row_sum in tile.sums or [None] * len(tile.rows)
         ]
         starts = [start + task.group * self.left.group_size for start in tile.starts]
@@ -128,17 +138,24 @@ class Product:
                 offset = offset + (taps.first + number) * taps.step
             starts = [start + offset for start in starts]
             weights = (task.weights + run * words * self.word_size).pinned()
-            unroll = words if words <= _SHORT_RUN else self.tiling.unroll
+            unroll = self.shape.stretch or (words if words <= _SHORT_RUN else self.tiling.unroll)
             for first, count in code.pieces(words, unroll, "word"):
-                for word in (first + i for i in range(count)):
-                    if self.tiling.prefetch:
-                        (upcoming + (tile.number * turns + done * words + word) * step).prefetch()
+                for ahead in range(0, count * step, CACHE_LINE) if self.tiling.prefetch else ():
+                    (upcoming + ((tile.number * turns + done * words + first) * step + ahead)).prefetch()
+                remaining: Iterable[Index] = (first + i for i in range(count))
+                if self.short_sums:
+                    remaining = self.short_sums.add(totals, starts, weights, run * words, first)
+                for word in remaining:
                     self._accumulate(
                         totals, [start + 4 * word for start in starts], weights + word * self.word_size
                     )
             for word, places in self.excess.words(starts, words) if self.excess else ():
                 self._accumulate(totals, places, weights + word * self.word_size)
         return [[code.let(each.value) for each in row] for row in totals]
+
+    def _initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
+        start = self.right.initial(column, row_sum, variant)
+        return start + self.short_sums.initial(column, variant) if self.short_sums else start
 
     def _accumulate(self, totals: list[list[Register]], activations: list[Pointer], weights: Pointer) -> None:
         dot, size = self.dot, self.right.vector_size

@@ -17,6 +17,7 @@ from targets.x86.operands import Operand, Weights, prepare_weights, takes_bytes
 from targets.x86.panels import ActivationPanels, ConstantPanels
 from targets.x86.product import Product
 from targets.x86.rows import MatrixRows
+from targets.x86.short_sums import stretch_for
 from targets.x86.tiling import ChooseTiling, ProductShape
 from targets.x86.writer import Writer
 
@@ -81,7 +82,10 @@ def _write_dense(
     left = Operand(writer, term, input_zero_point(anchor), dot.element)
     matrix = MatrixRows(left, dot, rows, weights.zero_points is not None)
     panels = ConstantPanels(left, weights, weights.values.reshape(1, columns, 1, -1))
-    shape = ProductShape("dense", dot, 1, rows[1], 1, columns, matrix.words, matrix.row_size, writer.cores)
+    stretch = stretch_for(anchor, weights, rows[1])
+    shape = ProductShape(
+        "dense", dot, 1, rows[1], 1, columns, matrix.words, matrix.row_size, writer.cores, stretch
+    )
     return Product(shape, matrix, panels, choose(shape)).write()
 
 
@@ -103,13 +107,14 @@ def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     band = Band(Operand(writer, term, input_zero_point(anchor), dot.element), dot, image, window)
     if is_depthwise:
         return write_depthwise(band, weights)
+    stretch = stretch_for(anchor, weights, pixels // image[0]) if groups == 1 else 0
     if groups == 1 and _skips_much_padding(band, outputs):
-        return _write_small_image(band, weights, choose)
+        return _write_small_image(band, weights, stretch, choose)
     rows = ImageRows(band, groups)
     runs = values.transpose(0, 2, 3, 1).reshape(groups, outputs // groups, -1, rows.run)
     words = runs.shape[2] * rows.words
     shape = ProductShape(
-        "convolution", dot, 1, pixels, groups, outputs // groups, words, rows.row_size, writer.cores
+        "convolution", dot, 1, pixels, groups, outputs // groups, words, rows.row_size, writer.cores, stretch
     )
     return Product(shape, rows, ConstantPanels(band.operand, weights, runs), choose(shape)).write()
 
@@ -123,7 +128,7 @@ def _skips_much_padding(band: Band, outputs: int) -> bool:
     return needed < 0.97 * pixels * math.prod(band.window.kernel)
 
 
-def _write_small_image(band: Band, weights: Weights, choose: ChooseTiling) -> str:
+def _write_small_image(band: Band, weights: Weights, stretch: int, choose: ChooseTiling) -> str:
     dot, values, rows = weights.dot, weights.values, BorderRows(band)
     runs = values.transpose(0, 2, 3, 1).reshape(1, len(values), -1, values.shape[1])
     words = runs.shape[2] * rows.words
@@ -137,6 +142,7 @@ def _write_small_image(band: Band, weights: Weights, choose: ChooseTiling) -> st
         words,
         rows.row_size,
         band.writer.cores,
+        stretch,
     )
     tiling = choose(shape)
     boxes = rows.arrange(tiling.rows)

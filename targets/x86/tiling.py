@@ -28,6 +28,8 @@ class ProductShape:
     """Bytes that each further row adds to a block."""
     cores: int = USUAL_CORES
     """How many threads there should be work for."""
+    stretch: int = 0
+    """Words that `short_sums` adds in 16 bits, if it is used."""
 
     @property
     def vectors(self) -> int:
@@ -56,7 +58,8 @@ def default_tiling(shape: ProductShape) -> Tiling:
     if shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent totals to hide the dot's latency.
     vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
-    return _around_tile(shape, _tile_rows(shape.rows, _most_rows(shape.dot, vectors)), vectors)
+    most = _most_rows(shape.dot, vectors) - bool(shape.stretch)  # Short sums leave room for some totals.
+    return _around_tile(shape, _tile_rows(shape.rows, most), vectors)
 
 
 def candidates(shape: ProductShape) -> list[Tiling]:
@@ -117,7 +120,8 @@ def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
     weight_size = shape.groups * shape.vectors * shape.words * shape.dot.isa.width
     # Weights that stay in cache can be passed over often, so their blocks are small enough for the first level.
     block_size = 2**14 if weight_size <= _SECOND_LEVEL_CACHE // 4 else _SECOND_LEVEL_CACHE // 4
-    blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), 8))
+    fewest_tiles = 128 // rows if shape.stretch else 8  # Short sums cost each block one more row.
+    blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), fewest_tiles))
     blocks = enough_blocks(
         blocks, tiles, shape.batches * shape.groups * ceil_div(shape.vectors, vectors), shape.cores
     )

@@ -1,5 +1,7 @@
 """Without VNNI, activations that look calibrated to 7 bits take pmaddubsw, whatever their codes turn out to be."""
 
+import re
+
 import numpy as np
 import pytest
 from tvm import relax
@@ -26,7 +28,7 @@ PRODUCTS = {
 def check_on(isa, network, shape, kernel, batches):
     mod = module(lambda x: network(qnn.Quantize(Quantization.of(1, 64))(x)), np.zeros(shape, "f"))
     built = build_for(isa, mod)
-    assert any(launch.kernel.startswith(kernel) for launch in built.launches), built.launches
+    assert any(re.match(kernel, launch.kernel) for launch in built.launches), built.launches
     for codes in batches:
         data = codes.astype("float32") - 64
         np.testing.assert_array_equal(execute(built.executable, data), reference(mod, data))
