@@ -16,13 +16,10 @@ from targets.x86.isa import Isa
 from targets.x86.tiling import USUAL_CORES, ChooseTiling, default_tiling
 from targets.x86.writer import Writer
 
-# The kernels are unrolled as far as is useful. More costs compile time and instruction cache.
-_LLVM_OPTIONS = ["-unroll-runtime=0", "-unroll-allow-partial=0", "-unroll-threshold:uint=100"]
-
 
 class X86(KernelTable[Writer]):
     def __init__(self, target: tvm.target.Target, isa: Isa, choose: ChooseTiling = default_tiling) -> None:
-        self.target = tvm.target.Target({**target.export(), "cl-opt": _LLVM_OPTIONS})
+        self.target = target
         self.isa = isa
         self.elementwise = elementwise.write_elementwise
         self.kernels = [
