@@ -102,7 +102,7 @@ def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     dot, values = weights.dot, weights.values
     if anchor.qnn and groups == 1:
         as_bytes = Operand(writer, term, input_zero_point(anchor), "uint8")
-        if winograd.applies(window, image, values, as_bytes.zero_point):
+        if winograd.applies(writer.isa, window, image, values, as_bytes.zero_point):
             return winograd.write_winograd(as_bytes, image, window, values, choose)
     band = Band(Operand(writer, term, input_zero_point(anchor), dot.element), dot, image, window)
     if is_depthwise:

@@ -125,5 +125,5 @@ def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
     blocks = enough_blocks(
         blocks, tiles, shape.batches * shape.groups * ceil_div(shape.vectors, vectors), shape.cores
     )
-    prefetch = weight_size > 2**15 and tiles > 1
+    prefetch = weight_size > 2**15 and tiles > 1 and shape.kind != "small Winograd"
     return Tiling(rows, vectors, blocks, 2 if rows * vectors < 20 else 1, prefetch)

@@ -16,33 +16,35 @@ import numpy as np
 
 from relay_ops.window import Window
 from targets.code import Code, Expr, Index, ceil_div, least, round_up
+from targets.x86.filters import POSITIONS, SPAN, Filters, FreshFilters, StoredFilters
 from targets.x86.image import Band, ImageRows
-from targets.x86.isa import Dot
+from targets.x86.isa import Dot, Isa
 from targets.x86.memory import CACHE_LINE, Pointer
-from targets.x86.operands import Operand, Weights
-from targets.x86.panels import ConstantPanels
+from targets.x86.operands import Operand
 from targets.x86.product import Product, Task
-from targets.x86.tiles import ConsecutiveRows, Taps, Tile
+from targets.x86.tiles import ConsecutiveRows, Tile
 from targets.x86.tiling import ChooseTiling, ProductShape
 from targets.x86.vector import cast
 
-_PATCH, _SPAN = 4, 6
-_POSITIONS = _SPAN * _SPAN
-# 24 times the usual G, but for a factor 4 of the last row that `_combine` applies, so that it fits 16 bits.
-_G = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]])
+_PATCH = 4
 _INVERSE_OF_9 = pow(9, -1, 2**32)
-_FEWEST_PATCHES, _FEWEST_CHANNELS = 32, 32
-"""The transformed weights are 8 times as large, so they must be used often enough to repay fetching them."""
+_FEWEST_CHANNELS = 32
+_FEWEST_FOR_STORED, _FEWEST_FOR_FRESH = 32, 12
+"""Patches in an image. Beside VNNI's direct products, transforming filters on each call would gain too little."""
 
 
-def applies(window: Window, image: tuple[int, ...], weights: np.ndarray, zero_point: int) -> bool:
+def _patches(output: tuple[int, ...]) -> int:
+    return math.prod(ceil_div(size, _PATCH) for size in output)
+
+
+def applies(isa: Isa, window: Window, image: tuple[int, ...], weights: np.ndarray, zero_point: int) -> bool:
     """`weights` are centered, and `zero_point` is that of the input as uint8."""
     if (window.kernel, window.strides, window.dilation) != ((3, 3), (1, 1), (1, 1)):
         return False
     output = window.output(image[1:3])
-    patches = math.prod(ceil_div(size, _PATCH) for size in output)
+    patches = _patches(output)
     if (
-        patches < _FEWEST_PATCHES
+        patches < (_FEWEST_FOR_STORED if isa.vnni else _FEWEST_FOR_FRESH)
         or math.prod(output) < 12 * patches
         or min(weights.shape[:2]) < _FEWEST_CHANNELS
     ):
@@ -59,19 +61,18 @@ def write_winograd(
 ) -> str:
     isa, output = operand.writer.isa, window.output(image[1:3])
     after = tuple(pad + -size % _PATCH for pad, size in zip(window.after, output, strict=True))
-    patches = Window((_SPAN, _SPAN), (_PATCH, _PATCH), window.before + after, (1, 1))
+    patches = Window((SPAN, SPAN), (_PATCH, _PATCH), window.before + after, (1, 1))
     left, dot = _Patches(Band(operand, Dot(isa, "uint8"), image, patches)), Dot(isa, "int16")
-    transformed = np.einsum("ai,ncij,bj->nabc", _G, weights, _G, optimize=True).astype("int16")
-    runs = transformed.reshape(1, len(weights), _POSITIONS, -1)
-    right = ConstantPanels(operand, Weights(dot, runs[0]), runs)
+    is_stored = _patches(output) >= _FEWEST_FOR_STORED
+    right = (StoredFilters if is_stored else FreshFilters)(operand, weights)
     shape = ProductShape(
-        "Winograd",
+        "Winograd" if is_stored else "small Winograd",
         dot,
         1,
         left.rows,
         1,
         len(weights),
-        _POSITIONS * left.words,
+        POSITIONS * left.words,
         left.row_size,
         operand.writer.cores,
     )
@@ -109,7 +110,7 @@ def _both_ways(
     load: Callable[[int, int], Expr],
     store: Callable[[int, int, Expr], None],
 ) -> None:
-    columns = [transform(code, [load(y, x) for y in range(_SPAN)]) for x in range(_SPAN)]
+    columns = [transform(code, [load(y, x) for y in range(SPAN)]) for x in range(SPAN)]
     for y, row in enumerate(zip(*columns, strict=True)):
         for x, value in enumerate(transform(code, list(row))):
             store(y, x, value)
@@ -122,7 +123,7 @@ class _Patches(ConsecutiveRows):
         self.band, self.writer, self.windows = band, band.writer, ImageRows(band, groups=1)
         self.rows, self.words = self.windows.rows, ceil_div(band.shape[3], 2)
         self.pitch = round_up(4 * self.words, self.writer.isa.width)
-        self.row_size = _POSITIONS * self.pitch
+        self.row_size = POSITIONS * self.pitch
 
     def reserve(self, rows: int) -> None:
         self.windows.reserve(rows)
@@ -130,7 +131,7 @@ class _Patches(ConsecutiveRows):
         self.plane = (
             rows * self.pitch | CACHE_LINE
         )  # An odd count of lines, so that planes differ in cache set.
-        self.planes = self.writer.scratch(_POSITIONS * self.plane)
+        self.planes = self.writer.scratch(POSITIONS * self.plane)
 
     def stage_rows(self, batch: Index, first: Index, count: Index) -> Index:
         code, band, lanes = self.writer.code, self.band, 2 * self.writer.isa.lanes
@@ -146,7 +147,7 @@ class _Patches(ConsecutiveRows):
                     lambda y, x: code.let(
                         cast("int16", (source + (y * band.pitch + x * band.pixel_size)).load("uint8", lanes))
                     ),
-                    lambda y, x, value: (target + (y * _SPAN + x) * self.plane).store(value),
+                    lambda y, x, value: (target + (y * SPAN + x) * self.plane).store(value),
                 )
         return count * self.row_size
 
@@ -161,6 +162,7 @@ class _Patches(ConsecutiveRows):
 
 class _Winograd(Product):
     left: _Patches
+    right: Filters
     terms: Pointer
     output: tuple[int, ...]
 
@@ -168,18 +170,20 @@ class _Winograd(Product):
         super().allocate()
         self.pitch = 4 * self.width
         self.plane = self.left.capacity * self.pitch | CACHE_LINE
-        self.products = self.writer.scratch(_POSITIONS * self.plane)
+        self.products = self.writer.scratch(POSITIONS * self.plane)
         self.totals = self.writer.scratch(_PATCH * _PATCH * self.pitch)
 
     def write_task(self, task: Task) -> None:
         code, left = self.code, self.left
-        with code.loop(_POSITIONS, "position") as position:
-            upcoming = task.weights + (position + 1) * (left.words * self.word_size)
+        for position, weights in self.right.positions(task.column):
+            at_position = dataclasses.replace(task, weights=weights)
+            upcoming = weights + left.words * self.word_size
             for tile in left.tiles(0, task.first_tile, task.end_tile):
-                one_plane = dataclasses.replace(tile, taps=[Taps(_POSITIONS, left.plane, position, 1)])
-                for row, vectors in zip(
-                    tile.rows, self.multiply(task, one_plane, upcoming, left.words), strict=True
-                ):
+                in_plane = dataclasses.replace(
+                    tile, starts=[each + position * left.plane for each in tile.starts]
+                )
+                totals = self.multiply(at_position, in_plane, upcoming, left.words)
+                for row, vectors in zip(tile.rows, totals, strict=True):
                     target = (self.products + (position * self.plane + row * self.pitch)).pinned()
                     for number, vector in enumerate(vectors):
                         (target + number * self.dot.isa.width).store(vector)
@@ -194,7 +198,7 @@ class _Winograd(Product):
             source = (self.products + (patch * self.pitch + number * isa.width)).pinned()
 
             def load(y: int, x: int) -> Expr:
-                product = (source + (y * _SPAN + x) * self.plane).load("int32", isa.lanes)
+                product = (source + (y * SPAN + x) * self.plane).load("int32", isa.lanes)
                 if (y, x) != (1, 1):
                     return product
                 # This product reaches every output once, so it can carry the zero point's term.

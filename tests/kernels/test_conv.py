@@ -120,6 +120,16 @@ def test_winograd_is_exact(isa):
     assert "Winograd" in check_totals(isa, *plain_conv(rng, 2, 37, 83, (23, 26), dtype="int8"))
 
 
+@pytest.mark.parametrize("isa", ["avx512", "avx2"])
+@pytest.mark.parametrize("zero_point", [0, -90])
+def test_winograd_with_filters_transformed_on_each_call(isa, zero_point):
+    """A zero point makes the weights wider than 8 bits."""
+    rng = np.random.default_rng(0)
+    conv = qnn.Conv2d(17, np.array(zero_point), (1, 1), (1, 1, 1, 1), (1, 1))
+    data, weight = random_codes(rng, (2, 37, 14, 15), "uint8"), random_codes(rng, (83, 37, 3, 3), "int8")
+    assert check_totals(isa, conv, data, weight).startswith("small Winograd")
+
+
 @pytest.mark.parametrize(("inputs", "kind"), [(114, "Winograd"), (115, "convolution")])
 def test_winograd_up_to_the_largest_total_that_it_can_recover(inputs, kind):
     """114 * 9 * 255 * 128 is just under 2**25."""
