@@ -2,18 +2,23 @@
 
 Channels lie along the lanes. The taps of one column of the window are interleaved into words, so that one dot
 does up to four of them. Each column is read once, and added to the totals of all the outputs that see it.
+
+For a dot on 16 bits, a whole register of codes is widened by shuffles within its 128-bit blocks. That leaves the
+channels in another order, which the weights follow and the finished totals undo.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from targets.code import Expr, Index, ceil_div, share
+from targets.code import Code, Expr, Index, ceil_div, share
 from targets.x86.chunks import Vectors
 from targets.x86.image import Band
 from targets.x86.memory import Pointer
 from targets.x86.operands import Weights
 from targets.x86.panels import load_weights, pack_words, zero_point_terms
 from targets.x86.tiling import enough_blocks
-from targets.x86.vector import filled, interleave
+from targets.x86.vector import cast, filled, interleave, kind_of, shuffle
 from targets.x86.writer import Place
 
 _BAND_SIZE = 2**16
@@ -22,12 +27,27 @@ _BAND_SIZE = 2**16
 def write_depthwise(band: Band, weights: Weights) -> str:
     kernel = _Depthwise(band, weights)
     kernel.write()
-    return f"depthwise in {band.dot.element}, {kernel.width} channels at a time"
+    return f"depthwise in {weights.dot.element}, {kernel.width} channels at a time"
+
+
+def _block_order(width: int) -> np.ndarray:
+    """The first four elements of each 128-bit block, then the second four of each, and so on."""
+    return np.arange(width).reshape(-1, 4, 4).transpose(1, 0, 2).reshape(-1)
+
+
+def _unpack(code: Code, first: Expr, second: Expr) -> list[Expr]:
+    """Interleave the low halves of two byte registers' 128-bit blocks, then their high halves."""
+    count = kind_of(first)[1]
+    halves = np.arange(count).reshape(-1, 2, 8).transpose(1, 0, 2).reshape(2, -1)
+    return [
+        code.let(shuffle([first, second], np.stack([each, each + count], 1).reshape(-1).tolist()))
+        for each in halves
+    ]
 
 
 class _Depthwise:
     def __init__(self, band: Band, weights: Weights) -> None:
-        self.band, self.dot, self.writer, self.code = band, band.dot, band.writer, band.writer.code
+        self.band, self.dot, self.writer, self.code = band, weights.dot, band.writer, band.writer.code
         self.channels, (self.rows, self.columns) = band.shape[3], band.window.kernel
         self.words = ceil_div(self.rows, self.dot.depth)
         """Words in one column of the window."""
@@ -35,15 +55,22 @@ class _Depthwise:
         needed = ceil_div(self.channels, isa.lanes)
         self.width = ceil_div(needed, ceil_div(needed, 4)) * isa.lanes
 
-        by_column = weights.values[:, 0].transpose(0, 2, 1)[None]
+        order = np.arange(self.channels)
+        if self._reorders(self.width):
+            whole = self.channels // isa.width * isa.width
+            order[:whole] = order[:whole].reshape(-1, isa.width)[:, _block_order(isa.width)].reshape(-1)
+        by_column = weights.values[order, 0].transpose(0, 2, 1)[None]
         if self.dot.element == "int16":
             by_column = by_column.astype("int16")  # They are few, and would be widened at every use.
         packed = pack_words(self.dot, by_column, isa.lanes)
         self.weights, self.dtype = self.writer.constants.add(packed), packed.dtype.name
         self.vector_size = packed[0, 0, 0].nbytes
         self.terms = None
-        if self.dot.element == "uint8":
-            self.terms = self.writer.constants.add(zero_point_terms(weights, band.operand.zero_point))
+        if self.dot.total == "int32":
+            self.terms = self.writer.constants.add(zero_point_terms(weights, band.operand.zero_point)[order])
+
+    def _reorders(self, channels: int) -> bool:
+        return self.dot.element == "int16" and channels == self.dot.isa.width
 
     def write(self) -> None:
         band, code, writer = self.band, self.code, self.writer
@@ -70,31 +97,37 @@ class _Depthwise:
         shared = max(self.columns - stride, 0) if gap == 1 else 0
         channels = [channel + number * self.dot.isa.lanes for number in range(len(lanes.counts))]
 
-        def add_columns(totals: list[Expr], first: Index, x: Index, columns: range) -> list[Expr]:
-            """`totals` are those of the output at x and of the ones after it, for one vector of channels."""
+        def add_columns(totals: list[list[Expr]], x: Index, columns: range) -> list[list[Expr]]:
+            """`totals` are, for each vector of channels, those of the output at x and of the ones after it."""
             for column in columns:
-                words = self._column(start + first * self.dot.element_size, x * stride + column * gap)
-                for later in range(min(len(totals), column // stride + 1)):
-                    totals[later] = self._add(totals[later], words, first, column - later * stride)
+                top = start + (
+                    channel * band.dot.element_size + (x * stride + column * gap) * band.pixel_size
+                )
+                for first, each, words in zip(channels, totals, self._column(top, count), strict=True):
+                    for later in range(min(len(each), column // stride + 1)):
+                        each[later] = self._add(each[later], words, first, column - later * stride)
             return totals
 
-        begun = ceil_div(shared, stride)
+        begun = [[self._initial(first)] * ceil_div(shared, stride) for first in channels]
         carried = [
-            [
-                code.register(each)
-                for each in add_columns([self._initial(first)] * begun, first, 0, range(shared))
-            ]
-            for first in channels
+            [code.register(each) for each in totals] for totals in add_columns(begun, 0, range(shared))
         ]
         with code.loop(band.output[1], "x") as x:
             self._prefetch(line + self.block_lines, x, channel, count)
+            totals = [
+                [*(code.let(each.value) for each in registers), self._initial(first)]
+                for first, registers in zip(channels, carried, strict=True)
+            ]
             finished = []
-            for first, registers in zip(channels, carried, strict=True):
-                totals = [*(code.let(each.value) for each in registers), self._initial(first)]
-                done, *pending = add_columns(totals, first, x, range(shared, self.columns))
+            for registers, (done, *pending) in zip(
+                carried, add_columns(totals, x, range(shared, self.columns)), strict=True
+            ):
                 finished.append(done)
                 for register, total in zip(registers, pending, strict=True):
                     register.set(total)
+            if self._reorders(count):
+                places = np.argsort(_block_order(count)).reshape(4, -1).tolist()
+                finished = [code.let(shuffle(finished, each)) for each in places]
             shape = (band.shape[0] * band.output[0], band.output[1], self.channels)
             place = Place(shape, (line, x, channel), count, self.width)
             self.writer.emit(place, Vectors(lanes, self.dot.total, finished))
@@ -114,13 +147,23 @@ class _Depthwise:
             return filled(0, self.dot.total, lanes)
         return (self.terms + 4 * channel).load("int32", lanes)
 
-    def _column(self, start: Pointer, x: Index) -> list[Expr]:
-        """The words of one column of the window."""
-        dot, band = self.dot, self.band
-        top, step = start + x * band.pixel_size, band.window.dilation[0] * band.pitch
-        taps = [(top + row * step).load(dot.element, dot.isa.lanes) for row in range(self.rows)]
-        taps += taps[-1:] * (-self.rows % dot.depth)  # Their weights are zero.
-        return [self.code.let(interleave(taps[i : i + dot.depth])) for i in range(0, len(taps), dot.depth)]
+    def _column(self, top: Pointer, count: int) -> Iterator[list[Expr]]:
+        """The words of one column of the window, for each vector of these channels."""
+        code, dot, band = self.code, self.dot, self.band
+        rows = [top + row * band.window.dilation[0] * band.pitch for row in range(self.rows)]
+        if self._reorders(count):
+            zeros = filled(0, "uint8", count)
+            taps = [row.load("uint8", count) for row in rows] + [zeros] * (self.rows % 2)
+            pairs = [_unpack(code, *taps[i : i + 2]) for i in range(0, len(taps), 2)]
+            for half, quarter in np.ndindex(2, 2):
+                yield [_unpack(code, each[half], zeros)[quarter] for each in pairs]
+            return
+        for first in range(0, count, dot.isa.lanes):
+            places = (row + first * band.dot.element_size for row in rows)
+            taps = [place.load(band.dot.element, dot.isa.lanes) for place in places]
+            taps += taps[-1:] * (-self.rows % dot.depth)  # Their weights are zero.
+            words = (interleave(taps[i : i + dot.depth]) for i in range(0, len(taps), dot.depth))
+            yield [code.let(cast(dot.element, each)) for each in words]
 
     def _add(self, total: Expr, words: list[Expr], channel: Index, column: int) -> Expr:
         dot, size = self.dot, self.vector_size

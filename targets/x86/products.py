@@ -100,13 +100,16 @@ def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     is_depthwise = 1 < groups == image[-1] == outputs
     weights = prepare_weights(writer.isa, anchor, sums_rows=False, splits_excess=not is_depthwise)
     dot, values = weights.dot, weights.values
-    if anchor.qnn and groups == 1:
-        as_bytes = Operand(writer, term, input_zero_point(anchor), "uint8")
-        if winograd.applies(writer.isa, window, image, values, as_bytes.zero_point):
-            return winograd.write_winograd(as_bytes, image, window, values, choose)
-    band = Band(Operand(writer, term, input_zero_point(anchor), dot.element), dot, image, window)
+    narrowest = Operand(writer, term, input_zero_point(anchor), "uint8" if anchor.qnn else "float32")
     if is_depthwise:
-        return write_depthwise(band, weights)
+        return write_depthwise(Band(narrowest, Dot(writer.isa, narrowest.element), image, window), weights)
+    if (
+        anchor.qnn
+        and groups == 1
+        and winograd.applies(writer.isa, window, image, values, narrowest.zero_point)
+    ):
+        return winograd.write_winograd(narrowest, image, window, values, choose)
+    band = Band(Operand(writer, term, input_zero_point(anchor), dot.element), dot, image, window)
     stretch = stretch_for(anchor, weights, pixels // image[0]) if groups == 1 else 0
     if groups == 1 and _skips_much_padding(band, outputs):
         return _write_small_image(band, weights, stretch, choose)
