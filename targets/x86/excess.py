@@ -48,7 +48,7 @@ def excess_is_rare(activations: Node) -> bool:
 
 class Excess:
     def __init__(self, writer: Writer, staged: Pointer, capacity: int) -> None:
-        self.code, self.isa, self.staged = writer.code, writer.isa, staged
+        self.writer, self.code, self.isa, self.staged = writer, writer.code, writer.isa, staged
         self._plane = writer.scratch(capacity)
         self._found = self.code.register(0)
 
@@ -80,5 +80,5 @@ class Excess:
                 stretch = functools.reduce(
                     operator.or_, [(row + 4 * first).load("int32", lanes) for row in rows]
                 )
-                with code.when(any_set(stretch)), code.loop(length, "word") as word:
+                with code.when(any_set(stretch)), code.loop(self.writer.hidden(length), "word") as word:
                     yield first + word, [row + 4 * (first + word) for row in rows]

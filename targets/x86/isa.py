@@ -9,7 +9,7 @@ import tvm
 from tvm.target.codegen import target_has_features
 
 from targets.code import Expr
-from targets.x86.vector import bits_as, filled, fma, intrinsic
+from targets.x86.vector import bits_as, fenced, filled, fma, intrinsic
 
 # LLVM's name for an instruction at 16 lanes and at 8, and the dtype of its result's elements.
 _INSTRUCTIONS = {
@@ -117,4 +117,4 @@ class Dot:
             return self.isa.call("dot_bytes", total, *operands)
         if self.isa.vnni:
             return self.isa.call("dot_words", total, *operands)
-        return total + self.isa.call("multiply_word_pairs", *operands)
+        return fenced(total + self.isa.call("multiply_word_pairs", *operands))

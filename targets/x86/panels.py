@@ -85,7 +85,7 @@ class ActivationPanels:
         self.dtype, self.vector_size = right.element, dot.isa.width
         self.words = ceil_div(shape[1], dot.depth)
         self.has_terms = dot.element == "uint8"
-        zeros = [-left.zero_point, -right.zero_point, shape[1] * left.zero_point * right.zero_point]
+        zeros = [-left.zero_point, shape[1] * left.zero_point * right.zero_point]
         self.factors = self.writer.constants.add(np.array(zeros).astype("int32"))
         by_column = permuted(right.term, shape, (0, 2, 1)) if is_gathered(right.term) else None
         self.by_column = None if by_column is None or is_gathered(by_column) else by_column
@@ -115,8 +115,7 @@ class ActivationPanels:
         lanes = self.dot.isa.lanes
         if not self.has_terms:
             return filled(0, self.dot.total, lanes)
-        row_term = row_sum * (self.factors + 4).load("int32")
-        return (self.terms + 4 * column).load("int32", lanes) + splat(row_term, lanes)
+        return (self.terms + 4 * column).load("int32", lanes) + splat(row_sum, lanes)
 
     def _vector(self, number: Index) -> Pointer:
         """The first word of a vector of columns. Its next is a panel's width further."""
@@ -158,7 +157,7 @@ class ActivationPanels:
 
     def _sum_columns(self) -> None:
         code, isa = self.writer.code, self.dot.isa
-        by_sum, constant = (splat((self.factors + offset).load("int32"), isa.lanes) for offset in (0, 8))
+        by_sum, constant = (splat((self.factors + offset).load("int32"), isa.lanes) for offset in (0, 4))
         ones = filled(1, "uint8", isa.width)
         with code.loop(ceil_div(self.shape[2], self.vectors * isa.lanes), "panel") as panel:
             totals = [code.register(filled(0, "int32", isa.lanes)) for _ in range(self.vectors)]

@@ -67,7 +67,7 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     right_zero = op.rhs_zero_point if isinstance(op, qnn.BatchMatmul) else 0
     right = Operand(writer, right_term, right_zero, dot.element.removeprefix("u"))
     panels = ActivationPanels(left, right, dot, (batches, depth, columns))
-    matrix = MatrixRows(left, dot, (batches, rows, depth), panels.has_terms)
+    matrix = MatrixRows(left, dot, (batches, rows, depth), -right.zero_point if panels.has_terms else None)
     shape = ProductShape(
         "matmul", dot, batches, rows, 1, columns, matrix.words, matrix.row_size, writer.cores
     )
@@ -80,7 +80,7 @@ def _write_dense(
     weights = prepare_weights(writer.isa, anchor, sums_rows=True, splits_excess=True)
     dot, columns = weights.dot, len(weights.values)
     left = Operand(writer, term, input_zero_point(anchor), dot.element)
-    matrix = MatrixRows(left, dot, rows, weights.zero_points is not None)
+    matrix = MatrixRows(left, dot, rows, None if weights.zero_points is None else 1)
     panels = ConstantPanels(left, weights, weights.values.reshape(1, columns, 1, -1))
     stretch = stretch_for(anchor, weights, rows[1])
     shape = ProductShape(

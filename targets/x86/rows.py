@@ -22,8 +22,12 @@ def stage_row(
 
 
 class MatrixRows(ConsecutiveRows):
-    def __init__(self, operand: Operand, dot: Dot, shape: tuple[int, int, int], needs_sums: bool) -> None:
-        self.operand, self.dot, self.shape, self.needs_sums = operand, dot, shape, needs_sums
+    def __init__(
+        self, operand: Operand, dot: Dot, shape: tuple[int, int, int], sum_factor: int | None
+    ) -> None:
+        """With a `sum_factor`, tiles come with each row's sum times it."""
+        self.operand, self.dot, self.shape, self.needs_sums = operand, dot, shape, sum_factor is not None
+        self.factor = operand.writer.scalar(sum_factor or 0, "int32")
         self.writer, self.rows, self.words = operand.writer, shape[1], ceil_div(shape[2], dot.depth)
         self.row_size = 4 * self.words
         term = operand.term
@@ -51,7 +55,9 @@ class MatrixRows(ConsecutiveRows):
                 stage_row(self.operand, self.operand.term, self.shape, (batch, first + row), to, self.dot)
         if self.needs_sums:
             with code.loop(count, "row") as row:
-                (self.sums + 4 * row).store(self._sum(self._start(batch, first, first + row)))
+                (self.sums + 4 * row).store(
+                    self._sum(self._start(batch, first, first + row)) * self.factor.load("int32")
+                )
         return 0 if self.in_place else count * self.row_size
 
     def _sum(self, row: Pointer) -> Expr:

@@ -65,7 +65,7 @@ def _limits(filters: np.ndarray, words: int, width: int) -> np.ndarray:
 
 class ShortSums:
     def __init__(self, right: ConstantPanels, block: tuple[Pointer, int], words: int, vectors: int) -> None:
-        writer = right.writer
+        writer = self.writer = right.writer
         self.code, self.dot, self.isa, self.words = writer.code, right.dot, writer.isa, words
         self.staged, self.width, self.word_size = block[0], vectors * self.isa.lanes, vectors * self.isa.width
         limits = _limits(right.runs[0], words, self.width)
@@ -74,7 +74,6 @@ class ShortSums:
         """Added to a norm, these carry it into the top bit if it is too large."""
         sums = [each.values.reshape(self.columns, -1).sum(1, "int32") for each in right.variants]
         self._column_sums = writer.constants.add(np.array(sums))
-        self._length = writer.scalar(words, "int64")
         self._norms = writer.scratch(block[1] // words)
         self._sums, self._starts = (writer.scratch(self.stretches * self.word_size) for _ in range(2))
         self._center = self.code.register(tirx.const(1, "int32"))
@@ -159,15 +158,15 @@ class ShortSums:
                 term = code.let(isa.call("multiply_word_pairs", each, self._less_center()))
                 for total in column:
                     total.set(total.value + term)
-            with code.loop(self._length.load("int64"), "word") as word:
+            with code.loop(self.writer.hidden(self.words), "word") as word:
                 yield start + word
 
     def _count(self, words: Index) -> Expr:
         return index(words) >> (self.words.bit_length() - 1)
 
     def _each_word(self, first: Index = 0) -> Iterator[Index]:
-        """LLVM cannot see the count, and so keeps the loop. Unrolled, it regroups the sums until they spill."""
-        with self.code.loop(tirx.Max(self._length.load("int64") >> 1, index(1)), "pair") as pair:
+        """Two a turn. With more, LLVM regroups the sums until they spill."""
+        with self.code.loop(self.writer.hidden(self.words // 2), "pair") as pair:
             yield from (first + 2 * pair + i for i in (0, 1))
 
     def _accumulate(self, sums: list[list[Register]], codes: Iterable[Expr], weights: Pointer) -> None:

@@ -30,7 +30,7 @@ class Tile:
     starts: list[Pointer]
     taps: list[Taps]
     sums: list[Expr] = field(default_factory=list)
-    """Each row's sum, if the product needs them."""
+    """Each row's sum times a factor, if the product needs them."""
     variant: Index = 0
     """Which set of zero-point terms goes with these taps."""
 

@@ -57,6 +57,10 @@ def default_tiling(shape: ProductShape) -> Tiling:
     widest = 4 if shape.dot.isa.registers > 16 else 2
     if shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent totals to hide the dot's latency.
+    elif shape.dot.can_saturate and widest < 4 <= shape.vectors and shape.words <= 8 and not shape.stretch:
+        widest = (
+            8  # So few weights stay in the first cache, and the output stage is faster on whole registers.
+        )
     vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
     most = _most_rows(shape.dot, vectors) - bool(shape.stretch)  # Short sums leave room for some totals.
     return _around_tile(shape, _tile_rows(shape.rows, most), vectors)
@@ -65,7 +69,7 @@ def default_tiling(shape: ProductShape) -> Tiling:
 def candidates(shape: ProductShape) -> list[Tiling]:
     """The default first, then the others, nearest to it first."""
     default, found = default_tiling(shape), []
-    for vectors in range(1, min(shape.vectors, 8 if shape.rows <= 3 else 6) + 1):
+    for vectors in range(1, min(shape.vectors, 8 if shape.rows <= 3 or shape.words <= 8 else 6) + 1):
         most = min(_most_rows(shape.dot, vectors), shape.rows)
         for rows in range(max(most * 2 // 3, 1), most + 1):
             base, tiles = _around_tile(shape, rows, vectors), ceil_div(shape.rows, rows)

@@ -74,6 +74,12 @@ def nan_to_zero(x: Expr) -> Expr:
     return tirx.Select(tirx.isnan(x), like(x, 0), x)
 
 
+def fenced(value: Expr) -> Expr:
+    """The same value. LLVM will not regroup it with the sums around it, which would spill a tile's registers."""
+    floats = bits_as("float32", value)
+    return bits_as(kind_of(value)[0], intrinsic(str(floats.ty), "arithmetic.fence", floats))
+
+
 def any_set(value: Expr) -> Expr:
     """Whether any bit of a whole register is set."""
     return tirx.NE(intrinsic("int32", "vector.reduce.or", bits_as("int32", value)), tirx.const(0, "int32"))
@@ -117,9 +123,22 @@ def interleave(rows: Sequence[Expr]) -> Expr:
     return shuffle(rows, (row * lanes + lane for lane in range(lanes) for row in range(len(rows))))
 
 
+_SQUARE_OF_8 = (
+    (2, [(0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)]),
+    (1, [(0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)]),
+    (4, [(0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)]),
+)
+
+
 def deinterleave(code: Code, vectors: Sequence[Expr]) -> list[Expr]:
     """Undo `interleave` for a power of two of rows, given its result as that many vectors: a transpose."""
     lanes, vectors = kind_of(vectors[0])[1], list(vectors)
+    if lanes == len(vectors) == 8:  # AVX2 needs two instructions for each of the shuffles below.
+        for gap, picks in _SQUARE_OF_8:
+            for i in (i for i in range(8) if not i & gap):
+                pair = vectors[i], vectors[i + gap]
+                vectors[i], vectors[i + gap] = (code.let(shuffle(pair, each)) for each in picks)
+        return vectors
     for _ in range(len(vectors).bit_length() - 1):
         pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
         vectors = [code.let(shuffle(pair, range(odd, 2 * lanes, 2))) for odd in (0, 1) for pair in pairs]

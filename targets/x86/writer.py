@@ -104,6 +104,10 @@ class Writer:
     def scalar(self, number: float, dtype: str) -> Pointer:
         return self.constants.add(np.array(number, dtype))
 
+    def hidden(self, count: int) -> Expr:
+        """A positive count that LLVM cannot see, so that it does not unroll the loop whole."""
+        return tirx.Max(self.scalar(count, "int64").load("int64"), index(1))
+
     def address(self, load: Load, place: Place) -> Pointer:
         axes = load.layout.split(place.shape)
         if axes is None:

@@ -59,7 +59,7 @@ def test_random_convolutions(isa, seed):
 
 
 @each_isa
-@pytest.mark.parametrize(("channels", "kernel"), [(70, (3, 3)), (19, (5, 5)), (32, (1, 4))])
+@pytest.mark.parametrize(("channels", "kernel"), [(70, (3, 3)), (19, (5, 5)), (32, (1, 4)), (128, (2, 3))])
 def test_depthwise(isa, channels, kernel):
     rng = np.random.default_rng(channels)
     check(isa, rng, *random_conv(rng, channels, channels, channels, kernel=kernel))
