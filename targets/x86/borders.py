@@ -72,6 +72,7 @@ class BorderRows(Left):
     def __init__(self, band: Band) -> None:
         self.band, self.writer, self.rows = band, band.writer, math.prod(band.output)
         self.words, self.row_size = ceil_div(band.shape[3], band.dot.depth), band.pixel_size
+        self.starts_are_even = band.pixel_size % 2 == 0
 
     def arrange(self, height: int) -> list[Box]:
         """Fix the tiles. Returns the box of each variant."""

@@ -1,84 +1,101 @@
 """Byte products on CPUs with no VNNI, exact and as fast as the libraries' inexact ones.
 
 pmaddubsw adds two neighbouring products in 16 bits. It cannot saturate while the two activations add up to 256 or
-less. Where a staged block has a larger pair, the excess moves to a plane of its own. That plane takes a second
-loop, which skips every stretch that is empty.
+less. Each staged block is checked, and is treated by how many larger pairs it has:
 
-PyTorch's x86 and fbgemm configurations calibrate activations to 0..127, so there an excess is very rare.
+- None, as is usual for codes calibrated to 0..127: it stays as it is.
+- A few: their excess moves to a second plane, whose loop skips every stretch that is empty.
+- Many: its even and its odd codes are widened into a plane each, and take the 16-bit dot.
 """
 
 import functools
 import operator
-import statistics
 from collections.abc import Iterator
 
 from tvm import tirx
 
 from relay_ops import qnn
-from relay_ops.graph import Node, ancestors
+from relay_ops.graph import Node
 from relay_ops.views import behind_views
-from targets.code import Index, divide
+from targets.anchors import input_zero_point
+from targets.code import Expr, Index, divide, index
 from targets.x86.memory import Pointer
-from targets.x86.vector import any_set, bits_as, filled, intrinsic, like
+from targets.x86.vector import any_set, bits_as, cast, filled, intrinsic, like, splat
 from targets.x86.writer import Writer
 
 _HALF_A_PAIR = 128
+_REGISTERS_FOR_EACH_PAIR = 8
+"""Large pairs any closer together would make the second loop cost more than widening."""
 
 
-def excess_is_rare(activations: Node) -> bool:
-    """A guess, on which only speed depends: zero points lie about the middle of the calibrated range."""
-    activations = behind_views(activations)
-    if activations.dtype != "uint8":
-        return False
-    match activations.qnn:
-        case qnn.DynamicQuantize():
-            params = behind_views(activations.inputs[1]).qnn
-            return isinstance(params, qnn.ChooseParams) and params.high <= _HALF_A_PAIR
-        case qnn.Quantize(output=output) | qnn.Requantize(output=output) if output.high <= _HALF_A_PAIR:
-            return True
-        case qnn.Lookup(table=table) if (table[:128] > _HALF_A_PAIR).mean() > 0.1:
-            return False
-    roundings = (each.qnn for each in ancestors([activations]))
-    outputs = [op.output for op in roundings if isinstance(op, qnn.Quantize | qnn.Requantize | qnn.Add)]
-    zeros = [
-        int(each.zero_point.max()) for each in outputs if each.dtype == "uint8" and each.zero_point.any()
-    ]
-    return bool(zeros) and statistics.median_high(zeros) < 96
+def may_have_small_pairs(product: Node) -> bool:
+    """If not, the 16-bit dot is better from the start. Real zeros are common, and so is the code for them."""
+    codes = behind_views(product.inputs[0])
+    if isinstance(codes.qnn, qnn.DynamicQuantize):
+        params = behind_views(codes.inputs[1]).qnn
+        return codes.dtype == "uint8" and isinstance(params, qnn.ChooseParams) and params.high <= _HALF_A_PAIR
+    return input_zero_point(product) + 128 * (codes.dtype == "int8") < 104
 
 
 class Excess:
-    def __init__(self, writer: Writer, staged: Pointer, capacity: int) -> None:
-        self.writer, self.code, self.isa, self.staged = writer, writer.code, writer.isa, staged
-        self._plane = writer.scratch(capacity)
-        self._found = self.code.register(0)
+    def __init__(self, writer: Writer, block: tuple[Pointer, int], can_widen: bool) -> None:
+        """Widening needs every word to begin at an even byte."""
+        self.writer, self.code, self.isa, self.can_widen = writer, writer.code, writer.isa, can_widen
+        self._staged, self._plane = block[0], writer.scratch(block[1])
+        self._large_pairs, self._few = self.code.register(0), self.code.register(0)
 
-    def split(self, size: Index) -> None:
-        """Make the bytes that were just staged safe for pmaddubsw, wherever its pairs begin."""
-        code, isa, width = self.code, self.isa, self.isa.width
+    @property
+    def is_widened(self) -> Expr:
+        return self._large_pairs.value > self._few.value if self.can_widen else tirx.const(False)
+
+    @property
+    def _is_split(self) -> Expr:
+        return tirx.And(self._large_pairs.value > 0, tirx.Not(self.is_widened))
+
+    def treat(self, size: Index) -> None:
+        """Make the bytes that were just staged safe to multiply, wherever their pairs begin."""
+        code, isa, width, staged = self.code, self.isa, self.isa.width, self._staged
         for offset in (0, width):  # What lies past the end must raise no alarm.
-            (self.staged + (size + offset)).store(filled(0, "uint8", width))
-        pieces, largest = code.let(divide(size, width) + 1), code.register(filled(0, "uint8", width))
+            (staged + (size + offset)).store(filled(0, "uint8", width))
+        pieces, counts = code.let(divide(size, width) + 1), code.register(filled(0, "uint8", width))
         with code.loop(pieces, "piece") as number:
-            pair = ((self.staged + (number * width + i)).load("uint8", width) for i in (0, 1))
-            largest.set(tirx.Max(largest.value, isa.call("average_bytes", *pair)))
-        over = intrinsic(f"uint8x{width}", "usub.sat", largest.value, like(largest.value, _HALF_A_PAIR))
-        self._found.set(tirx.Cast("int64", any_set(over)))
-        with code.when(self._found.value > 0), code.loop(pieces, "piece") as number:
+            mean = isa.call(
+                "average_bytes", *((staged + (number * width + i)).load("uint8", width) for i in (0, 1))
+            )
+            over = code.let(intrinsic(str(mean.ty), "usub.sat", mean, like(mean, _HALF_A_PAIR)))
+            counts.set(intrinsic(str(over.ty), "uadd.sat", counts.value, tirx.Min(over, like(over, 1))))
+        self._large_pairs.set(
+            cast("int64", intrinsic("int16", "vector.reduce.add", cast("int16", counts.value)))
+        )
+        self._few.set(index(divide(pieces, _REGISTERS_FOR_EACH_PAIR)))
+
+        with code.when(self._is_split), code.loop(pieces, "piece") as number:
             # Only odd bytes give way, each to the larger of its neighbours. So the plane's pairs are safe too.
-            here, ahead = ((self.staged + (number * width + i)).load("uint8", width) for i in (0, 2))
+            here, ahead = ((staged + (number * width + i)).load("uint8", width) for i in (0, 2))
             neighbours = bits_as("uint16", tirx.Max(here, ahead))
             kept = code.let(tirx.Min(here, bits_as("uint8", ~(neighbours << 8))))
-            (self.staged + number * width).store(kept)
+            (staged + number * width).store(kept)
             (self._plane + number * width).store(here - kept)
+        with code.when(self.is_widened), code.loop(pieces, "piece") as number:
+            pairs = (staged + number * width).load("uint16", width // 2)
+            (staged + number * width).store(pairs & like(pairs, 255))
+            (self._plane + number * width).store(pairs >> 8)
 
     def words(self, starts: list[Pointer], count: int) -> Iterator[tuple[Index, list[Pointer]]]:
         """Loop over those of a run's words that may have an excess. Gives each one's number, and its places."""
         code, lanes = self.code, self.isa.lanes
         rows = [self._plane + start.offset for start in starts]
-        with code.when(self._found.value > 0):
+        with code.when(self._is_split):
             for first, length in code.pieces(count, lanes):
                 stretch = functools.reduce(
                     operator.or_, [(row + 4 * first).load("int32", lanes) for row in rows]
                 )
                 with code.when(any_set(stretch)), code.loop(self.writer.hidden(length), "word") as word:
                     yield first + word, [row + 4 * (first + word) for row in rows]
+
+    def halves(self, starts: list[Pointer]) -> Iterator[tuple[list[Pointer], Expr]]:
+        """For a widened block: the rows of each plane, and the multipliers that pick its weights from a word."""
+        for plane, pair in ((self._staged, 1), (self._plane, 256)):
+            # Were they known, LLVM would spell the multiply as shifts, which are slower here.
+            picker = splat(self.writer.scalar(pair * 0x10001, "int32").load("int32"), self.isa.lanes)
+            yield [plane + start.offset for start in starts], self.code.let(bits_as("uint8", picker))

@@ -126,6 +126,7 @@ class ImageRows(ConsecutiveRows):
             self.taps.append(Taps.all(window.kernel[1], window.dilation[1] * band.pixel_size))
         self.words = ceil_div(self.run, band.dot.depth)
         self.group_size = channels * band.dot.element_size if groups > 1 else 0
+        self.starts_are_even = channels * band.dot.element_size % 2 == 0
         self.row_size = band.pixel_size * math.prod(window.strides)
 
     def reserve(self, rows: int) -> None:

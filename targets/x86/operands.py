@@ -10,7 +10,7 @@ from relay_ops.graph import Node
 from targets.code import Expr
 from targets.terms import Term
 from targets.x86.chunks import Chunk, Packed, Vectors
-from targets.x86.excess import excess_is_rare
+from targets.x86.excess import may_have_small_pairs
 from targets.x86.isa import Dot, Isa
 from targets.x86.vector import bits_as, cast, like, splat
 from targets.x86.writer import Place, Writer
@@ -63,9 +63,11 @@ class Weights:
     """One a channel, where they could not be taken off the values. The product then needs row sums."""
 
 
-def takes_bytes(isa: Isa, activations: Node, splits_excess: bool = True) -> bool:
-    """Whether the dot on bytes is the fastest exact one for these activations."""
-    return activations.dtype != "int16" if isa.vnni else splits_excess and excess_is_rare(activations)
+def takes_bytes(isa: Isa, product: Node, splits_excess: bool = True) -> bool:
+    """Whether the dot on bytes is the fastest exact one for this product's activations."""
+    return product.inputs[0].dtype != "int16" and (
+        isa.vnni or (splits_excess and may_have_small_pairs(product))
+    )
 
 
 def prepare_weights(isa: Isa, anchor: Node, sums_rows: bool, splits_excess: bool) -> Weights:
@@ -75,7 +77,7 @@ def prepare_weights(isa: Isa, anchor: Node, sums_rows: bool, splits_excess: bool
         return Weights(Dot(isa, "float32"), codes.T if anchor.op == "matmul" else codes)
     centered = op.centered_weights(codes)
     fits = centered.min() >= -128 and centered.max() <= 127
-    if takes_bytes(isa, anchor.inputs[0], splits_excess):
+    if takes_bytes(isa, anchor, splits_excess):
         if fits:
             return Weights(Dot(isa, "uint8"), centered.astype("int8"))
         if sums_rows and op.kernel_zero_point.shape[1:] in ((), (1,)):

@@ -17,6 +17,7 @@ from tvm import tirx
 from targets.code import Code, Expr, Index, Register, ceil_div, index, share
 from targets.x86.chunks import Vectors
 from targets.x86.excess import Excess
+from targets.x86.isa import Dot
 from targets.x86.memory import CACHE_LINE, Pointer
 from targets.x86.panels import ActivationPanels, ConstantPanels, load_weights
 from targets.x86.short_sums import ShortSums
@@ -27,6 +28,9 @@ from targets.x86.writer import Place
 
 _SHORT_RUN = 8
 """A run of up to this many words is unrolled whole."""
+
+Fetch = tuple[Pointer, int]
+"""Where a run starts to prefetch, and how many bytes for each word."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +78,11 @@ class Product:
                 with _if_changed(code, staged, batch * blocks + block):
                     size = self.left.stage(batch, first, end)
                     if self.excess:
-                        self.excess.split(size)
+                        self.excess.treat(size)
                     if self.short_sums:
-                        self.short_sums.measure(size)
+                        self.short_sums.forget()
+                        with self._unless_widened():
+                            self.short_sums.measure(size)
                 weights = (
                     self.right.start + (group * panels + panel) * (shape.words * self.word_size)
                 ).pinned()
@@ -90,7 +96,9 @@ class Product:
     def allocate(self) -> None:
         self.tiles = self.left.allocate(self.tiling.rows, self.tiling.blocks)
         self.right.allocate(self.tiling.vectors)
-        self.excess = Excess(self.writer, *self.left.block) if self.dot.can_saturate else None
+        self.excess = (
+            Excess(self.writer, self.left.block, self.left.starts_are_even) if self.dot.can_saturate else None
+        )
         self.short_sums = None
         if self.shape.stretch:
             assert isinstance(self.right, ConstantPanels)
@@ -100,7 +108,8 @@ class Product:
         shape = self.shape
         whole = (shape.batches, shape.rows, shape.groups * shape.columns)
         if self.short_sums:
-            self.short_sums.start_panel(task.weights, task.column, task.columns)
+            with self._unless_widened():
+                self.short_sums.start_panel(task.weights, task.column, task.columns)
         for tile in self.left.tiles(task.batch, task.first_tile, task.end_tile):
             for row in tile.rows:
                 self.writer.prefetch_output_stage(Place(whole, (task.batch, row, task.column), task.columns))
@@ -138,28 +147,64 @@ class Product:
                 offset = offset + (taps.first + number) * taps.step
             starts = [start + offset for start in starts]
             weights = (task.weights + run * words * self.word_size).pinned()
-            unroll = self.shape.stretch or (words if words <= _SHORT_RUN else self.tiling.unroll)
-            for first, count in code.pieces(words, unroll, "word"):
-                for ahead in range(0, count * step, CACHE_LINE) if self.tiling.prefetch else ():
-                    (upcoming + ((tile.number * turns + done * words + first) * step + ahead)).prefetch()
-                remaining: Iterable[Index] = (first + i for i in range(count))
-                if self.short_sums:
-                    remaining = self.short_sums.add(totals, starts, weights, run * words, first)
-                for word in remaining:
-                    self._accumulate(
-                        totals, [start + 4 * word for start in starts], weights + word * self.word_size
-                    )
-            for word, places in self.excess.words(starts, words) if self.excess else ():
-                self._accumulate(totals, places, weights + word * self.word_size)
+            ahead = upcoming + (tile.number * turns + done * words) * step
+            with self._unless_widened():
+                self._add_run(totals, starts, weights, run, (ahead, step))
+            if self.excess and self.excess.can_widen:
+                with code.when(self.excess.is_widened):
+                    for rows, picker in self.excess.halves(starts):
+                        for word, _ in self._pieces(1, (ahead, step)):
+                            self._accumulate(
+                                totals,
+                                [row + 4 * word for row in rows],
+                                weights + word * self.word_size,
+                                picker,
+                            )
         return [[code.let(each.value) for each in row] for row in totals]
+
+    def _unless_widened(self) -> contextlib.AbstractContextManager[None]:
+        return self.code.when(tirx.Not(self.excess.is_widened)) if self.excess else contextlib.nullcontext()
+
+    def _pieces(self, length: int, fetch: Fetch) -> Iterator[tuple[Index, int]]:
+        """Loop over a run, `length` words at a time."""
+        for first, count in self.code.pieces(self.left.words, length, "word"):
+            for line in range(0, count * fetch[1], CACHE_LINE) if self.tiling.prefetch else ():
+                (fetch[0] + (first * fetch[1] + line)).prefetch()
+            yield first, count
+
+    def _add_run(
+        self, totals: list[list[Register]], starts: list[Pointer], weights: Pointer, run: Index, fetch: Fetch
+    ) -> None:
+        words = self.left.words
+        length = self.shape.stretch or (words if words <= _SHORT_RUN else self.tiling.unroll)
+        for first, count in self._pieces(length, fetch):
+            remaining: Iterable[Index] = (first + i for i in range(count))
+            if self.short_sums:
+                remaining = self.short_sums.add(totals, starts, weights, run * words, first)
+            for word in remaining:
+                self._accumulate(
+                    totals, [start + 4 * word for start in starts], weights + word * self.word_size
+                )
+        for word, places in self.excess.words(starts, words) if self.excess else ():
+            self._accumulate(totals, places, weights + word * self.word_size)
 
     def _initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
         start = self.right.initial(column, row_sum, variant)
         return start + self.short_sums.initial(column, variant) if self.short_sums else start
 
-    def _accumulate(self, totals: list[list[Register]], activations: list[Pointer], weights: Pointer) -> None:
+    def _accumulate(
+        self,
+        totals: list[list[Register]],
+        activations: list[Pointer],
+        weights: Pointer,
+        picker: Expr | None = None,
+    ) -> None:
+        """With a `picker`, the activations are 16-bit, and meet the half of the weights that it picks."""
         dot, size = self.dot, self.right.vector_size
         vectors = [load_weights(dot, weights + j * size, self.right.dtype) for j in range(len(totals[0]))]
+        if picker is not None:
+            vectors = [self.code.let(dot.isa.call("multiply_byte_pairs", picker, each)) for each in vectors]
+            dot = Dot(dot.isa, "int16")
         for registers, word in zip(totals, activations, strict=True):
             spread = self.code.let(splat(word.load(dot.total), dot.isa.lanes))
             for total, vector in zip(registers, vectors, strict=True):

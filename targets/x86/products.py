@@ -62,7 +62,9 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
     else:
         right_term = over_batches(rhs, right_term)
     op = anchor.qnn
-    dot = Dot(writer.isa, "float32" if op is None else "uint8" if takes_bytes(writer.isa, lhs) else "int16")
+    dot = Dot(
+        writer.isa, "float32" if op is None else "uint8" if takes_bytes(writer.isa, anchor) else "int16"
+    )
     left = Operand(writer, left_term, input_zero_point(anchor), dot.element)
     right_zero = op.rhs_zero_point if isinstance(op, qnn.BatchMatmul) else 0
     right = Operand(writer, right_term, right_zero, dot.element.removeprefix("u"))

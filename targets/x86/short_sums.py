@@ -76,7 +76,11 @@ class ShortSums:
         self._column_sums = writer.constants.add(np.array(sums))
         self._norms = writer.scratch(block[1] // words)
         self._sums, self._starts = (writer.scratch(self.stretches * self.word_size) for _ in range(2))
-        self._center = self.code.register(tirx.const(1, "int32"))
+        self._center = self.code.register(tirx.const(0, "int32"))
+
+    def forget(self) -> None:
+        """Until `measure`, no center is taken off the totals."""
+        self._center.set(tirx.const(0, "int32"))
 
     def measure(self, size: Index) -> None:
         """Find the center of the bytes that were just staged, and the two norms of each of their stretches."""
@@ -111,7 +115,7 @@ class ShortSums:
     def start_panel(self, weights: Pointer, column: Index, columns: int) -> None:
         """Sum each stretch of the panel that the next tiles will use."""
         code, isa = self.code, self.isa
-        self._panel_margins = (self._margins + divide(column, self.width) * (4 * self.stretches)).pinned()
+        self._panel_margins = self._margins + divide(column, self.width) * (4 * self.stretches)
         with code.loop(self.stretches, "stretch") as stretch:
             first = (weights + stretch * (self.words * self.word_size)).pinned()
             sums = [code.register(filled(0, "int16", 2 * isa.lanes)) for _ in range(0, columns, isa.lanes)]

@@ -44,6 +44,7 @@ class Left:
     """Bytes that each further row adds to a block."""
     group_size = 0
     """Bytes from one group's channels to the next group's."""
+    starts_are_even = True
     block: tuple[Pointer, int]
     """Where a block is staged, and its size."""
 

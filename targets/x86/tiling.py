@@ -57,10 +57,9 @@ def default_tiling(shape: ProductShape) -> Tiling:
     widest = 4 if shape.dot.isa.registers > 16 else 2
     if shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent totals to hide the dot's latency.
-    elif shape.dot.can_saturate and widest < 4 <= shape.vectors and shape.words <= 8 and not shape.stretch:
-        widest = (
-            8  # So few weights stay in the first cache, and the output stage is faster on whole registers.
-        )
+    elif shape.dot.can_saturate and widest < 4 <= shape.vectors:
+        # Shallow products spend their time in the output stage, which is faster on long rows.
+        widest = 8 if shape.kind == "matmul" and shape.words <= 8 else 4 if shape.words <= 2 else widest
     vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
     most = _most_rows(shape.dot, vectors) - bool(shape.stretch)  # Short sums leave room for some totals.
     return _around_tile(shape, _tile_rows(shape.rows, most), vectors)
