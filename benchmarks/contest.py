@@ -36,7 +36,8 @@ class Contest:
         """What a reader must know about a peer's time, or its absence."""
         self.model, self.inputs = workloads.workload(name, batch)
         self.feed = workloads.onnx_feed(self.inputs)
-        self.expected = peers.pytorch_call(self.model, self.inputs, 1)().numpy()
+        self.checked = workloads.checked_inputs(name, self.inputs)
+        self.expected = self.outputs(peers.pytorch_call(self.model, self.inputs, 1))
 
         if source == "onnx":
             arguments: tuple[Any, ...] = (self.onnx_file(),)
@@ -80,10 +81,19 @@ class Contest:
                 os.replace(workloads.onnx_int8(self.model, self.inputs, Path(folder), flow), path)
         return path
 
+    def outputs(self, call: Call) -> np.ndarray:
+        """For each checked input. Every call reads the memory of `inputs`, which ends with the first, its own."""
+        found = []
+        for values in reversed(self.checked):
+            for tensor, value in zip(self.inputs, values, strict=True):
+                tensor.copy_(value)
+            output = call()
+            found.append(np.asarray(output[0] if isinstance(output, list | tuple) else output).copy())
+        return np.concatenate(found)
+
     def error(self, call: Call) -> float:
-        """The relative L2 distance of a call's output from the float model's."""
-        output = call()
-        output = np.asarray(output[0] if isinstance(output, list | tuple) else output)
+        """The relative L2 distance of a call's outputs from the float model's."""
+        output = self.outputs(call)
         if output.shape != self.expected.shape:
             raise WrongAnswerError(f"an output has the shape {output.shape}, not {self.expected.shape}")
         return float(np.linalg.norm(output - self.expected) / np.linalg.norm(self.expected))

@@ -41,6 +41,14 @@ def workload(name: str, batch: int = 1) -> tuple[nn.Module, Inputs]:
     return settle(make(batch), inputs), inputs
 
 
+def checked_inputs(name: str, inputs: Inputs) -> list[Inputs]:
+    """Enough inputs to measure an error on. That of two logits alone varies fiftyfold between similar texts."""
+    if name != "distilbert":
+        return [tuple(each.clone() for each in inputs)]
+    ids, mask = inputs
+    return [(torch.cat([ids[:, :1], ids[:, 1:-1].roll(i, 1), ids[:, -1:]], 1), mask) for i in range(64)]
+
+
 def settle(model: nn.Module, inputs: Inputs) -> nn.Module:
     """Give batch norms real statistics, so that random weights keep activations alive."""
     norms = [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
