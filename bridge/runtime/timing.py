@@ -10,7 +10,9 @@ import numpy as np
 from bridge.runtime.manifest import TensorSpec
 from relay_ops.errors import InputError
 
-_ROUNDS = 5
+_FEWEST_ROUNDS = 5
+_SHORTEST_TURN = 0.05
+"""Seconds. A shared machine's speed changes within seconds, so turns must be far shorter than that."""
 _MIN_CALLS_A_ROUND = 2
 
 
@@ -63,14 +65,15 @@ def interleave(calls: Sequence[Callable[[], object]], seconds: float, warmup: fl
         raise InputError(
             f"Cannot time for {seconds} seconds after a warm-up of {warmup}: give positive times."
         )
+    turn = max(_SHORTEST_TURN, *(min(sample(call, warmup, at_least=2)) for call in calls))
+    rounds = max(round(seconds / turn), _FEWEST_ROUNDS)
     durations: list[list[float]] = [[] for _ in calls]
-    for round_number in range(_ROUNDS):
+    for _ in range(rounds):
         for call, found in zip(calls, durations, strict=True):
             if len(calls) > 1:
                 wait_for_idle_threads()
-            if len(calls) > 1 or not round_number:
-                sample(call, warmup / _ROUNDS if round_number else warmup)
-            found += sample(call, seconds / _ROUNDS, _MIN_CALLS_A_ROUND)
+                sample(call, warmup / rounds)
+            found += sample(call, seconds / rounds, _MIN_CALLS_A_ROUND)
     return [Timing.of(each) for each in durations]
 
 
