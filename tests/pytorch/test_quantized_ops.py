@@ -224,3 +224,41 @@ def test_dynamically_quantized_layers(make, shape):
     mod = bridge.from_pytorch_quantized(quantized, x * 100)
     assert not float_products(mod)
     torch.testing.assert_close(bridge.compile(mod)(x), quantized(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("relu", [False, True])
+def test_linear_with_half_precision_weights(relu):
+    layer = intrinsic.LinearReLU(nn.Linear(16, 24), nn.ReLU()) if relu else nn.Linear(16, 24)
+    mapping = tq.get_default_dynamic_quant_module_mappings()
+    quantized = tq.quantize_dynamic(nn.Sequential(layer), {type(layer)}, torch.float16, mapping)
+    x = torch.randn(2, 5, 16)
+    expected = quantized(x)
+    assert (expected - layer(x)).abs().max() > 1e-4, "the weights were not rounded"
+    with pytest.raises(bridge.UnsupportedModelError, match=r"to integers.*dtype=torch\.qint8"):
+        run(quantized, x)
+    mixed = nn.Sequential(flows.dynamic(nn.Sequential(nn.Linear(16, 16))), quantized)
+    torch.testing.assert_close(run(mixed, x), mixed(x), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ["onednn"], indirect=True)
+def test_the_fusions_of_onednn_are_within_one_step(engine):
+    def codes(*shape):
+        return torch.quantize_per_tensor(torch.randn(shape) / 8, 0.004, 0, torch.qint8)
+
+    def seven_bits(x):  # Without VNNI, PyTorch's kernels saturate on larger codes.
+        return torch.quantize_per_tensor(x.clamp(-3, 3), 0.05, 64, torch.quint8)
+
+    linear = ops.linear_prepack(codes(12, 10), GAINS.repeat(2)[:12] - 1)
+    conv = ops.conv2d_prepack(codes(8, 8, 3, 3), GAINS - 1, [1, 1], [1, 1], [1, 1], 1)
+    functions = [
+        lambda a, b: ops.linear_leaky_relu(a, linear, 0.02, 40, 0.2),
+        lambda a, b: ops.linear_tanh(a, linear, 1 / 128, 128),
+        lambda a, b: ops.conv2d_add(a, b, conv, 0.06, 120),
+        lambda a, b: ops.conv2d_add_relu(a, b, conv, 0.03, 0),
+    ]
+    x = torch.randn(2, 2, 8, 8, 10)
+    for index, function in enumerate(functions):
+        model = flows.Fn(lambda _, x, function=function: function(seven_bits(x[0]), seven_bits(x[1])))
+        mod, theirs = bridge.from_pytorch_quantized(model, x), model(x)
+        assert not float_products(mod)
+        assert steps_apart(bridge.compile(mod)(x), theirs.dequantize(), theirs.q_scale()).max() <= 1, index

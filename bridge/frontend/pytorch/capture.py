@@ -49,8 +49,8 @@ def capture(model: nn.Module, call: Call) -> Capture:
         raise UnsupportedModelError("the model returns no tensor")
     if not any(node.target in DEQUANTIZING for node in tape.graph.nodes):
         raise UnsupportedModelError(
-            "nothing in this model is quantized; quantize it first, with torchao's convert_pt2e or with "
-            "torch.ao.quantization's convert, convert_fx or quantize_dynamic"
+            "nothing in this model is quantized to integers; quantize it first, with torchao's convert_pt2e "
+            "or with torch.ao.quantization's convert, convert_fx or quantize_dynamic(dtype=torch.qint8)"
         )
     return Capture(fx.GraphModule(tape.constants, tape.graph), call, structure)
 
