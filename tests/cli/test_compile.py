@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import tvm
@@ -15,6 +16,7 @@ from benchmarks import workloads
 from bridge.frontend.pytorch import load_model
 from bridge.runtime.artifact import Artifact
 from targets import host
+from tests.onnx_source.graphs import theirs
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch cannot trace")
 
@@ -67,16 +69,18 @@ def test_a_script_that_torch_2_13_saved_compiles_on_any_torch(tvmc):
 
 
 def test_onnx(tvmc, source):
-    onnxruntime = pytest.importorskip("onnxruntime")
     workloads.onnx_int8(source.model, (source.x,), Path())
     assert "float32 in the model" in tvmc("compile int8.onnx --input-shapes x0:[2,9,16]:int64", 4)
     tvmc("compile int8.onnx --input-shapes x0:[2,9,16]:float32")
-    [row, _] = json.loads(
-        tvmc("benchmark module.tar --against int8.onnx --seconds .01 --warmup .01 --json").out
-    )
-    [expected] = onnxruntime.InferenceSession("int8.onnx").run(None, {"x0": source.x.numpy()})
-    error = np.linalg.norm(bridge.load("module.tar")(source.x.numpy()) - expected) / np.linalg.norm(expected)
-    assert max(error, row["difference"]) < 0.01
+    feed = {"x0": source.x.numpy()}
+    found, [exact] = bridge.load("module.tar")(**feed), theirs("int8.onnx", feed)
+    assert np.linalg.norm(found - exact) < 0.01 * np.linalg.norm(exact)
+
+    np.savez("feed.npz", **feed)
+    command = "benchmark module.tar --against int8.onnx -i feed.npz --seconds .01 --warmup .01 --json"
+    [row, _] = json.loads(tvmc(command).out)
+    [usual] = onnxruntime.InferenceSession("int8.onnx").run(None, feed)  # Not exact without VNNI.
+    assert row["difference"] == pytest.approx(np.linalg.norm(found - usual) / np.linalg.norm(usual), abs=1e-6)
 
 
 @pytest.mark.skipif(host.architecture() != "x86_64", reason="names an x86 CPU")

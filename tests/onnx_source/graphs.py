@@ -2,11 +2,11 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 from onnxruntime import quantization as oq
 
 import bridge
+from bridge.comparison.exact_onnxruntime import run_exactly
 from bridge.frontend.onnx.importer import import_model
 from bridge.frontend.onnx.reading import read_model
 from bridge.passes import to_qnn, why_float
@@ -49,12 +49,8 @@ def one_op(op_type, *operands, opset=19, outputs=("y",), **attrs):
 
 
 def theirs(model, feed):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return onnxruntime.InferenceSession(source, options).run(None, feed)
+    model = model if isinstance(model, onnx.ModelProto) else onnx.load(model)
+    return run_exactly(model, feed, [each.name for each in model.graph.output])
 
 
 def imported(model):

@@ -13,6 +13,7 @@ from tests.onnx_source.graphs import (
     node,
     one_op,
     ops_of,
+    theirs,
 )
 
 rng = np.random.default_rng(0)
@@ -158,6 +159,14 @@ def test_integer_totals_are_exact(name):
     assert {"qnn.dense", "qnn.batch_matmul", "qnn.conv2d", "qnn.conv3d"} & set(
         ops_of(assert_agrees(*EXACT[name]))
     )
+
+
+@pytest.mark.parametrize("zero_point", [None, np.int8(-3)])
+@pytest.mark.parametrize("data", [np.uint8(255), np.int8(127)])
+def test_the_reference_does_not_saturate(data, zero_point):
+    weights = np.full((64, 16), 127, "int8")
+    [totals] = theirs(*one_op("MatMulInteger", Fed(np.full((8, 64), data)), weights, None, zero_point))
+    assert (totals == 64 * int(data) * (127 - int(zero_point or 0))).all()
 
 
 def test_quantized_embedding_and_layer_norm():
