@@ -4,7 +4,8 @@ Without VNNI, its uint8 by int8 products saturate, and its uint8 by uint8 ones d
 "session.x64quantprecision", is a graph optimization, and so is off with the rest.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,31 +43,43 @@ def runtime_name() -> str:
 
 def run_exactly(model: onnx.ModelProto, feed: Mapping[str, Any], wanted: Sequence[str]) -> list[np.ndarray]:
     """The values of the `wanted` tensors, which need not be outputs of the graph."""
-    onnxruntime = _onnxruntime()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1  # With more, its LSTM quantizes each thread's part of the batch apart.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-
-    def session(shown: onnx.ModelProto) -> Any:
-        return onnxruntime.InferenceSession(shown.SerializeToString(), options, ["CPUExecutionProvider"])
-
     operands = [
         node.input[place]
         for node in model.graph.node
         for weights, _ in _WEIGHTS.get(node.op_type, [])
         for place in (0, weights)
     ]
+    signed = _signed_among(model, operands)
+    shown = _showing(model, wanted)
+    if signed:
+        _make_weights_unsigned(shown.graph, signed)
+    with _session(shown) as session:
+        return session.run(list(wanted), feed)
+
+
+@contextlib.contextmanager
+def _session(model: onnx.ModelProto) -> Iterator[Any]:
+    onnxruntime = _onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1  # With more, its LSTM quantizes each thread's part of the batch apart.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        shown = _showing(model, wanted)
-        if operands:  # Only ONNX Runtime knows the types of what its own ops give.
-            types = session(_showing(model, operands)).get_outputs()
-            _make_weights_unsigned(shown.graph, {each.name for each in types if each.type == "tensor(int8)"})
-        return session(shown).run(list(wanted), feed)
-    except EncodeError:
+        data = model.SerializeToString()
+    except (EncodeError, ValueError):
         raise UnsupportedModelError("compare takes ONNX models of up to 2 GB; compare it in parts") from None
+    try:
+        yield onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
     except Exception as error:  # Its errors have no common base.
         raise UnsupportedModelError(f"ONNX Runtime cannot run this model to compare with: {error}") from None
+
+
+def _signed_among(model: onnx.ModelProto, names: Sequence[str]) -> set[str]:
+    """Only ONNX Runtime knows the types of what its own ops give."""
+    if not names:
+        return set()
+    with _session(_showing(model, names)) as session:
+        return {each.name for each in session.get_outputs() if each.type == "tensor(int8)"}
 
 
 def _showing(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
