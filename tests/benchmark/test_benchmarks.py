@@ -34,7 +34,8 @@ def test_calls_take_turns_with_a_wait_before_each(monkeypatch):
     log = []
     monkeypatch.setattr(timing, "wait_for_idle_threads", lambda: log.append(" "))
     timing.interleave([lambda: log.append("a"), lambda: log.append("b")], seconds=1e-4, warmup=0)
-    _warmup, *turns = "".join(log).split()
+    warmup, *turns = "".join(log).split()
+    assert warmup == "aabb"
     assert [set(turn) for turn in turns] == [{"a"}, {"b"}] * 5
 
 
