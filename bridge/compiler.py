@@ -88,8 +88,8 @@ def package(
 
 def _describe(mod: tvm.IRModule, target: Target, built: Build) -> Manifest:
     graph, cpu = Graph(mod), target.host or target
-    attributes = mod["main"].attrs
-    if attributes is not None and "bridge.outputs" in attributes:
+    attributes = dict((mod["main"].attrs or {}).items())
+    if "bridge.outputs" in attributes:
         structure = json.loads(attributes["bridge.outputs"])
     else:
         structure = {"tuple": list(range(len(graph.outputs)))} if graph.returns_tuple else 0
@@ -103,6 +103,7 @@ def _describe(mod: tvm.IRModule, target: Target, built: Build) -> Manifest:
         cuda_arch=int(target.attrs["arch"].removeprefix("sm_")) if target.kind.name == "cuda" else 0,
         tvm_version=tvm.__version__,
         launches=built.launches,
+        arguments=json.loads(attributes.get("bridge.arguments", "null")),
     )
 
 

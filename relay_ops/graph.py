@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import tvm
 from tvm import relax
 
 from relay_ops import qnn
+
+Fact = TypeVar("Fact")
 
 
 class Node:
@@ -131,6 +134,31 @@ def ancestors(outputs: Iterable[Node]) -> set[Node]:
     return seen
 
 
+def bottom_up(
+    sources: Callable[[Node], Sequence[Node]],
+) -> Callable[[Callable[[Node], Fact]], Callable[[Node], Fact]]:
+    """Decorates a function that calls itself on a node's `sources`. It then runs once a node, and never deeply."""
+
+    def decorate(function: Callable[[Node], Fact]) -> Callable[[Node], Fact]:
+        known: WeakKeyDictionary[Node, Fact] = WeakKeyDictionary()
+
+        @wraps(function)
+        def fact(node: Node) -> Fact:
+            pending = [node]
+            while pending:
+                last = pending.pop()
+                if last not in known:
+                    if missing := [each for each in sources(last) if each not in known]:
+                        pending += [last, *missing]
+                    else:
+                        known[last] = function(last)
+            return known[node]
+
+        return fact
+
+    return decorate
+
+
 class Graph:
     """The live bindings of `main`, in order, with aliases and tuples seen through."""
 
@@ -172,12 +200,19 @@ class Graph:
         for node in self.nodes:
             for source in dict.fromkeys(node.inputs):
                 self.users[source].append(node)
+        returned = set(self.outputs)
         for node, users in self.users.items():
-            node.uses = len(users) + (node in self.outputs)
+            node.uses = len(users) + (node in returned)
 
 
 Rule = Callable[[Node, "Builder"], "Node | relax.Expr | np.ndarray | None"]
 """Gives what should replace a node, or None to decline. An expression may nest calls."""
+
+MAX_REWRITES = 16
+"""How often a replacement may be replaced in turn, and how many ops a rule may look back along.
+
+Rules only make a graph better, so stopping early is safe. It keeps a sweep linear in any graph.
+"""
 
 
 class Builder:
@@ -188,6 +223,7 @@ class Builder:
         self.layer = ""
         """The name that new bindings get."""
         self._types = relax.BlockBuilder()
+        self._depth = 0
         self._nodes: list[Node] = []
         self._known: dict[relax.Expr, Node] = {}
         self.parameters = [self.emit(each.expr) for each in source.parameters]
@@ -256,6 +292,15 @@ class Builder:
             node.uses = original.uses
         self._known[node.expr] = node
         self._nodes.append(node)
+        if self._depth == MAX_REWRITES:
+            return node
+        self._depth += 1
+        try:
+            return self._apply_rules(node)
+        finally:
+            self._depth -= 1
+
+    def _apply_rules(self, node: Node) -> Node:
         for rule in self.rules:
             first_new = len(self._nodes)
             replacement = rule(node, self)

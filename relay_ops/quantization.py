@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,6 +35,8 @@ class Quantization:
         high: int | None = None,
     ) -> Quantization:
         """Check and normalize. `axis` counts from the front; the range defaults to the dtype's."""
+        if isinstance(scale, float) and isinstance(zero_point, int):
+            return _of_numbers(scale, zero_point, dtype, low, high)
         if dtype not in CODE_DTYPES:
             raise UnsupportedModelError(f"{dtype} codes are not supported; quantize to uint8 or int8")
         scales, zeros = np.asarray(scale, "float32").ravel(), np.asarray(zero_point).ravel()
@@ -93,3 +96,9 @@ def along(values: np.ndarray, axis: int | None, rank: int) -> np.ndarray:
 def reach(dtype: str, zero_point: ArrayLike) -> int:
     limits = np.iinfo(dtype)
     return max(int(limits.max) - int(np.min(zero_point)), int(np.max(zero_point)) - int(limits.min))
+
+
+@functools.lru_cache(4096)
+def _of_numbers(scale: float, zero_point: int, dtype: str, low: int | None, high: int | None) -> Quantization:
+    """Every pass reads the same few again."""
+    return Quantization.of(np.array(scale), zero_point, dtype, None, low, high)

@@ -36,14 +36,21 @@ class _ChannelsLast:
     def __init__(self) -> None:
         self.restored: set[Node] = set()
         """The tensors that a sinking transpose reads."""
+        self.is_moving = False
+        """What a move emits stays where it is. Two operands in different orders would trade places for ever."""
 
     def __call__(self, node: Node, builder: Builder) -> Node | None:
-        if not node.is_tensor or not node.inputs or not all(each.is_tensor for each in node.inputs):
+        if self.is_moving or not node.inputs or not all(each.is_tensor for each in (node, *node.inputs)):
             return None
         found = self._wrap(node) or self._sink(node)
         if found is None:
             return None
-        result, order = builder.emit(found[0]), found[1]
+        self.is_moving = True
+        result = self._restore(node, builder.emit(found[0]), found[1], builder)
+        self.is_moving = False
+        return result
+
+    def _restore(self, node: Node, result: Node, order: tuple[int, ...], builder: Builder) -> Node:
         moved = [axis for axis in order if result.shape[axis] > 1]
         if moved == sorted(moved):
             return builder.emit(relax.op.reshape(result.expr, node.shape))

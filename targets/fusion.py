@@ -18,6 +18,10 @@ from targets.strided import Layout
 from targets.terms import Apply, Load, Result, Term, loads, viewed, walk
 
 
+MAX_FUSED = 48
+"""The most ops in an output stage, and in an operand. LLVM's time grows faster than a kernel's length."""
+
+
 class Abilities(Protocol):
     def anchors(self, node: Node) -> bool:
         """Whether the target has a kernel for this op."""
@@ -92,6 +96,9 @@ class _Fuser:
         self.stages: dict[Node, list[Node]] = {}
         """An anchor and its output stage, under the last op of that stage."""
         self.claimed: set[Node] = set()
+        self.outputs = set(graph.outputs)
+        self.room = MAX_FUSED
+        """How many more ops the term that is being built may take."""
         for node in graph.nodes:
             if target.anchors(node):
                 stage = self._output_stage(node)
@@ -99,6 +106,7 @@ class _Fuser:
                 self.claimed.update(stage)
 
     def step(self, root: Node) -> Group | Node:
+        self.room = MAX_FUSED
         if root in self.stages:
             anchor, *rest = self.stages[root]
             known: dict[Node, Term] = {anchor: Result(anchor.dtype)}
@@ -115,20 +123,20 @@ class _Fuser:
         """The longest run of elementwise ops after the anchor from which only the last value escapes."""
         stage, length = [anchor], 1
         waiting = set(self.graph.users[anchor])
-        while waiting and stage[-1] not in self.graph.outputs:
+        while waiting and stage[-1] not in self.outputs and len(stage) <= MAX_FUSED:
             node = min(waiting, key=self.order.__getitem__)
             fits = (node.op == "reshape" or self.target.computes(node)) and node.size == anchor.size
             if not fits or node in self.claimed:
                 break
             waiting.remove(node)
             stage.append(node)
-            if not waiting and (node in self.graph.outputs or not (node.op == "reshape" or _widens(node))):
+            if not waiting and (node in self.outputs or not (node.op == "reshape" or _widens(node))):
                 length = len(stage)
             waiting.update(self.graph.users[node])
         return stage[:length]
 
     def _operand(self, anchor: Node, position: int) -> Term:
-        source = anchor.inputs[position]
+        source, self.room = anchor.inputs[position], MAX_FUSED
         term = self._inline(source, {})
         return term if self.target.reads(anchor, position, term) else Load.whole(source)
 
@@ -136,11 +144,12 @@ class _Fuser:
         """The node's value in its reader. It is computed there if no work is thereby done twice."""
         if node in known:
             return known[node]
-        if node not in self.order or node in self.claimed or not self._is_light(node):
+        if not self.room or node not in self.order or node in self.claimed or not self._is_light(node):
             return Load.whole(node)
         repeated |= node.uses > 1
         if repeated and not (node.op in VIEWS or _widens(node) or _is_cheap_scalar(node)):
             return Load.whole(node)
+        self.room -= 1
         return self._compute(node, known, repeated)
 
     def _compute(self, node: Node, known: dict[Node, Term], repeated: bool = False) -> Term:

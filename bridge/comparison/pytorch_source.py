@@ -15,15 +15,16 @@ from torch.utils._pytree import tree_leaves
 
 from bridge.comparison.cuts import Cut, Trace, choose_cuts
 from bridge.frontend.pytorch import capture_model, to_relax
-from bridge.frontend.pytorch.capture import Capture, prepared
+from bridge.frontend.pytorch.capture import Capture
 from bridge.frontend.pytorch.loading import as_module
-from bridge.frontend.pytorch.tape import Tape
+from bridge.frontend.pytorch.recording import prepared
+from bridge.frontend.pytorch.rules.quantization import to_float
+from bridge.frontend.pytorch.tape import SourceOp, Tape
 from relay_ops.errors import InputError
 from relay_ops.graph import Graph
 
 decomposed = torch.ops.quantized_decomposed
 _QUANTIZING = (decomposed.quantize_per_tensor.default, decomposed.quantize_per_channel.default)
-SourceOp = tuple[str, int]
 
 
 def trace_pytorch(model: Any, inputs: Any) -> Trace:
@@ -39,7 +40,7 @@ def trace_pytorch(model: Any, inputs: Any) -> Trace:
     wanted = {*returned, *(nodes[each.expr] for each in ends)}
 
     real, failure = _run_for_real(module, captured, {results[each] for each in wanted if each in results})
-    feed = [x.dequantize() if x.is_quantized else x.detach() for x in captured.call.inputs.values()]
+    feed = [to_float(x.detach()).resolve_neg() for x in captured.call.inputs.values()]
     replay = _Replay(
         captured.module, {node: real[results[node]] for node in wanted if results.get(node) in real}, wanted
     )
@@ -95,11 +96,13 @@ def _run_for_real(
 ) -> tuple[dict[SourceOp, list[torch.Tensor]], str]:
     """The results of the wanted calls, and why PyTorch stopped if it did. All else is as in capture."""
     tape, watcher = Tape(), _Watcher(wanted)
-    args, kwargs = captured.call.with_inputs([x.detach().clone() for x in captured.call.inputs.values()])
-    with prepared(module, tape) as run:
+    call = captured.call
+    with prepared(module, call, tape) as ready:
+        ready.original.keep_all()
+        args, kwargs = call.split(call.on([x.detach().clone() for x in call.inputs.values()]))
         try:
             with watcher:
-                run(*args, **kwargs)
+                ready.run(*args, **kwargs)
         except (RuntimeError, AssertionError, TypeError, IndexError) as error:
             lines = str(error).strip().splitlines() or [type(error).__name__]
             cause = next((each for each in reversed(lines) if each.startswith("RuntimeError")), lines[0])

@@ -10,7 +10,7 @@ from bridge.passes.form_output_stage import byte_output, clamp_bounds
 from bridge.passes.sink_dequantize import only_selects
 from relay_ops import qnn
 from relay_ops.formula import evaluate, formula_of
-from relay_ops.graph import Builder, Node
+from relay_ops.graph import Builder, Node, bottom_up
 from relay_ops.quantization import BYTE_DTYPES
 
 
@@ -26,7 +26,7 @@ class _Table:
 
 
 def fold_tables(node: Node, builder: Builder) -> Node | None:
-    if byte_output(node) is None or (table := _tabulate(node, {})) is None or table.source is None:
+    if byte_output(node) is None or (table := _tabulate(node)) is None or table.source is None:
         return None
     source = table.source
     low, high = _code_range(source)
@@ -41,7 +41,7 @@ def fold_tables(node: Node, builder: Builder) -> Node | None:
 
 def fold_float_tables(node: Node, builder: Builder) -> Node | None:
     """The same for chains that end in float, unless a few multiplies and adds do as well."""
-    if not node.is_tensor or node.dtype != "float32" or (table := _tabulate(node, {})) is None:
+    if not node.is_tensor or node.dtype != "float32" or (table := _tabulate(node)) is None:
         return None
     already = isinstance(node.qnn, qnn.Lookup) and node.inputs[0] is table.source
     if table.source is None or table.is_cheap or already:
@@ -49,31 +49,29 @@ def fold_float_tables(node: Node, builder: Builder) -> Node | None:
     return builder.emit(qnn.Lookup(table.entries)(table.source.expr), table.layer)
 
 
-def _tabulate(node: Node, known: dict[Node, _Table | None]) -> _Table | None:
-    if node not in known:
-        known[node] = _through(node, known)
-    return known[node]
-
-
-def _operand(node: Node, known: dict[Node, _Table | None]) -> _Table | None:
+def _operand(node: Node) -> _Table | None:
     if not node.is_tensor:
         return None
     if (value := scalar_value(node)) is not None:
         return _Table(None, value)
     if node.dtype not in BYTE_DTYPES:
-        return _tabulate(node, known)
+        return _tabulate(node)
     # Codes that are themselves a table of other codes are seen through, so that tables compose.
-    composed = _tabulate(node, known) if node.op in ("qnn.lookup", "clip") else None
+    composed = _tabulate(node) if node.op in ("qnn.lookup", "clip") else None
     return replace(composed, is_cheap=True) if composed else _Table(node, qnn.all_codes(node.dtype))
 
 
-def _through(node: Node, known: dict[Node, _Table | None]) -> _Table | None:
-    formula = formula_of(node)
-    if not formula and not (isinstance(node.qnn, qnn.PointwiseOp) and node.qnn.uniform):
+def _is_uniform(node: Node) -> bool:
+    return (isinstance(node.qnn, qnn.PointwiseOp) and node.qnn.uniform) or formula_of(node) is not None
+
+
+@bottom_up(lambda node: node.inputs if _is_uniform(node) else ())
+def _tabulate(node: Node) -> _Table | None:
+    if not _is_uniform(node):
         return None
-    operands = []
+    formula, operands = formula_of(node), []
     for each in node.inputs:
-        if (operand := _operand(each, known)) is None:
+        if (operand := _operand(each)) is None:
             return None
         operands.append(operand)
     sources = {each.source for each in operands} - {None}
@@ -86,6 +84,7 @@ def _through(node: Node, known: dict[Node, _Table | None]) -> _Table | None:
     return _Table(source, entries, layers[0] if layers else None, is_cheap)
 
 
+@bottom_up(lambda node: node.inputs if node.op == "concat" else node.inputs[: only_selects(node)])
 def _code_range(node: Node) -> tuple[int, int]:
     """Bounds on the codes that a node can hold."""
     limits = np.iinfo(node.dtype)

@@ -8,7 +8,7 @@ from tvm import relax
 from bridge.passes.fold_constants import constant_value
 from bridge.passes.operands import activations
 from relay_ops import qnn
-from relay_ops.graph import Builder, Node
+from relay_ops.graph import MAX_REWRITES, Builder, Node
 from relay_ops.quantization import BYTE_DTYPES, Quantization, along
 from relay_ops.views import with_rank
 
@@ -57,7 +57,9 @@ def form_requantize(node: Node, builder: Builder) -> Node | None:
         return None
     rank, source = len(node.shape), node.inputs[0]
     gain, shift = np.ones((1,) * rank, "float32"), np.zeros((1,) * rank, "float32")
-    while (step := _affine_step(source)) is not None:
+    for _ in range(MAX_REWRITES):
+        if (step := _affine_step(source)) is None:
+            break
         source, times, plus = step
         gain, shift = gain * times, shift + gain * plus
     if not isinstance(source.qnn, qnn.Dequantize) or source.qnn.input.dtype != "int32":

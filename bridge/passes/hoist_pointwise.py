@@ -5,7 +5,7 @@ from tvm import relax
 
 from relay_ops import qnn
 from relay_ops.formula import formula_of
-from relay_ops.graph import Builder, Node
+from relay_ops.graph import MAX_REWRITES, Builder, Node
 from relay_ops.views import inverse, order_of, ranges_of, reshape_groups, with_rank
 
 
@@ -34,8 +34,9 @@ def hoist_pointwise(node: Node, builder: Builder) -> relax.Expr | None:
 
 
 def _ends_product(node: Node) -> bool:
-    while node.uses == 1 and (node.op in ("reshape", "permute_dims") or formula_of(node)):
-        node = next(each for each in node.inputs if not each.is_constant)
+    for _ in range(MAX_REWRITES):
+        if node.uses == 1 and (node.op in ("reshape", "permute_dims") or formula_of(node)):
+            node = next((each for each in node.inputs if not each.is_constant), node)
     return node.uses == 1 and isinstance(node.qnn, qnn.Dequantize) and node.qnn.input.dtype == "int32"
 
 

@@ -38,6 +38,7 @@ class Port:
             and value.layout is self._torch_layout
             and value.shape == self.shape
             and value.is_contiguous()
+            and not value.is_neg()
             and not value.data_ptr() % self.dtype.itemsize
         ):
             return value

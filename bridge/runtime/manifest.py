@@ -6,6 +6,7 @@ import typing
 from dataclasses import dataclass
 from typing import Any
 
+from bridge.runtime.signature import inputs_in
 from bridge.runtime.structure import assembler
 from relay_ops.errors import ArtifactError
 from targets.compiled import Launch
@@ -41,6 +42,8 @@ class Manifest:
     """90 for sm_90, or 0 if the model runs on the CPU."""
     tvm_version: str
     launches: tuple[Launch, ...]
+    arguments: Any = None
+    """How the source took the flat inputs, in the notation of `bridge.runtime.signature`, if in another way."""
 
     def to_json(self) -> bytes:
         fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -75,6 +78,13 @@ def parse_manifest(fields: dict[str, Any]) -> Manifest:
         assembler(manifest.structure, len(manifest.outputs))
     except (ValueError, RecursionError) as error:
         raise ArtifactError(f"its manifest has a malformed output structure ({error})") from None
+    try:
+        if manifest.arguments is not None:
+            found = sorted(inputs_in({"object": manifest.arguments}))
+            if found != list(range(len(manifest.inputs))):
+                raise ValueError(f"they hold the inputs {found}")
+    except (ValueError, RecursionError) as error:
+        raise ArtifactError(f"its manifest has malformed arguments ({error})") from None
     return manifest
 
 

@@ -14,13 +14,14 @@ from bridge.runtime import arrays, timing
 from bridge.runtime.artifact import Artifact
 from bridge.runtime.library import load_library
 from bridge.runtime.manifest import Manifest, TensorSpec
+from bridge.runtime.signature import Signature, call_problem
 from bridge.runtime.structure import assembler
 from bridge.runtime.threads import run_on, thread_count
 from relay_ops.errors import InputError
 
 
 class CompiledModel:
-    """Call it with arrays, by position or by input name. Calls from several threads are safe."""
+    """Call it as its source was called, or with flat inputs. Calls from several threads are safe."""
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         self._artifact = artifact
@@ -28,6 +29,10 @@ class CompiledModel:
         self._threads = thread_count(threads)
         self._ports = [arrays.Port(spec) for spec in self.inputs]
         self._assemble = assembler(self.manifest.structure, len(self.outputs))
+        arguments = self.manifest.arguments
+        self._signature = (
+            None if arguments is None else Signature(arguments, [each.name for each in self.inputs])
+        )
         self._card = tvm.cuda() if self.manifest.cuda_arch else None
         self._library: tvm.runtime.Module | None = None
         self._loading = threading.Lock()
@@ -52,7 +57,7 @@ class CompiledModel:
         self._threads = thread_count(count)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        if named or len(args) != len(self._ports):
+        if named or len(args) != len(self._ports) or self._signature is not None:
             args = self._in_order(args, named)
         return self._assemble(self.run_flat(args))
 
@@ -129,19 +134,12 @@ class CompiledModel:
             self._idle.append(self.new_machine()["main"])
 
     def _in_order(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        if self._signature is not None and self._signature.fits(args, named):
+            return tuple(self._signature.flatten(args, named))
         names = [spec.name for spec in self.inputs]
-        rest = names[len(args) :]
-        if len(args) <= len(names) and named.keys() == set(rest):
-            return (*args, *[named[name] for name in rest])
-        if len(args) > len(names):
-            problem = f"Got {len(args)} inputs"
-        elif unknown := [name for name in named if name not in names]:
-            problem = f"There is no input named {unknown[0]!r}"
-        elif repeated := [name for name in named if name not in rest]:
-            problem = f"Input {repeated[0]!r} was given twice"
-        else:
-            problem = f"Input {next(name for name in rest if name not in named)!r} is missing"
-        raise InputError(f"{problem}. The model takes {', '.join(map(str, self.inputs)) or 'none'}.")
+        if problem := call_problem(names, names, len(args), named, "input"):
+            raise InputError(f"{problem}. The model takes {', '.join(map(str, self.inputs)) or 'none'}.")
+        return (*args, *[named[name] for name in names[len(args) :]])
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> CompiledModel:

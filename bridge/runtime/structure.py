@@ -1,13 +1,40 @@
 """Put flat outputs back into the structure that the source model returns.
 
 A structure is JSON: the index of a flat output, null, {"tuple": [...]}, {"list": [...]},
-{"dict": {key: ...}} or {"namedtuple": {field: ...}}.
+{"dict": {key: ...}}, {"record": {field: ...}} or {"namedtuple": {field: ...}}.
 """
 
 import collections
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
+
+
+class Record(dict[str, Any]):
+    """A dict that can also be read by attribute and by position, as an output of transformers can."""
+
+    _absent: frozenset[str] = frozenset()
+    """Fields that read as None, and are no keys."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self and name not in self._absent:
+            raise AttributeError(f"the model has no output {name!r}; it has {', '.join(self)}")
+        return self.get(name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
+
+def _record(
+    parts: dict[str, Callable[[Sequence[Any]], Any]], absent: frozenset[str], flat: Sequence[Any]
+) -> Record:
+    record = Record({key: part(flat) for key, part in parts.items() if key not in absent})
+    record._absent = absent
+    return record
 
 
 def assembler(structure: Any, count: int) -> Callable[[Sequence[Any]], Any]:
@@ -22,10 +49,14 @@ def assembler(structure: Any, count: int) -> Callable[[Sequence[Any]], Any]:
             parts = [assembler(each, count) for each in children]
             sequence = tuple if kind == "tuple" else list
             return lambda flat: sequence([part(flat) for part in parts])
-        if kind in ("dict", "namedtuple") and isinstance(children, dict):
+        if kind in ("dict", "record", "namedtuple") and isinstance(children, dict):
             named = {key: assembler(each, count) for key, each in children.items()}
             if kind == "dict":
                 return lambda flat: {key: part(flat) for key, part in named.items()}
+            if kind == "record":
+                return functools.partial(
+                    _record, named, frozenset(k for k in children if children[k] is None)
+                )
             outputs = collections.namedtuple("Outputs", named, rename=True)  # type: ignore[misc]
             return lambda flat: outputs(*[part(flat) for part in named.values()])
     raise ValueError(f"unexpected {structure!r:.60}")

@@ -166,7 +166,7 @@ def test_what_is_not_a_quantized_model():
         ((1, 4), "holds no tensor"),
         (torch.zeros(3, 5), "fails in layer '0'"),
         (torch.zeros(3, 4, dtype=torch.float64), "float32"),
-        (torch.zeros(0, 4), "not empty"),
+        (torch.zeros(3, 4).to_sparse(), "dense tensor"),
         ((X, X), "positional"),
         ({"wrong": X}, "wrong"),
         ([("x", (1, -1))], "whole numbers"),

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import tvm
 
+from bridge.frontend import IMPORTING
+from bridge.frontend.pytorch.arguments import warn_of_writes
 from bridge.frontend.pytorch.calibration import calibrate
 from bridge.frontend.pytorch.capture import Capture, capture
 from bridge.frontend.pytorch.export import to_exported_program
@@ -32,7 +34,8 @@ def from_pytorch_quantized(
         calibration: Batches of real inputs, each like `example_inputs`. They set the scale of any float value
             that reaches a quantized layer without one. Without them, that scale is chosen on each call.
     """
-    mod, _ = to_relax(capture_model(model, example_inputs, calibration))
+    with IMPORTING:
+        mod, _ = to_relax(capture_model(model, example_inputs, calibration))
     return to_qnn(mod)
 
 
@@ -40,7 +43,8 @@ def export_quantized(
     model: Any, example_inputs: Any = None, *, calibration: Iterable[Any] | None = None
 ) -> torch.export.ExportedProgram:
     """The model in PT2E form, for `torch.export.save`. Takes what `from_pytorch_quantized` takes."""
-    return to_exported_program(capture_model(model, example_inputs, calibration))
+    with IMPORTING:
+        return to_exported_program(capture_model(model, example_inputs, calibration))
 
 
 def capture_model(
@@ -48,6 +52,7 @@ def capture_model(
 ) -> Capture:
     module = as_module(model)
     captured = capture(module, example_call(module, example_inputs))
+    warn_of_writes(captured.call, captured.overwritten)
     if calibration is not None:
         calibrate(module, captured, calibration)
     return captured

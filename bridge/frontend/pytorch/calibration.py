@@ -72,5 +72,4 @@ def _like(example: Call, batch: Any) -> Call:
         raise InputError(
             f"a calibration batch has inputs {list(given)}, and the model takes {list(example.inputs)}"
         )
-    args, kwargs = example.with_inputs([given[name] for name in example.inputs])
-    return Call(dict(zip(example.arguments, args, strict=False)) | kwargs, example.keywords)
+    return Call(example.on([given[name] for name in example.inputs]), example.keywords)

@@ -12,11 +12,12 @@ from torch import fx, nn
 from torch.fx import traceback
 
 from bridge.frontend.pytorch.capture import Capture
+from bridge.frontend.pytorch.rules.quantization import to_float
 
 
 def to_exported_program(captured: Capture) -> torch.export.ExportedProgram:
     names = _identifiers(list(captured.call.inputs))
-    examples = [x.dequantize() if x.is_quantized else x.detach() for x in captured.call.inputs.values()]
+    examples = [to_float(x.detach()).resolve_neg() for x in captured.call.inputs.values()]
     program = _Program(captured, names)
     if captured.call.keywords:
         return torch.export.export(program, (), dict(zip(names, examples, strict=True)), strict=False)
@@ -67,8 +68,10 @@ def _nest(structure: Any, outputs: tuple[torch.Tensor, ...]) -> Any:
     if not isinstance(structure, dict):
         return None if structure is None else outputs[structure]
     ((kind, parts),) = structure.items()
-    if kind == "dict":
-        return {key: _nest(each, outputs) for key, each in parts.items()}
+    if kind in ("dict", "record"):
+        return {
+            key: _nest(each, outputs) for key, each in parts.items() if kind == "dict" or each is not None
+        }
     # A named tuple becomes a plain one: PyTorch saves only those that are registered with it.
     items = [_nest(each, outputs) for each in (parts.values() if kind == "namedtuple" else parts)]
     return items if kind == "list" else tuple(items)

@@ -14,8 +14,8 @@ from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from bridge.frontend.pytorch.capture import Capture
-from bridge.frontend.pytorch.refusals import Refusal, refuse_all
 from bridge.frontend.pytorch.values import dtype_name
+from bridge.refusals import refuse_all
 from relay_ops import qnn
 from relay_ops.errors import UnsupportedModelError
 from relay_ops.graph import Builder, Graph
@@ -27,18 +27,16 @@ _DTYPES = ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float3
 def to_relax(captured: Capture) -> tuple[tvm.IRModule, dict[fx.Node, relax.Expr]]:
     """The module, with float ops between quantize and dequantize, and what each node became."""
     importer = _Importer(captured)
-    refusals = []
+    refusals = {}
     for node in captured.module.graph.nodes:
         if node.op != "call_function":
             continue
         try:
             importer.convert(node)
         except UnsupportedModelError as error:
-            refusals.append(
-                Refusal(node.meta["layer"], node.meta["source_op"][0].rpartition(".")[0], str(error))
-            )
+            refusals[node.meta["origin"].refusal(str(error)), node.meta["source_op"]] = None
             importer.env[node] = tree_map_only(torch.Tensor, _variable, node.meta["val"])
-    refuse_all(refusals)
+    refuse_all(refusal for refusal, _ in refusals)
     return importer.finish(), importer.env
 
 
@@ -70,6 +68,8 @@ class _Importer(ExportedProgramImporter):
         body = parameters[0] if isinstance(captured.structure, int) else relax.Tuple(parameters)
         main = relax.Function(parameters, relax.BlockBuilder().normalize(body))
         main = main.with_attr({"global_symbol": "main", "bridge.outputs": json.dumps(captured.structure)})
+        if captured.signature is not None:
+            main = main.with_attr("bridge.arguments", json.dumps(captured.signature))
         self._builder = Builder(Graph(tvm.IRModule({"main": main})))
         self.block_builder = _Emitter(self._builder)
         self._chosen: dict[relax.Expr, relax.Expr] = {}

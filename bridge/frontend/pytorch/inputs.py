@@ -32,17 +32,25 @@ class Call:
         found = {}
         for keys, leaf in pytree.tree_leaves_with_path(self.arguments):
             if isinstance(leaf, torch.Tensor):
-                name = "_".join(str(getattr(key, "key", str(key).strip(".[]"))) for key in keys)
+                name = "_".join(map(key_name, keys))
                 if name in found:
                     raise InputError(f"two inputs would both be named {name!r}; rename one")
                 found[name] = leaf
         return found
 
-    def with_inputs(self, inputs: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    def on(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """The arguments, in new lists and dicts, with other inputs."""
         supply = iter(inputs)
-        arguments = pytree.tree_map_only(torch.Tensor, lambda _: next(supply), self.arguments)
-        keywords = {name: arguments.pop(name) for name in self.keywords}
-        return list(arguments.values()), keywords
+        return pytree.tree_map_only(torch.Tensor, lambda _: next(supply), self.arguments)
+
+    def split(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Those to pass by position, and those by keyword."""
+        positional = [value for name, value in arguments.items() if name not in self.keywords]
+        return positional, {name: arguments[name] for name in self.keywords}
+
+
+def key_name(key: pytree.KeyEntry) -> str:
+    return str(getattr(key, "key", str(key).strip(".[]")))
 
 
 def example_call(model: nn.Module, example_inputs: Any) -> Call:
@@ -58,10 +66,8 @@ def example_call(model: nn.Module, example_inputs: Any) -> Call:
     if not call.inputs:
         raise InputError(f"example_inputs holds no tensor; give {_FORMS}")
     for name, tensor in call.inputs.items():
-        if tensor.device.type != "cpu" or tensor.layout != torch.strided or not tensor.numel():
-            raise InputError(
-                f"the example of input {name!r} must be a dense tensor on the CPU, and not empty"
-            )
+        if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+            raise InputError(f"the example of input {name!r} must be a dense tensor on the CPU")
     return call
 
 
@@ -122,9 +128,9 @@ def _zeros(name: str, spec: Any, dtype: Any) -> torch.Tensor:
     if isinstance(spec, list | tuple) and len(spec) == 2 and isinstance(spec[0], list | tuple):
         shape, dtype = spec
     if not isinstance(shape, list | tuple) or not all(
-        isinstance(n, int | np.integer) and n > 0 for n in shape
+        isinstance(n, int | np.integer) and n >= 0 for n in shape
     ):
-        raise InputError(f"the shape of input {name!r} must be whole numbers above 0, not {shape!r}")
+        raise InputError(f"the shape of input {name!r} must be whole numbers, 0 or more, not {shape!r}")
     try:
         if not isinstance(dtype, torch.dtype):
             dtype = torch.from_numpy(np.zeros((), "float32" if dtype == "float" else dtype)).dtype
@@ -149,7 +155,9 @@ def _declared_call(model: nn.Module) -> Call | None:
     def example(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value.node.hint if isinstance(value, torch.SymInt) else value
-        return torch.zeros([example(n) or 1 for n in value.shape], dtype=value.dtype)
+        return torch.zeros(
+            [n if isinstance(n, int) else example(n) or 1 for n in value.shape], dtype=value.dtype
+        )
 
     args, kwargs = pytree.tree_unflatten([example(node.meta["val"]) for node in nodes], model._in_spec)
     return Call(call_of_values(_parameter_names(model), args).arguments | kwargs, tuple(kwargs))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from bridge.frontend import IMPORTING
 from relay_ops.errors import InputError, UnsupportedModelError
 
 _HOW_TO_SAVE = (
@@ -40,8 +41,7 @@ def load_model(path: str | os.PathLike[str], model_format: str | None = None) ->
     if _FORMATS[model_format or "pytorch"] not in (None, found):
         raise UnsupportedModelError(f"{name} is a {found} file, not {model_format}; leave the format out")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with IMPORTING, warnings.catch_warnings(action="ignore"):
             return torch.export.load(io.BytesIO(content)) if found == "pt2" else _load_script(content)
     except Exception as error:  # The loaders raise whatever a damaged or foreign file leads them to.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from bridge.frontend.pytorch.values import Value
+from bridge.frontend.pytorch.values import Value, same_bits
 from relay_ops.errors import UnsupportedModelError
 
 aten = torch.ops.aten
@@ -29,6 +29,10 @@ class Place(NamedTuple):
     def of(tensor: torch.Tensor) -> Place:
         return Place(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype)
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def within(self, storage: torch.Tensor) -> torch.Tensor:
         return storage.as_strided(self.shape, self.strides, self.offset)
 
@@ -37,12 +41,34 @@ class Emit(Protocol):
     def __call__(self, op: torch._ops.OpOverload, *args: object) -> Value: ...
 
 
-class Memory:
-    """For each live storage, the values known at its places. The first place covers all of it."""
+class _Contents:
+    """A storage, as the values written to it in turn. The first covers all of it."""
 
+    def __init__(self, place: Place, value: Value) -> None:
+        self.first, self.pieces, self.ends = place, [value], [place.size]
+        self.known = {place: value}
+        self._positions: torch.Tensor | None = None
+
+    @property
+    def positions(self) -> torch.Tensor:
+        """Where each element of the storage lies in the pieces, laid end to end."""
+        if self._positions is None:
+            self._positions = torch.empty(self.first.size, dtype=torch.int64)
+            self.first.within(self._positions).copy_(torch.arange(self.first.size).view(self.first.shape))
+        return self._positions
+
+    def overwrite(self, place: Place, value: Value) -> None:
+        start = self.ends[-1]
+        place.within(self.positions).copy_(torch.arange(start, start + place.size).view(place.shape))
+        self.pieces.append(value)
+        self.ends.append(start + place.size)
+        self.known = {place: value}
+
+
+class Memory:
     def __init__(self, emit: Emit, constant: Callable[[torch.Tensor], Value]) -> None:
         self._emit, self._constant = emit, constant
-        self._traced: WeakKeyDictionary[torch.UntypedStorage, dict[Place, Value]] = WeakKeyDictionary()
+        self._traced: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
         self._constants: WeakKeyDictionary[torch.UntypedStorage, dict[Place, Value]] = WeakKeyDictionary()
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
@@ -50,58 +76,74 @@ class Memory:
         has_storage = tensor.layout == torch.strided and tensor.numel() > 0
         return has_storage and tensor.untyped_storage() in self._traced
 
+    def is_scattered(self, tensor: torch.Tensor) -> bool:
+        """Whether reading it would have to gather its elements from several writes."""
+        contents = self._traced.get(tensor.untyped_storage())
+        return contents is not None and len(contents.pieces) > 1 and Place.of(tensor) not in contents.known
+
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
         """Give a new tensor, or a new view of a traced one, its value."""
-        self._traced.setdefault(tensor.untyped_storage(), {}).setdefault(Place.of(tensor), value)
+        storage, place = tensor.untyped_storage(), Place.of(tensor)
+        if storage in self._traced:
+            self._traced[storage].known.setdefault(place, value)
+        else:
+            self._traced[storage] = _Contents(place, value)
 
     def read(self, tensor: torch.Tensor) -> Value:
-        traced, place = self.is_traced(tensor), Place.of(tensor)
-        known = (self._traced if traced else self._constants).setdefault(tensor.untyped_storage(), {})
-        if place not in known:
-            if traced:
-                whole, positions = self._contents(tensor)
-                known[place] = self._gather(whole, place.within(positions))
-            else:
-                known[place] = self._constant(tensor)
+        place = Place.of(tensor)
+        if self.is_traced(tensor):
+            contents = self._contents(tensor)
+            if place not in contents.known:
+                contents.known[place] = self._gather(contents, place.within(contents.positions))
+            return contents.known[place]
+        known = self._constants.setdefault(tensor.untyped_storage(), {})
+        # NumPy can write to a tensor unseen.
+        if place not in known or not (tensor.is_quantized or same_bits(tensor, known[place].example)):
+            known[place] = self._constant(tensor)
         return known[place]
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
         place, storage = Place.of(tensor), tensor.untyped_storage()
         size = storage.nbytes() // tensor.element_size()
         if tensor.numel() == size:
-            self._traced[storage] = {place: value}
+            self._traced[storage] = _Contents(place, value)
             return
-        whole, positions = self._contents(tensor)
-        place.within(positions).copy_(torch.arange(size, size + tensor.numel()).view(place.shape))
-        both = self._emit(aten.cat.default, [self._flat(whole), self._flat(value)], 0)
-        self._traced[storage] = {
-            Place((size,), (1,), 0, place.dtype): self._gather(both, positions),
-            place: value,
-        }
+        if not self.is_traced(tensor):
+            whole = tensor.as_strided((size,), (1,), 0)
+            self.bind(whole, self._constant(whole))
+        self._contents(tensor).overwrite(place, value)
 
-    def forget_constant(self, tensor: torch.Tensor) -> None:
+    def forget(self, tensor: torch.Tensor) -> None:
         """Call when a constant's elements change."""
         self._constants.pop(tensor.untyped_storage(), None)
 
-    def _contents(self, tensor: torch.Tensor) -> tuple[Value, torch.Tensor]:
-        """A value of the whole storage, and where each element of the storage lies in it."""
-        size = tensor.untyped_storage().nbytes() // tensor.element_size()
-        if not self.is_traced(tensor):
-            return self._constant(tensor.as_strided((size,), (1,), 0)), torch.arange(size)
-        place, value = next(iter(self._traced[tensor.untyped_storage()].items()))
-        if place.dtype != tensor.dtype:
+    def replace_all(self, change: Callable[[Value], Value]) -> None:
+        """Change what has been written to every storage that is still alive."""
+        for contents in list(self._traced.values()):
+            contents.pieces = list(map(change, contents.pieces))
+            contents.known = {contents.first: contents.pieces[0]} if len(contents.pieces) == 1 else {}
+
+    def clear(self) -> None:
+        self._traced.clear()
+        self._constants.clear()
+
+    def _contents(self, tensor: torch.Tensor) -> _Contents:
+        contents = self._traced[tensor.untyped_storage()]
+        if contents.first.dtype != tensor.dtype:
             raise UnsupportedModelError(
-                f"the model shares one storage between {place.dtype} and {tensor.dtype}"
+                f"the model shares one storage between {contents.first.dtype} and {tensor.dtype}"
             )
-        positions = torch.empty(size, dtype=torch.int64)
-        place.within(positions).copy_(torch.arange(math.prod(place.shape)).view(place.shape))
-        return value, positions
+        return contents
 
-    def _flat(self, value: Value) -> Value:
-        return self._emit(aten.reshape.default, value, [value.example.numel()])
-
-    def _gather(self, source: Value, positions: torch.Tensor) -> Value:
-        if not torch.equal(positions.flatten(), torch.arange(source.example.numel())):
-            indices = self._constant(positions.flatten())
-            source = self._emit(aten.index_select.default, self._flat(source), 0, indices)
+    def _gather(self, contents: _Contents, positions: torch.Tensor) -> Value:
+        """Only from the pieces that show there, so that a result does not depend on what was overwritten."""
+        wanted, ends = positions.flatten(), torch.tensor(contents.ends)
+        used, among_used = torch.bucketize(wanted, ends, right=True).unique(return_inverse=True)
+        pieces = [contents.pieces[each] for each in used.tolist()]
+        sizes = torch.tensor([each.size for each in pieces])
+        wanted = wanted - (ends[used] - sizes.cumsum(0))[among_used]
+        flat = [self._emit(aten.reshape.default, each, [each.size]) for each in pieces]
+        source = flat[0] if len(flat) == 1 else self._emit(aten.cat.default, flat, 0)
+        if not torch.equal(wanted, torch.arange(source.size)):
+            source = self._emit(aten.index_select.default, source, 0, self._constant(wanted))
         return self._emit(aten.reshape.default, source, list(positions.shape))

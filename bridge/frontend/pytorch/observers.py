@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from bridge.frontend.pytorch.refusals import Refusal
+from bridge.frontend.pytorch.refusals import Origin
 from bridge.frontend.pytorch.rules.quantization import fake_quantize, fake_quantize_dynamically
+from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.values import CODE_DTYPES
 from relay_ops.errors import UnsupportedModelError
 
@@ -19,7 +20,7 @@ _WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)
 Quantizer = Callable[[torch.Tensor], torch.Tensor]
 
 
-def freeze_observers(model: nn.Module, refusals: list[Refusal]) -> None:
+def freeze_observers(model: nn.Module, tape: Tape) -> None:
     """In a borrowed model, make each observer and fake-quantizer a fixed quantize and dequantize."""
     qconfigs = _weight_qconfigs(model)
     nested = {inner for each in model.modules() if _is_observer(each) for inner in each.children()}
@@ -32,16 +33,16 @@ def freeze_observers(model: nn.Module, refusals: list[Refusal]) -> None:
                 observer(module.weight.detach())
                 vars(module)["forward"] = partial(_with_weight, module, module.forward, _frozen(observer))
         except UnsupportedModelError as error:
-            refusal = Refusal(path, type(module).__name__, str(error))
+            origin = Origin(path, type(module).__name__)
             forward = (lambda x: x) if _is_observer(module) else module.forward
-            vars(module)["forward"] = partial(_refuse_if_called, refusals, refusal, forward)
+            vars(module)["forward"] = partial(_refuse_if_called, tape, origin, str(error), forward)
 
 
 def _refuse_if_called(
-    refusals: list[Refusal], refusal: Refusal, forward: Callable[..., Any], *args: Any
+    tape: Tape, origin: Origin, reason: str, forward: Callable[..., Any], *args: Any
 ) -> Any:
     """A branch that only training takes has observers too."""
-    refusals.append(refusal)
+    tape.refuse(reason, origin)
     return forward(*args)
 
 

@@ -1,7 +1,10 @@
 """The few ops that capture records, and that the importer therefore has to convert."""
 
+from collections.abc import Callable
+
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines the quantized_decomposed ops.
+from torch import Tensor
 from torch._ops import OpOverload
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -44,3 +47,28 @@ PRIMITIVES = frozenset(
     + overloads("mean.dim sum.dim_IntList amax amin argmax argmin prod.dim_int cumsum topk")
     + overloads("reshape permute expand slice.Tensor cat constant_pad_nd index_select _to_copy")
 )
+
+
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """An example may be all zeros, and the processor traps on one quotient by -1."""
+    return torch.where(b.long() == -1, -a, a // torch.where((b == 0) | (b.long() == -1), 1, b))
+
+
+def _dequantize_per_channel(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, axis: int, *_: object
+) -> Tensor:
+    """PyTorch's goes through int64, which takes a third of the time to capture a network."""
+    shape = [-1] + [1] * (codes.ndim - axis - 1)
+    steps = codes.double() if codes.itemsize > 2 else codes.float()
+    return (
+        (steps if zeros is None else steps.sub_(zeros.view(shape).to(steps)))
+        .float()
+        .mul_(scales.view(shape).float())
+    )
+
+
+ON_EXAMPLES: dict[OpOverload, Callable[..., Tensor]] = {
+    aten.floor_divide.default: _floor_divide,
+    decomposed.dequantize_per_channel.default: _dequantize_per_channel,
+}
+"""What computes a primitive during capture, where that is not the op itself."""

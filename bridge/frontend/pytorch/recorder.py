@@ -8,35 +8,37 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
-from bridge.frontend.pytorch import schemas
-from bridge.frontend.pytorch.primitives import DEQUANTIZING, PRIMITIVES
-from bridge.frontend.pytorch.refusals import DeclinedError, reads_value
+from bridge.frontend.pytorch import decoys, schemas, unpacking
+from bridge.frontend.pytorch.primitives import DEQUANTIZING, PRIMITIVES, overloads
+from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, READS_VALUE, DeclinedError, current_line
 from bridge.frontend.pytorch.rules import RULES, quantization
 from bridge.frontend.pytorch.rules.registry import record
-from bridge.frontend.pytorch.state import State
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.torchscript import marked_layer
-from bridge.frontend.pytorch.values import Value
 from relay_ops.errors import UnsupportedModelError
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]
+_UNINITIALIZED = overloads("empty.memory_format empty_strided empty_like new_empty new_empty_strided")
+"""They give zeros here, so that no import bakes in what happened to be in memory."""
 
 
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, tape: Tape, state: State) -> None:
+    def __init__(self, tape: Tape, before_write: Callable[[torch.Tensor], None], decoy: int) -> None:
         super().__init__()
-        self._tape, self._memory, self._state = tape, tape.memory, state
+        self._tape, self._memory, self._before_write, self._decoy = tape, tape.memory, before_write, decoy
+        self._written: list[torch.Tensor] = []
         self._calls: Counter[OpOverload] = Counter()
         self._open: list[OpOverload] = []
 
@@ -51,19 +53,31 @@ class Recorder(TorchDispatchMode):
         if (layer := marked_layer(op, args)) is not None:
             tape.layer = layer
         if not self._open:
-            tape.source_op = (str(op), self._calls[op])
+            tape.source_op, tape.line = (str(op), self._calls[op]), current_line(tape.caller)
             self._calls[op] += 1
         self._open.append(op)
         try:
             if not isinstance(op, OpOverload):
                 raise UnsupportedModelError("control flow is not supported; use torch.where")
-            return self._dispatch(op, args, kwargs or {})
+            result = self._dispatch(op, args, kwargs or {})
         except UnsupportedModelError as error:
-            # TorchScript would turn the error into text.
-            tape.refusals.append(tape.refusal(str(error)))
+            tape.refuse(str(error))  # TorchScript would turn the error into text.
             raise
         finally:
             self._open.pop()
+        if not self._open:
+            self._hand_over(_tensors(result))
+        return result
+
+    def _hand_over(self, results: list[torch.Tensor]) -> None:
+        """Only the handles that the model itself gets need anything in their memory."""
+        new = [x for x in results if self._memory.is_traced(x) and x.untyped_storage() in self._tape.blank]
+        for handle in (*new, *self._written):
+            decoys.fill(self._tape, handle, self._decoy)
+        self._written.clear()
+        for x in results:
+            if x.layout == torch.strided and not self._memory.is_traced(x):
+                self._tape.makers.setdefault(x.untyped_storage(), self._tape.origin)
 
     def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         tensors = _tensors((args, kwargs))
@@ -75,7 +89,10 @@ class Recorder(TorchDispatchMode):
                 return self._compose(op, arguments)
         if schemas.written(op) and not rule:
             return self._write(op, arguments)
-        self._state.note_reads(tensors)
+        if op in _UNINITIALIZED and not any(each.is_quantized for each in tensors):
+            return op(*args, **kwargs).zero_()
+        if not all(each.numel() for each in tensors) and (empty := self._if_empty(op, arguments)) is not None:
+            return empty
         keeps_codes = op in DEQUANTIZING or (rule and rule.on_constants)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if not (keeps_codes or is_random or any(map(self._memory.is_traced, tensors))):
@@ -84,7 +101,13 @@ class Recorder(TorchDispatchMode):
             except RuntimeError:
                 if not _is_quantized(op, tensors):
                     raise
-        if _is_quantized(op, tensors) and not (op.is_view or (rule and rule.on_quantized)):
+        if rule and op.namespace == "quantized":
+            unpacking.check(op, arguments, partial(self._convert, op))
+        return self._convert(op, arguments)
+
+    def _convert(self, op: OpOverload, arguments: Arguments) -> Any:
+        rule = RULES.get(op)
+        if _is_quantized(op, _tensors(arguments)) and not (op.is_view or (rule and rule.on_quantized)):
             return self._through_float(op, arguments)
         return self._reduce(op, arguments)
 
@@ -104,7 +127,7 @@ class Recorder(TorchDispatchMode):
         if op.is_view:
             return op(*args, **kwargs)  # Memory finds the elements of any view.
         if torch.Tag.nondeterministic_seeded in op.tags:
-            return self._refuse(op, arguments, "draws random numbers; pass them in as an input")
+            return self._refuse(op, arguments, DRAWS_RANDOM)
         if not any(map(self._tape.varies, _tensors(arguments))):
             return self._run(op, arguments)
         if op in decomposition_table and op not in self._open[:-1]:
@@ -125,10 +148,20 @@ class Recorder(TorchDispatchMode):
 
     def _run(self, op: OpOverload, arguments: Arguments) -> Any:
         """What PyTorch gives in this run."""
-        args, kwargs = schemas.split(
-            op, tree_map_only(torch.Tensor, lambda x: self._tape.example(x).clone(), arguments)
-        )
-        return op(*args, **kwargs)
+        examples = tree_map_only(torch.Tensor, lambda x: self._tape.example(x).clone(), arguments)
+        args, kwargs = schemas.split(op, examples | {"generator": None})
+        with torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in op.tags):
+            return op(*args, **kwargs)
+
+    def _if_empty(self, op: OpOverload, arguments: Arguments) -> Any:
+        """PyTorch's own results, if they have no elements. They are constants, so no rule has to make them."""
+        if torch.Tag.dynamic_output_shape in op.tags:
+            return None
+        try:
+            result = self._run(op, arguments)
+        except RuntimeError:
+            return None
+        return result if _tensors(result) and not any(each.numel() for each in _tensors(result)) else None
 
     def _through_float(self, op: OpOverload, arguments: Arguments) -> Any:
         """Compute in float. Quantize the result as the op asks, or as PyTorch's own kernel does, if any."""
@@ -147,17 +180,16 @@ class Recorder(TorchDispatchMode):
     def _write(self, op: OpOverload, arguments: Arguments) -> Any:
         targets = _tensors([arguments[name] for name in schemas.written(op)])
         args, kwargs = schemas.split(op, arguments)
-        if self._state.note_writes(targets, self._tape.layer, self._tape.op_name):
-            return targets[0]
+        for target in targets:
+            self._before_write(target)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if not is_random and not any(map(self._memory.is_traced, _tensors(arguments))):
-            self._state.note_reads(_tensors(arguments))
             for target in targets:
-                self._memory.forget_constant(target)
+                self._memory.forget(target)
             return op(*args, **kwargs)
         functional = schemas.functional_form(op)
         if functional is None:
-            results = self._refuse(op, arguments, "draws random numbers" if is_random else "no converter")
+            results = self._refuse(op, arguments, DRAWS_RANDOM if is_random else "no converter")
         else:
             inputs, options = schemas.split(functional, arguments)
             results = self._under_recorder(functional, *inputs, **options)
@@ -172,30 +204,28 @@ class Recorder(TorchDispatchMode):
                 )
             if target.numel():
                 self._memory.write(target, self._tape.value(result))
+                self._written.append(target)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _refuse(self, op: OpOverload, arguments: Arguments, reason: str) -> Any:
         """Go on with PyTorch's result, so that one error can list all that is wrong."""
         tape, result = self._tape, self._run(op, arguments)
         if not _tensors(result):
-            tape.refusals.append(reads_value(tape.layer, tape.op_name))
+            tape.refuse(READS_VALUE)
             return result
         if torch.Tag.dynamic_output_shape in op.tags:
-            tape.refusals.append(tape.refusal("its shape depends on an input's value; use torch.where"))
+            tape.refuse("its shape depends on an input's value; use torch.where")
             return result
         sources = [tape.value(each) for each in _tensors(arguments) if self._memory.is_traced(each)]
-
-        def handle(example: torch.Tensor) -> torch.Tensor:
-            example = quantization.to_float(example)
-            node = tape.call(op, sources, {}, example)
-            node.meta["refusal"] = tape.refusal(reason)
-            return tape.handle(Value(node, example))
-
-        return tree_map_only(torch.Tensor, handle, result)
+        return tree_map_only(
+            torch.Tensor,
+            lambda example: tape.refused(sources, quantization.to_float(example), reason),
+            result,
+        )
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
+    return schemas.find_each(torch.Tensor, tree)
 
 
 def _is_quantized(op: OpOverload, tensors: list[torch.Tensor]) -> bool:

@@ -1,52 +1,62 @@
-"""One error for everything in a model that cannot be converted."""
+"""Why a part of a PyTorch model is refused, and where its code is."""
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
 
 import torch
 
-from relay_ops.errors import UnsupportedModelError
+from bridge.refusals import Refusal
 
+KEEPS_STATE = "keeps state from one call to the next; pass the state in and out as tensors"
+READS_VALUE = "branches on an input's value, or reads it into Python; use torch.where"
+DRAWS_RANDOM = "draws random numbers; pass them in as an input"
 
-class Refusal(NamedTuple):
-    layer: str
-    op: str
-    reason: str
+_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent), contextlib.__file__, "<eval")
 
 
 class DeclinedError(Exception):
     """Raised by a rule, with the reason, for arguments that it cannot convert."""
 
 
-def refuse_all(refusals: Iterable[Refusal]) -> None:
-    """Raise if there are any."""
-    rows = [each._replace(layer=each.layer or "(root)") for each in dict.fromkeys(refusals)]
-    if not rows:
-        return
-    layers, ops = max(len(each.layer) for each in rows), max(len(each.op) for each in rows)
-    lines = [f"  {each.layer:{layers}}   {each.op:{ops}}   {each.reason}" for each in rows]
-    count = "1 operation" if len(rows) == 1 else f"{len(rows)} operations"
-    raise UnsupportedModelError("\n".join([f"{count} cannot be converted", *lines]))
+class Origin(NamedTuple):
+    """The place in the model that something comes from."""
+
+    layer: str
+    op: str
+    line: str = ""
+    """As in "model.py:41", if it was Python code."""
+
+    def refusal(self, reason: str) -> Refusal:
+        """The reason may end in a remedy, after a semicolon."""
+        cause, mark, remedy = reason.partition("; ")
+        return Refusal(self.layer, self.op, f"{cause} ({self.line}){mark}{remedy}" if self.line else reason)
 
 
-def keeps_state(layer: str, op: str) -> Refusal:
-    return Refusal(layer, op, "keeps state from one call to the next; pass the state in and out as a tensor")
+def current_line(caller: FrameType | None) -> str:
+    """The line of the model's own code that is running, inside the frame that called the model."""
+    return _first_line(traceback.walk_stack(sys._getframe()), caller)
 
 
-def reads_value(layer: str, op: str) -> Refusal:
-    reason = f"branches on an input's value, or reads it into Python{_model_line()}; use torch.where"
-    return Refusal(layer, op, reason)
+def failing_line(error: BaseException) -> str:
+    return _first_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
-def _model_line() -> str:
-    """Where the model's own code is, if it is Python code that called us."""
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent), contextlib.__file__)
-    for frame, line in traceback.walk_stack(None):
-        if frame.f_code.co_name == "capture":
+def _first_line(frames: Iterable[tuple[FrameType, int]], end: FrameType | None = None) -> str:
+    for frame, line in frames:
+        if frame is end:
             break
-        if not frame.f_code.co_filename.startswith(libraries):
-            return f" ({Path(frame.f_code.co_filename).name}:{line})"
+        if name := _model_file(frame.f_code.co_filename, frame.f_globals.get("__name__") or ""):
+            return f"{name}:{line}"
     return ""
+
+
+@cache
+def _model_file(path: str, module: str) -> str:
+    is_library = path.startswith(_NOT_THE_MODEL) or module.partition(".")[0] in sys.stdlib_module_names
+    return "" if is_library else Path(path).name

@@ -1,10 +1,23 @@
 """What an op's schema says about a call."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
+
+
+def map_each(kind: type, function: Callable[[Any], Any], arguments: Any) -> Any:
+    """An op's arguments or results, with those of one type changed. Far quicker than a pytree."""
+    return map_aggregate(arguments, lambda each: function(each) if isinstance(each, kind) else each)
+
+
+def find_each(kind: type, arguments: Any) -> list[Any]:
+    found: list[Any] = []
+    map_each(kind, found.append, arguments)
+    return found
 
 
 def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,83 +1,75 @@
-"""Keep capture from changing a model, and notice a model that would change itself from call to call."""
+"""Borrow a model, to leave it as it was; and find where it keeps state from one call to the next."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
-from bridge.frontend.pytorch.refusals import Refusal, keeps_state
+from bridge.frontend.pytorch.holders import Access, Holder
+from bridge.frontend.pytorch.refusals import KEEPS_STATE
+from bridge.frontend.pytorch.sealed import GlobalRandom, Sealed
+from bridge.frontend.pytorch.snapshot import Location, Snapshot
+from bridge.frontend.pytorch.tape import Tape
+from relay_ops.errors import InputError
+
+
+def roots(model: nn.Module, arguments: dict[str, Any]) -> Holder:
+    """An argument that is a tensor is left out: each call gets a new one."""
+
+    def read(arguments: dict[str, Any]) -> dict[str, Any]:
+        return {"self": model} | {name: each for name, each in arguments.items() if not torch.is_tensor(each)}
+
+    def write(arguments: dict[str, Any], entries: dict[str, Any]) -> None:
+        arguments.update({name: entries[name] for name in arguments if name in entries})
+
+    return Holder(arguments, Access(read, write, "{key}"))
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
-    """Put every module in eval mode. Afterwards, undo that and any change to their attributes or hooks."""
-    containers: list[Any] = []
-    for module in model.modules():
-        containers += [
-            vars(module),
-            *(each for each in vars(module).values() if isinstance(each, dict | list)),
-        ]
-    contents = [(each, list(each.items() if isinstance(each, dict) else each)) for each in containers]
-    training = [module for module in model.modules() if getattr(module, "training", False)]
+def borrowed(
+    model: nn.Module, arguments: dict[str, Any], tape: Tape
+) -> Iterator[tuple[Snapshot, GlobalRandom]]:
+    """Put the model in eval mode. Afterwards, undo every change to it and to what it or its arguments hold."""
+    original, random = Snapshot(roots(model, arguments)), GlobalRandom(tape)
+    with ExitStack() as stack:
+        stack.callback(original.restore)
+        _evaluation_mode(model, original)
+        for module in random.modules:
+            functions = module.read()
+            stack.callback(module.write, functions)
+            module.write({name: random.stand_ins[id(each)] for name, each in functions.items()})
+        for location in original.find(lambda value: id(value) in random.stand_ins or _is_iterator(value)):
+            if _is_iterator(location.value):  # It could not be wound back.
+                seal(location, tape)
+            elif location.held.holder.access.write is not None:
+                location.assign(random.stand_ins[id(location.value)])
+        yield original, random
+
+
+def seal(location: Location, tape: Tape) -> None:
+    location.assign(Sealed(tape, location.name, KEEPS_STATE))
+
+
+def _is_iterator(value: Any) -> bool:
+    kind = type(value)
+    return kind.__module__ in ("builtins", "itertools", "_collections") and "__next__" in vars(kind)
+
+
+def _evaluation_mode(model: nn.Module, original: Snapshot) -> None:
+    modules = list(model.modules())
+    if not any(getattr(each, "training", False) for each in modules):
+        return
+    for module in modules:
+        for name in ("train", "eval"):
+            if isinstance(module, fx.GraphModule):
+                vars(module).pop(name, None)  # An exported module's raises.
+            if getattr(getattr(module, name), "__func__", None) is not getattr(nn.Module, name):
+                original.keep_all()  # An override may fold one weight into another.
     try:
-        for module in training:
-            module.training = False  # An exported module's eval() raises.
-        yield
-    finally:
-        for container, content in contents:
-            is_dict = isinstance(container, dict)
-            if _identities(container.items() if is_dict else container, is_dict) != _identities(
-                content, is_dict
-            ):
-                container.clear()
-                (container.update if is_dict else container.extend)(content)
-        for module in training:
-            module.training = True
-
-
-def _identities(content: Iterable[Any], are_items: bool) -> list[Any]:
-    return [(each[0], id(each[1])) if are_items else id(each) for each in content]
-
-
-def _own_tensors(model: nn.Module) -> dict[tuple[str, str], torch.Tensor]:
-    return {
-        (path, name): value
-        for path, module in model.named_modules()
-        for attributes in (vars(module), module._parameters, module._buffers)
-        for name, value in attributes.items()
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided
-    }
-
-
-class State:
-    """A model's own tensors. Writing to one is harmless only if nothing reads it, as with a step counter."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._tensors = model, _own_tensors(model)
-        self._storages = {each.untyped_storage() for each in self._tensors.values()}
-        self._read: set[torch.UntypedStorage] = set()
-        self._written: dict[torch.UntypedStorage, Refusal] = {}
-
-    def note_reads(self, tensors: list[torch.Tensor]) -> None:
-        self._read.update(self._owned(tensors))
-
-    def note_writes(self, tensors: list[torch.Tensor], layer: str, op: str) -> bool:
-        """Whether any is the model's own, so that the write must be left undone."""
-        owned = self._owned(tensors)
-        self._written |= dict.fromkeys(owned, keeps_state(layer, op))
-        return bool(owned)
-
-    def refusals(self, varies: Callable[[torch.Tensor], bool]) -> list[Refusal]:
-        found = [refusal for storage, refusal in self._written.items() if storage in self._read]
-        for (path, name), tensor in _own_tensors(self._model).items():
-            before = self._tensors.get((path, name))
-            if before is not None and before.untyped_storage() in self._read and varies(tensor):
-                found.append(keeps_state(path, f"self.{name} = ..."))
-        return found
-
-    def _owned(self, tensors: list[torch.Tensor]) -> set[torch.UntypedStorage]:
-        return {each.untyped_storage() for each in tensors if each.layout == torch.strided} & self._storages
+        model.eval()
+    except Exception as error:
+        raise InputError(f"the model's eval() fails: {error}; put it in eval mode yourself") from error

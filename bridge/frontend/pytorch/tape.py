@@ -1,26 +1,39 @@
 """The graph that capture writes: float aten ops between `quantized_decomposed` quantize and dequantize.
 
-Each node's meta has "val" (a tensor of its shape and dtype) and "layer"; a node that cannot be converted
-has "refusal" too. The tensors that the model sees are only handles: their elements are in their `Value`.
+Each node's meta has "val" (a tensor of its shape and dtype), "layer" and "origin"; a node that cannot be
+converted has "refusal" too. The tensors that the model sees are only handles: their elements are in their `Value`.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines the quantized_decomposed ops.
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bridge.frontend.pytorch.memory import Memory
-from bridge.frontend.pytorch.refusals import Refusal
-from bridge.frontend.pytorch.values import CODE_DTYPES, QUANTIZED_DTYPES, Table, Value, dtype_name
+from bridge.frontend.pytorch.primitives import ON_EXAMPLES
+from bridge.frontend.pytorch.refusals import Origin, current_line
+from bridge.frontend.pytorch.schemas import find_each, map_each
+from bridge.frontend.pytorch.values import (
+    CODE_DTYPES,
+    QUANTIZED_DTYPES,
+    Table,
+    Value,
+    bits,
+    dtype_name,
+    same_bits,
+)
+from bridge.refusals import Refusal
 from relay_ops.errors import UnsupportedModelError
 from relay_ops.quantization import BYTE_DTYPES, Quantization
 
@@ -38,6 +51,11 @@ _SELECTING = (
 # These are elementwise, though PyTorch does not tag them so.
 _POINTWISE = (aten._to_copy.default, aten.hardswish.default, aten.gelu.default, aten.floor_divide.default)
 
+_SAMPLED = 64
+"""About how many of a constant's elements are hashed."""
+
+SourceOp = tuple[str, int]
+"""An op that the model called, and how many calls of it came before."""
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
@@ -54,37 +72,58 @@ def unrecorded(function: Callable[Parameters, Result]) -> Callable[Parameters, R
 
 
 class Tape:
+    """The first call writes the graph. A later one finds its ops there, and adds only those that differ."""
+
     def __init__(self) -> None:
         self.graph = fx.Graph()
         self.constants: dict[str, torch.Tensor] = {}
         self.memory = Memory(self.emit, self._constant)
-        self.refusals: list[Refusal] = []
+        self.blank: WeakSet[torch.UntypedStorage] = WeakSet()
+        """The storages of handles that nothing has been put in yet."""
+        self.makers: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
+        """Where the model made each constant."""
+        self.refusals: dict[tuple[Origin, str, SourceOp], None] = {}
         """What is wrong whether or not its result is used."""
+        self.is_repeating = False
+        self.caller: FrameType | None = None
+        """The frame that calls the model."""
         self.layer = ""
         """The path of the module that is running."""
-        self.source_op = ("", 0)
-        """The op that the model called, and how many calls of it came before."""
+        self.line = ""
+        self.source_op: SourceOp = ("", 0)
         self.unpacked: dict[int, Any] = {}
         """Packed weights by their hash, so that a layer called twice has one copy."""
+        self._numbers = itertools.count()
+        self._computed: dict[Hashable, tuple[Value, ...]] = {}
+        self._alike: dict[Hashable, list[Value]] = {}
 
     @property
-    def op_name(self) -> str:
-        """That of the source op, without its overload."""
-        return ".".join(self.source_op[0].split(".")[:2])
+    def origin(self) -> Origin:
+        """That of the source op, which is named without its overload."""
+        return Origin(self.layer, ".".join(self.source_op[0].split(".")[:2]), self.line)
 
-    def refusal(self, reason: str) -> Refusal:
-        return Refusal(self.layer, self.op_name, reason)
+    def here(self, op: str) -> Origin:
+        """The origin of something that the model does between two ops."""
+        return Origin(self.layer, op, current_line(self.caller))
+
+    def refuse(self, reason: str, origin: Origin | None = None) -> None:
+        self.refusals[origin or self.origin, reason, self.source_op] = None
+
+    @property
+    def all_refusals(self) -> list[Refusal]:
+        return [origin.refusal(reason) for origin, reason, _ in self.refusals]
 
     @property
     def label(self) -> str:
         """The layer's path; for an op of the root module, the op's name, numbered as FX does."""
         _, earlier = self.source_op
-        return self.layer or self.op_name.partition(".")[2] + (f"_{earlier}" if earlier else "")
+        return self.layer or self.origin.op.partition(".")[2] + (f"_{earlier}" if earlier else "")
 
-    def input(self, name: str, example: torch.Tensor) -> Value:
-        node = self.graph.placeholder(f"input_{len(self.graph.find_nodes(op='placeholder'))}")
-        node.meta.update(val=example.to("meta"), layer=name)
-        return Value(node, example)
+    @unrecorded
+    def input(self, name: str, example: torch.Tensor, origin: Origin | None = None) -> Value:
+        node = self.graph.placeholder(f"input_{len(self.graph.nodes)}")
+        node.meta.update(val=_like(example), layer=name, origin=origin)
+        return self._new(node, example)
 
     @unrecorded
     def value(self, tensor: torch.Tensor) -> Value:
@@ -95,15 +134,20 @@ class Tape:
 
     @unrecorded
     def handle(
-        self, value: Value, quantized: bool = False, layout: torch.Tensor | None = None
+        self, value: Value, quantized: bool = False, strides: Sequence[int] | None = None
     ) -> torch.Tensor:
-        """A new tensor that stands for the value, with the strides of its example or of `layout`."""
-        layout = torch.empty_like(value.example) if layout is None else layout
-        tensor = torch.empty(layout.numel(), dtype=value.example.dtype)
-        if quantized and value.quantization is not None:
-            tensor = _as_quantized(tensor, value)
-        tensor = tensor.as_strided(layout.shape, layout.stride())
-        self.memory.bind(tensor, value)
+        """A new tensor that stands for the value."""
+        if quantized and (codes := value.quantization) is not None:
+            options = {"scale": float(codes.scale), "zero_point": int(codes.zero_point)}
+            tensor = torch._empty_affine_quantized(
+                [value.size], **options, dtype=QUANTIZED_DTYPES[codes.dtype]
+            )
+        else:
+            tensor = torch.empty(value.size, dtype=value.dtype)
+        tensor = tensor.as_strided(value.shape, value.strides if strides is None else strides)
+        if value.size:
+            self.memory.bind(tensor, value)
+            self.blank.add(tensor.untyped_storage())
         return tensor
 
     @unrecorded
@@ -118,35 +162,69 @@ class Tape:
     @unrecorded
     def emit(self, op: torch._ops.OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Run an op on values and record it. Gives a value, or a tuple of them."""
-        examples, options = tree_map_only(Value, lambda each: each.example, (args, kwargs))
-        result = op(*examples, **options)
+
+        def run() -> Any:
+            examples, options = map_each(Value, lambda each: each.example, (args, kwargs))
+            return ON_EXAMPLES.get(op, op)(*examples, **options)
+
+        key = op, repr(map_each(Value, lambda each: f"#{each.number}", (args, kwargs)))
+        earlier = self._computed.get(key)
+        if earlier and self.is_repeating:
+            values = [replace(each) for each in earlier]
+            if len(values) == 1 and not values[0].varies:
+                return replace(values[0], compute=run)
+            return values[0] if len(values) == 1 else tuple(values)
+        result = run()
         node = self.call(op, args, kwargs, result)
-        varies = any(each.varies for each in _values((args, kwargs)))
-        if not isinstance(result, torch.Tensor):
-            return tuple(Value(self.item(node, index), each, varies) for index, each in enumerate(result))
-        return Value(node, result, varies, *_codes_behind(node, args, kwargs))
+        is_one, varies = isinstance(result, torch.Tensor), any(each.varies for each in find_each(Value, args))
+        results = [(node, result)] if is_one else [(self.item(node, n), x) for n, x in enumerate(result)]
+        values = [self._new(*each, varies) for each in results]
+        if earlier:
+            values = [replace(new, number=old.number) for new, old in zip(values, earlier, strict=True)]
+        if is_one:
+            quantization, table = _codes_behind(values[0], args, kwargs)
+            values = [replace(values[0], quantization=quantization, table=table)]
+        self._computed.setdefault(key, tuple(map(without_example, values)))
+        return values[0] if is_one else tuple(values)
+
+    @unrecorded
+    def refused(self, sources: Sequence[Value], example: torch.Tensor, reason: str) -> torch.Tensor:
+        """A result that cannot be converted. It is refused only if the model's outputs depend on it."""
+        node = self.call(aten.zeros.default, sources, {}, example)
+        node.meta["refusal"] = self.origin.refusal(reason)
+        return self.handle(self._new(node, example))
 
     def call(
         self, op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> fx.Node:
-        nodes, options = tree_map_only(Value, lambda each: each.node, (tuple(args), kwargs))
+        nodes, options = map_each(Value, lambda each: each.node, (tuple(args), kwargs))
         node = self.graph.call_function(op, nodes, options)
-        shapes = tree_map_only(
-            torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), result
-        )
-        node.meta.update(val=shapes, layer=self.label, source_op=self.source_op)
+        shapes = map_each(torch.Tensor, _like, result)
+        node.meta.update(val=shapes, layer=self.label, source_op=self.source_op, origin=self.origin)
         return node
 
     def item(self, node: fx.Node, index: int) -> fx.Node:
         return self.call(operator.getitem, (node, index), {}, node.meta["val"][index])
 
+    def _new(self, node: fx.Node, example: torch.Tensor, varies: bool = True) -> Value:
+        return Value(node, next(self._numbers), lambda: example, torch.empty_like(example).stride(), varies)
+
     def _constant(self, tensor: torch.Tensor) -> Value:
+        """Equal constants are one value."""
         if tensor.is_quantized:
             return self._quantized_constant(tensor)
+        origin = self.makers.get(tensor.untyped_storage(), self.origin)
+        tensor = tensor.detach().resolve_neg().contiguous()
+        sample = bits(tensor).flatten()[:: max(tensor.numel() // _SAMPLED, 1)]
+        alike = self._alike.setdefault((tensor.shape, tensor.dtype, *sample.tolist()), [])
+        for each in alike:
+            if same_bits(each.example, tensor):
+                return each
         node = self.graph.get_attr(f"constant_{len(self.constants)}")
-        node.meta["val"] = tensor.to("meta")
-        self.constants[node.target] = tensor.detach().clone(memory_format=torch.contiguous_format)
-        return Value(node, self.constants[node.target], varies=False)
+        node.meta.update(val=_like(tensor), origin=origin)
+        self.constants[node.target] = tensor.clone(memory_format=torch.contiguous_format)
+        alike.append(self._new(node, self.constants[node.target], varies=False))
+        return alike[-1]
 
     def _quantized_constant(self, tensor: torch.Tensor) -> Value:
         if tensor.dtype not in CODE_DTYPES:
@@ -166,8 +244,13 @@ class Tape:
 ACTIVE: ContextVar[Tape] = ContextVar("tape")
 
 
-def _values(arguments: Any) -> list[Value]:
-    return [each for each in tree_leaves(arguments) if isinstance(each, Value)]
+def without_example(value: Value) -> Value:
+    """With zeros for its elements, which take no memory until they are asked for."""
+    return replace(value, compute=partial(torch.zeros, value.shape, dtype=value.dtype))
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _as_quantized(elements: torch.Tensor, value: Value) -> torch.Tensor:
@@ -177,23 +260,24 @@ def _as_quantized(elements: torch.Tensor, value: Value) -> torch.Tensor:
 
 
 def _codes_behind(
-    node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]
+    result: Value, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Quantization | None, Table | None]:
     """The quantization and the table of an op's result, where it has them."""
-    op, first = node.target, args[0]
+    op, first = result.node.target, args[0]
     if op is decomposed.dequantize_per_tensor.default:
         _, scale, zero_point, low, high, dtype = args
         codes = Quantization.of(scale, zero_point, dtype_name(dtype), None, low, high)
-        return codes, Table.identity(node, codes) if codes.dtype in BYTE_DTYPES else None
+        return codes, Table.identity(result.number, codes) if codes.dtype in BYTE_DTYPES else None
     if op in _SELECTING:
-        table = first.table and replace(first.table, source=(first.table.source, op, repr(node.args[1:])))
+        options = repr(map_each(Value, lambda each: each.number, args[1:]))
+        table = first.table and replace(first.table, source=(first.table.source, op, options))
         return first.quantization, table
-    operands = [each for each in _values(args) if each.varies or each.example.numel() != 1]
+    operands = [each for each in find_each(Value, args) if each.varies or each.size != 1]
     tables = [each.table for each in operands if each.table and each.varies]
     is_pointwise = torch.Tag.pointwise in op.tags or op in _POINTWISE
     if not is_pointwise or len(tables) != len(operands) or len({each.source for each in tables}) != 1:
         return None, None
-    entries = tree_map_only(
+    entries = map_each(
         Value, lambda each: each.table.entries if each.varies else each.example.flatten(), args
     )
-    return None, replace(tables[0], entries=op(*entries, **kwargs))
+    return None, replace(tables[0], entries=ON_EXAMPLES.get(op, op)(*entries, **kwargs))

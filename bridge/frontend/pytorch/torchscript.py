@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from bridge.frontend.pytorch.refusals import keeps_state, reads_value, refuse_all
+from bridge.frontend.pytorch.refusals import KEEPS_STATE, READS_VALUE
+from bridge.refusals import Refusal, refuse_all
 
 # TorchScript calls no hooks. This op reaches the dispatcher, and is not removed as dead code.
 _MARKER_OP = "profiler::_record_function_enter_new"
@@ -29,15 +30,43 @@ def with_markers(script: Any, path: str) -> Callable[..., Any]:
     """The module's `forward`, as a new function: no fused plan from an earlier call can hide its ops."""
     graph = _marked_graph(script._c, "forward", path)
     torch._C._jit_pass_inline(graph)
-    # Neither of these reaches the dispatcher.
-    refusals = [reads_value(path, "tolist") for node in _nodes(graph) if node.kind() == "prim::tolist"]
-    refusals += [
-        keeps_state(path, f"self.{node.s('name')} = ...")
-        for node in _nodes(graph)
-        if node.kind() == "prim::SetAttr"
-    ]
-    refuse_all(refusals)
+    refuse_all(_hidden_faults(graph, path))
     return partial(_call, torch._C._create_function_from_graph("forward", graph), script)
+
+
+def _hidden_faults(graph: torch._C.Graph, path: str) -> Iterator[Refusal]:
+    """What reaches neither the dispatcher nor an object of Python's."""
+    for node in _nodes(graph):
+        if node.kind() == "prim::tolist":
+            yield Refusal(path, "tolist", READS_VALUE)
+        elif node.kind() == "prim::SetAttr":
+            yield Refusal(path, f"self.{node.s('name')}", KEEPS_STATE)
+        elif node.kind().startswith("aten::") and _changes_container(node):
+            source = node.inputsAt(0).node()
+            while source.kind() in ("aten::__getitem__", "prim::unchecked_cast", "prim::TupleIndex"):
+                source = source.inputsAt(0).node()
+            if source.kind() == "prim::GetAttr":
+                yield Refusal(path, f"self.{source.s('name')}", KEEPS_STATE)
+
+
+def _changes_container(node: torch._C.Node) -> bool:
+    if not node.inputsSize() or not isinstance(
+        node.inputsAt(0).type(), torch._C.ListType | torch._C.DictType
+    ):
+        return False
+    return node.schema().startswith("aten::") and torch._C.parse_schema(node.schema()).arguments[0].is_write
+
+
+def read_attributes(script: Any) -> dict[str, Any]:
+    """A module's own mode, tensors and children, which are not in its `vars`."""
+    attributes = torch._C._jit_debug_module_iterators(script._c)["named_attributes"]
+    kept = {name: value for name, value in attributes if isinstance(value, torch.Tensor | bool | list | dict)}
+    return kept | dict(script.named_children())
+
+
+def write_attributes(script: Any, entries: dict[str, Any]) -> None:
+    if "training" in entries:  # A script that sets any other is refused before it runs.
+        script._c.setattr("training", entries["training"])
 
 
 def _call(function: Callable[..., Any], script: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -44,13 +45,46 @@ def quantization_for_range(least: float, most: float) -> Quantization:
 @dataclass(frozen=True, eq=False)
 class Value:
     node: fx.Node
-    example: torch.Tensor
-    """Its elements in this run. Never of a quantized dtype, and never written to."""
+    number: int
+    """Equal for two values that are computed in the same way from the same inputs and constants."""
+    compute: Callable[[], torch.Tensor]
+    strides: tuple[int, ...]
+    """Those of a new tensor that is laid out as PyTorch's result is."""
     varies: bool = True
     """Whether it depends on an input."""
     quantization: Quantization | None = None
     """Set if the elements are dequantized codes."""
     table: Table | None = None
+
+    @cached_property
+    def example(self) -> torch.Tensor:
+        """Its elements in this call. Never of a quantized dtype, and never written to."""
+        with torch._C._DisableTorchDispatch():
+            return self.compute()
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.node.meta["val"].shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.node.meta["val"].dtype
+
+    @property
+    def size(self) -> int:
+        return self.shape.numel()
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements as integers, among which NaN equals itself and 0.0 does not equal -0.0."""
+    return tensor.resolve_neg().view(_SAME_WIDTH[tensor.itemsize]) if tensor.is_floating_point() else tensor
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(bits(a), bits(b))
+
+
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,7 @@ from torch import Tensor
 from bridge.frontend.pytorch.primitives import aten, decomposed
 from bridge.frontend.pytorch.rules.quantization import fake_quantize_dynamically, to_float, with_scale
 from bridge.frontend.pytorch.rules.registry import rule
-from bridge.frontend.pytorch.tape import ACTIVE, unrecorded
-
-quantized = torch.ops.quantized
+from bridge.frontend.pytorch.unpacking import quantized, unpack
 
 
 def _also_with_relu(names: str, function: Callable[..., Tensor]) -> None:
@@ -25,31 +22,25 @@ def _also_with_relu(names: str, function: Callable[..., Tensor]) -> None:
     rule(" ".join(twins), quantized)(lambda *args: function(*args).relu())
 
 
-def _unpack(packed: Any, unpack: Callable[[Any], Any] = operator.methodcaller("unpack")) -> Any:
-    known = ACTIVE.get().unpacked
-    if hash(packed) not in known:
-        known[hash(packed)] = packed, unrecorded(unpack)(packed)  # Holding the object keeps its hash its own.
-    return known[hash(packed)][1]
-
-
 def _linear(x: Tensor, packed: Any, *_: Any) -> Tensor:
-    weight, bias = _unpack(packed)
-    return F.linear(with_scale(x) if weight.is_quantized else x, to_float(weight), bias)
+    layer = unpack(packed)
+    return F.linear(with_scale(x) if layer.weight.is_quantized else x, to_float(layer.weight), layer.bias)
 
 
-def _dynamically(x: Tensor, reduce_range: bool) -> Tensor:
-    is_reduced = reduce_range and torch.backends.quantized.engine != "qnnpack"  # That engine ignores it.
-    return fake_quantize_dynamically(x, torch.uint8, 0, 127 if is_reduced else 255)
+def _dynamically(x: Tensor, packed: Any, reduce_range: bool) -> Tensor:
+    return fake_quantize_dynamically(
+        x, torch.uint8, 0, 127 if reduce_range and unpack(packed).reduces_range else 255
+    )
 
 
 @rule("linear_dynamic", quantized, on_quantized=True)
-def dynamic_linear(x: Tensor, packed: Any, reduce_range: bool) -> Tensor:
-    weight, bias = _unpack(packed)
-    return F.linear(_dynamically(x, reduce_range), weight.dequantize(), bias)
+def _dynamic_linear(x: Tensor, packed: Any, reduce_range: bool) -> Tensor:
+    layer = unpack(packed)
+    return F.linear(_dynamically(x, packed, reduce_range), layer.weight.dequantize(), layer.bias)
 
 
 _also_with_relu("linear", _linear)
-rule("linear_relu_dynamic", quantized, on_quantized=True)(lambda *args: dynamic_linear(*args).relu())
+rule("linear_relu_dynamic", quantized, on_quantized=True)(lambda *args: _dynamic_linear(*args).relu())
 rule("linear_dynamic_fp16", quantized)(_linear)
 rule("linear_relu_dynamic_fp16", quantized)(lambda *args: _linear(*args).relu())
 rule("linear_leaky_relu", quantized)(lambda *args: F.leaky_relu(_linear(*args), args[-1]))
@@ -58,8 +49,8 @@ rule("matmul", quantized)(lambda a, b, *_: with_scale(a) @ with_scale(b))
 
 
 def _convolve(x: Tensor, packed: Any) -> Tensor:
-    weight, bias = _unpack(packed)
-    weight, rank = weight.dequantize(), x.ndim - 2
+    layer = unpack(packed)
+    weight, bias, rank = layer.weight.dequantize(), layer.bias, x.ndim - 2
     if rank == 1:  # Packed as an image of one row.
         weight = weight.squeeze(2)
     window = [each()[-rank:] for each in (packed.stride, packed.padding, packed.dilation)]
@@ -82,12 +73,12 @@ rule("conv_transpose1d conv_transpose2d conv_transpose3d", quantized)(_convoluti
     on_quantized=True,
 )
 def _dynamic_convolution(x: Tensor, packed: Any, reduce_range: bool) -> Tensor:
-    return _convolve(_dynamically(x, reduce_range), packed)
+    return _convolve(_dynamically(x, packed, reduce_range), packed)
 
 
 def _rows(packed: Any, indices: Tensor) -> Tensor:
     """Rows of an embedding table. Its zero points are not whole numbers, so they apply after the look-up."""
-    table = _unpack(packed, quantized.embedding_bag_unpack)
+    table = unpack(packed).weight
     codes = decomposed.dequantize_per_tensor(
         F.embedding(indices, table.int_repr()), 1.0, 0, 0, 255, torch.uint8
     )

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from bridge.frontend.pytorch.primitives import aten, decomposed
 from bridge.frontend.pytorch.refusals import DeclinedError
 from bridge.frontend.pytorch.rules.registry import record, rule, varies
+from bridge.frontend.pytorch.schemas import find_each
 from bridge.frontend.pytorch.tape import ACTIVE, unrecorded
 from bridge.frontend.pytorch.values import CODE_DTYPES, dtype_name, quantization_of
 from relay_ops.errors import UnsupportedModelError
@@ -59,7 +59,7 @@ def quantize_as(x: Tensor, codes: Quantization) -> Tensor:
 
 def requested(arguments: dict[str, Any]) -> Quantization | None:
     """The quantization that the arguments of a `quantized::` op ask for its result."""
-    tensors = [each for each in tree_leaves(arguments) if isinstance(each, Tensor) and each.is_quantized]
+    tensors = [each for each in find_each(Tensor, arguments) if each.is_quantized]
     dtype = dtype_name(CODE_DTYPES[tensors[0].dtype]) if tensors else "uint8"
     for scale, zero_point in _OUTPUT_PARAMETERS:
         if arguments.get(scale) is not None and arguments.get(zero_point) is not None:
@@ -89,8 +89,8 @@ def with_scale(x: Tensor, *, or_dynamic: bool = True) -> Tensor:
     if not or_dynamic:
         return x
     result = fake_quantize_dynamically(x, torch.uint8, 0, 255)
-    scale = tape.value(result).node.args[1]
-    scale.args[0].meta["missing_scale"] = True
+    if not tape.is_repeating:
+        tape.value(result).node.args[1].args[0].meta["missing_scale"] = True
     return result
 
 
@@ -102,13 +102,14 @@ def fake_quantize_dynamically(x: Tensor, dtype: torch.dtype, low: int, high: int
     return decomposed.dequantize_per_tensor.tensor(codes, *parameters)
 
 
+@unrecorded
 def _static(scale: Any, zero_point: Any, dtype: str, axis: int | None = None, *limits: int) -> Quantization:
     if varies(scale, zero_point):
         raise DeclinedError(
             "its scale depends on an input; use quantize_dynamic or PT2E's dynamic quantization"
         )
     scale, zero_point = (
-        each.tolist() if isinstance(each, Tensor) else each for each in _examples(scale, zero_point)
+        each.numpy(force=True) if isinstance(each, Tensor) else each for each in _examples(scale, zero_point)
     )
     return Quantization.of(scale, zero_point, dtype, axis, *limits)
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bridge.frontend.pytorch.refusals import DeclinedError
-from bridge.frontend.pytorch.rules.packed import dynamic_linear, quantized
 from bridge.frontend.pytorch.rules.registry import rule
+from bridge.frontend.pytorch.unpacking import quantized
 
 MAX_STEPS = 4096
 """Over all layers and directions. Each step is compiled as ops of its own."""
@@ -67,7 +67,9 @@ def _packed_weights(cell: Any) -> _Weights:
     kind, _biases, _scales, flags, packed = cell._get_method("__getstate__")()
     if kind != "quantized_dynamic":
         raise DeclinedError("float16 weights are not supported; quantize to 8 bits")
-    return _Weights(*(partial(dynamic_linear, packed=each, reduce_range=any(flags)) for each in packed))
+    return _Weights(
+        *(partial(quantized.linear_dynamic, W_prepack=each, reduce_range=any(flags)) for each in packed)
+    )
 
 
 @rule("quantized_lstm.input")
@@ -96,7 +98,11 @@ def _register_cell(kind: str, step: Step) -> None:
     @rule(f"quantized_{kind}_cell_dynamic", quantized, on_quantized=True)
     def cell(x: Tensor, state: Any, of_input: Any, of_hidden: Any, *_biases: Any) -> Any:
         state = [state] if isinstance(state, Tensor) else state
-        state = step(dynamic_linear(x, of_input, True), dynamic_linear(state[0], of_hidden, True), state)
+        state = step(
+            quantized.linear_dynamic(x, of_input, True),
+            quantized.linear_dynamic(state[0], of_hidden, True),
+            state,
+        )
         return state[0] if len(state) == 1 else tuple(state)
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bridge.frontend.pytorch.primitives import DEQUANTIZING, overloads
+from bridge.frontend.pytorch.schemas import find_each, map_each
 from bridge.frontend.pytorch.tape import ACTIVE, unrecorded
 from bridge.frontend.pytorch.values import Value
 
@@ -50,21 +50,15 @@ def record(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Record a primitive with exactly these arguments, or compute it now if they are constant."""
     tape = ACTIVE.get()
     if op not in DEQUANTIZING and not varies(*args):
-        return op(*tree_map_only(torch.Tensor, tape.example, args), **kwargs)
-    return tree_map_only(
-        Value, tape.handle, tape.emit(op, *tree_map_only(torch.Tensor, tape.value, args), **kwargs)
-    )
+        return op(*map_each(torch.Tensor, tape.example, args), **kwargs)
+    return map_each(Value, tape.handle, tape.emit(op, *map_each(torch.Tensor, tape.value, args), **kwargs))
 
 
 def varies(*arguments: Any) -> bool:
     """Whether any tensor among them depends on an input."""
-    return any(ACTIVE.get().varies(each) for each in tree_leaves(arguments) if isinstance(each, torch.Tensor))
+    return any(map(ACTIVE.get().varies, find_each(torch.Tensor, arguments)))
 
 
-@unrecorded
 def unavailable(shape: Sequence[int], reason: str, dtype: torch.dtype = torch.int64) -> torch.Tensor:
     """One of an op's results that cannot be converted. It is refused only if the model uses it."""
-    tape, example = ACTIVE.get(), torch.zeros(shape, dtype=dtype)
-    node = tape.call(torch.ops.aten.zeros.default, [], {}, example)
-    node.meta["refusal"] = tape.refusal(reason)
-    return tape.handle(Value(node, example))
+    return ACTIVE.get().refused([], torch.zeros(shape, dtype=dtype), reason)

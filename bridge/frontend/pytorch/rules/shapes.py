@@ -29,7 +29,7 @@ rule("t", on_quantized=True)(lambda x: x.transpose(0, -1))
 
 def _record_view(op: Any, x: Tensor, view: Tensor, *options: Any, is_identity: bool) -> Tensor:
     tape = ACTIVE.get()
-    if view.numel():
+    if view.numel() and not tape.memory.is_scattered(x):
         tape.memory.bind(view, tape.value(x) if is_identity else tape.emit(op, tape.value(x), *options))
     return view
 
@@ -110,7 +110,7 @@ def _split_at(x: Tensor, places: Tensor, dim: int) -> tuple[Tensor, ...]:
 @rule("clone lift_fresh_copy", on_quantized=True)
 def _clone(x: Tensor, memory_format: torch.memory_format | None = None) -> Tensor:
     layout = unrecorded(aten.empty_like)(x, memory_format=memory_format)
-    return ACTIVE.get().handle(ACTIVE.get().value(x), x.is_quantized, layout)
+    return ACTIVE.get().handle(ACTIVE.get().value(x), x.is_quantized, layout.stride())
 
 
 @rule("_to_copy", on_quantized=True)
@@ -136,7 +136,8 @@ def _register_creation(op: Any) -> None:
 
     @rule(op, on_quantized=True)
     def create(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return op(unrecorded(torch.zeros_like)(ACTIVE.get().value(x).example), *args, **kwargs)
+        value = ACTIVE.get().value(x)
+        return op(torch.empty_strided(value.shape, value.strides, dtype=value.dtype), *args, **kwargs)
 
 
 for _op in overloads(

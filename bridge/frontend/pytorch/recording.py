@@ -1,0 +1,171 @@
+"""Call a model under the recorder, on handles for its inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+from torch._export.utils import _compiling_state_context
+
+from bridge.frontend import IMPORTING
+from bridge.frontend.pytorch import decoys
+from bridge.frontend.pytorch.arguments import for_next_call, overwritten
+from bridge.frontend.pytorch.inputs import Call
+from bridge.frontend.pytorch.layers import follow_layers
+from bridge.frontend.pytorch.observers import freeze_observers
+from bridge.frontend.pytorch.read_guard import ReadGuard
+from bridge.frontend.pytorch.recorder import Recorder
+from bridge.frontend.pytorch.rules.quantization import quantize_as, to_float
+from bridge.frontend.pytorch.sealed import GlobalRandom, Sealed
+from bridge.frontend.pytorch.snapshot import Snapshot
+from bridge.frontend.pytorch.state import borrowed, roots
+from bridge.frontend.pytorch.tape import ACTIVE, Tape
+from bridge.frontend.pytorch.torchscript import is_script
+from bridge.frontend.pytorch.values import Value, quantization_of
+
+
+class Prepared(NamedTuple):
+    run: Callable[..., Any]
+    original: Snapshot
+    random: GlobalRandom
+
+
+@contextmanager
+def prepared(model: nn.Module, call: Call, tape: Tape) -> Iterator[Prepared]:
+    """The model, ready to run for inference, with its observers frozen and its layers followed."""
+    # PyTorch warns of each quantized tensor that we make, as deprecated.
+    with IMPORTING, torch.no_grad(), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        original, random = stack.enter_context(borrowed(model, call.arguments, tape))
+        freeze_observers(model, tape)
+        follow_layers(model, tape)
+        stack.callback(ACTIVE.reset, ACTIVE.set(tape))
+        # Above autograd, PyTorch would break ops such as linear into pieces before a mode saw them.
+        stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        # A transformer layer's test for its fast path fails on quantized layers.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if "torch._dynamo" in sys.modules:  # Only then can a part of the model be under torch.compile.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if not any(map(is_script, model.modules())):  # TorchScript will not run during an export.
+            # Libraries skip their value-dependent shortcuts when they are being exported.
+            stack.enter_context(_compiling_state_context())
+        # An exported module's hooks insist on its own mix of positional and keyword arguments.
+        yield Prepared(model.forward if hasattr(model, "_in_spec") else model, original, random)
+
+
+class Outputs(NamedTuple):
+    values: list[Value]
+    structure: Any
+    """How the model nests them, in the notation of `bridge.runtime.structure`."""
+
+    @property
+    def nodes(self) -> set[fx.Node]:
+        """All that they are computed from."""
+        seen, pending = set(), [each.node for each in self.values]
+        while pending:
+            node = pending.pop()
+            if node not in seen:
+                seen.add(node)
+                pending += node.all_input_nodes
+        return seen
+
+
+class UnknownOutputError(Exception):
+    """The model returned an object that is no tensor and no container of tensors."""
+
+
+class Recording:
+    """A model's calls, one after another, on one tape."""
+
+    def __init__(self, model: nn.Module, call: Call, tape: Tape, ready: Prepared) -> None:
+        self.tape, self.random, self._model, self._call, self._run = (
+            tape,
+            ready.random,
+            model,
+            call,
+            ready.run,
+        )
+        self.inputs = [
+            tape.input(name, to_float(x.detach()).resolve_neg().clone(memory_format=torch.contiguous_format))
+            for name, x in call.inputs.items()
+        ]
+        self.overwritten: set[str] = set()
+        """The arguments that the last call wrote to."""
+        self._arguments = dict(call.arguments)
+        """As the last call left them."""
+        self._is_first = True
+        self._returned: set[int] = set()
+        self._snapshots = [ready.original]
+        self.start = self.snapshot()
+
+    def snapshot(self) -> Snapshot:
+        """Of the model and its arguments as they are now. It stays true while the model is called again."""
+        self._snapshots.append(Snapshot(roots(self._model, self._arguments)))
+        return self._snapshots[-1]
+
+    def rewind(self) -> None:
+        """To before the first call."""
+        self.start.restore()
+        self.tape.memory.clear()
+        self._is_first = True
+
+    def call(self, decoy: int) -> Outputs:
+        tape, call = self.tape, self._call
+        tape.layer, tape.caller = "", sys._getframe()
+        with ReadGuard(tape, self._before_write), Recorder(tape, self._before_write, decoy):
+            handles = [
+                quantize_as(tape.handle(value), quantization_of(x)) if x.is_quantized else tape.handle(value)
+                for value, x in zip(self.inputs, call.inputs.values(), strict=True)
+            ]
+            traced = [each for each in handles if each.numel()]
+            for handle in traced:
+                decoys.fill(tape, handle, decoy)
+            given = {id(each): tape.value(each).number for each in traced}
+            fresh = call.on(handles)
+            self._arguments |= (
+                fresh if self._is_first else for_next_call(self._arguments, fresh, self._returned)
+            )
+            self._is_first = False
+            args, kwargs = call.split(self._arguments)
+            result = self._run(*args, **kwargs)
+        tensors: list[torch.Tensor] = []
+        self._returned = set()
+        structure = self._flatten(result, tensors)
+        unchanged = [x for x in handles if not x.numel() or tape.value(x).number == given.get(id(x))]
+        self.overwritten = overwritten(call, self._arguments, unchanged, self._returned)
+        return Outputs([tape.value(each) for each in tensors], structure)
+
+    def _before_write(self, tensor: torch.Tensor) -> None:
+        for snapshot in self._snapshots:
+            snapshot.keep(tensor)
+
+    def _flatten(self, result: Any, tensors: list[torch.Tensor]) -> Any:
+        if result is None:
+            return None
+        if isinstance(result, Sealed):
+            result._refuse()
+        if isinstance(result, torch.Tensor | bool | int | float):
+            tensors.append(torch.as_tensor(result))
+            return len(tensors) - 1
+        if isinstance(result, list | dict):
+            self._returned.add(id(result))
+        fields = getattr(result, "__match_args__", None) if isinstance(result, tuple) else None
+        if dataclasses.is_dataclass(result):
+            fields = [each.name for each in dataclasses.fields(result)]
+        if isinstance(result, Mapping) and all(isinstance(key, str) for key in result):
+            parts = {key: self._flatten(value, tensors) for key, value in result.items()}
+            if result and all(getattr(result, key, result) is result[key] for key in result):
+                return {"record": parts | {field: None for field in fields or () if field not in parts}}
+            return {"dict": parts}
+        if fields:
+            return {"namedtuple": {field: self._flatten(getattr(result, field), tensors) for field in fields}}
+        if isinstance(result, tuple | list):
+            kind = "list" if isinstance(result, list) else "tuple"
+            return {kind: [self._flatten(each, tensors) for each in result]}
+        raise UnknownOutputError(type(result).__name__)

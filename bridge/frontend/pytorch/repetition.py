@@ -1,0 +1,112 @@
+"""Check that one call stands for every call: call the model twice more, and require the same graph.
+
+Nothing here lists the ways in which a model can keep state or read a value. On the later calls:
+- whatever an earlier call computed from its inputs is an unknown of its own;
+- the handles hold decoys, and global random numbers are sealed;
+- on the last, all that changed on the one before is sealed or unknown, so a counter that matters only later
+  is found too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from bridge.frontend.pytorch.decoys import HIGH, LOW
+from bridge.frontend.pytorch.recording import Outputs, Recording
+from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, KEEPS_STATE, Origin, failing_line
+from bridge.frontend.pytorch.snapshot import Location, Snapshot
+from bridge.frontend.pytorch.state import seal
+from bridge.frontend.pytorch.tape import Tape
+from bridge.frontend.pytorch.values import Value
+from bridge.refusals import Refusal, listed
+
+_ESCAPES = (
+    "takes an input's value and reads it into Python, or depends on something outside the model, such as the "
+    "clock; compute with PyTorch's ops, in the calling thread"
+)
+
+
+def unrepeatable(recording: Recording, first: Outputs) -> Refusal | None:
+    """Why later calls would not compute what the first did."""
+    tape = recording.tape
+    tape.is_repeating = True
+    check = _Check(recording, first)
+    after_one = recording.start if recording.start.is_current() else recording.snapshot()
+    found = check.repeat(HIGH)
+    if found is None:
+        if not after_one.is_current():
+            for location in list(after_one.changes(recording.snapshot(), tape.memory.is_traced)):
+                _make_unknown(location, tape)
+        found = check.repeat(LOW)
+    return None if found is None else check.explain(found, after_one)
+
+
+def _make_unknown(location: Location, tape: Tape) -> None:
+    value = location.value
+    if isinstance(value, torch.Tensor) and value.numel() and not value.is_quantized:
+        tape.memory.write(value, tape.input(location.name, value.detach().clone()))
+    else:
+        seal(location, tape)
+
+
+class _Difference(NamedTuple):
+    origin: Origin
+    reason: str = ""
+
+
+class _Check:
+    def __init__(self, recording: Recording, first: Outputs) -> None:
+        self._recording, self._tape, self._first = recording, recording.tape, first
+        self._nodes = set(self._tape.graph.nodes)
+
+    def repeat(self, decoy: int, seals_random: bool = True) -> _Difference | None:
+        """Where the call differs from the first."""
+        recording, tape = self._recording, self._tape
+        tape.refusals.clear()
+        tape.memory.replace_all(self._as_state)
+        recording.random.start(seals_random)
+        try:
+            outputs = recording.call(decoy)
+        except Exception as error:  # The first call did not fail.
+            return self._refused() or _Difference(Origin(tape.layer, "forward", failing_line(error)))
+        return self._refused() or (None if self._is_same(outputs) else _Difference(self._parting(outputs)))
+
+    def explain(self, found: _Difference, after_one: Snapshot) -> Refusal:
+        """Make the first call again with one thing changed at a time. If none matters, the cause is state."""
+        recording = self._recording
+        origin = found.origin
+        if found.reason in (KEEPS_STATE, DRAWS_RANDOM):
+            return origin.refusal(found.reason)
+        changed = [each.name for each in recording.start.changes(after_one, lambda _: False)]
+        trials = ((HIGH, False, _ESCAPES), (LOW, False, _ESCAPES), (HIGH, True, DRAWS_RANDOM))
+        for decoy, seals_random, reason in trials:
+            recording.rewind()
+            if (cause := self.repeat(decoy, seals_random)) is not None:
+                return cause.origin.refusal(cause.reason or reason)
+        nearest = sorted(changed, key=lambda name: not name.startswith(f"self.{origin.layer}"))
+        return origin._replace(op=listed(nearest) or origin.op).refusal(KEEPS_STATE)
+
+    def _refused(self) -> _Difference | None:
+        return next((_Difference(origin, reason) for origin, reason, _ in self._tape.refusals), None)
+
+    def _as_state(self, value: Value) -> Value:
+        if not value.varies:
+            return value
+        unknown = self._tape.input("state", value.example, value.node.meta["origin"])
+        return replace(unknown, quantization=value.quantization)
+
+    def _is_same(self, outputs: Outputs) -> bool:
+        first, again = (([each.number for each in of.values], of.structure) for of in (self._first, outputs))
+        return first == again
+
+    def _parting(self, outputs: Outputs) -> Origin:
+        """The earliest op that only one of the two calls needs."""
+        before, now = self._first.nodes, outputs.nodes
+        for nodes in (now - self._nodes, before ^ now, before):
+            for node in sorted(nodes, key=lambda each: (each.op == "placeholder", each)):
+                if node.meta["origin"] is not None:
+                    return node.meta["origin"]
+        return Origin("", "forward")

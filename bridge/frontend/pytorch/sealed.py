@@ -1,0 +1,85 @@
+"""Stand-ins for values that are another on each call: a counter, a list that grows, a random number.
+
+A model may update one, store it or print it. Any use that could decide its results is reported.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from bridge.frontend.pytorch.holders import GLOBAL_GENERATORS, Holder, variables
+from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, Origin
+from bridge.frontend.pytorch.tape import Tape
+from relay_ops.errors import UnsupportedModelError
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_ABSORBED = "neg pos abs invert round call getitem setitem delitem"
+_DECIDING = "bool int float complex index len iter next contains hash eq ne lt le gt ge array"
+
+
+class Sealed:
+    def __init__(self, tape: Tape, name: str, reason: str, origin: Origin | None = None) -> None:
+        self._tape, self._name, self._reason, self._origin = tape, name, reason, origin
+
+    def __getattr__(self, name: str) -> Sealed:
+        if name.startswith("_"):  # Libraries ask for these to find out what an object can do.
+            raise AttributeError(name)
+        return self
+
+    def __format__(self, _spec: str) -> str:
+        return "?"
+
+    def _derive(self, *_args: Any, **_kwargs: Any) -> Sealed:
+        return Sealed(self._tape, self._name, self._reason, self._origin or self._tape.here(self._name))
+
+    def _refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        self._tape.refuse(
+            self._reason, self._origin or self._tape.here(self._name)
+        )  # The model may catch it.
+        raise UnsupportedModelError(f"{self._name}: {self._reason}")
+
+
+for _name in (*_ARITHMETIC.split(), *(f"r{each}" for each in _ARITHMETIC.split()), *_ABSORBED.split()):
+    setattr(Sealed, f"__{_name}__", Sealed._derive)
+for _name in _DECIDING.split():
+    setattr(Sealed, f"__{_name}__", Sealed._refuse)
+
+
+class GlobalRandom:
+    """The functions of `random` and `numpy.random`. This thread draws from a copy, and others as ever."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape, self._thread = tape, threading.get_ident()
+        self._initial = copy.deepcopy(list(GLOBAL_GENERATORS.values()))
+        self.modules: list[Holder] = []
+        self.stand_ins: dict[int, Callable[..., Any]] = {}
+        """By the `id` of the function that each replaces."""
+        for number, (module, generator) in enumerate(GLOBAL_GENERATORS.items()):
+            names = [name for name in module.__all__ if hasattr(generator, name)]
+            self.modules.append(variables(vars(module), names))
+            for name in names:
+                function = getattr(module, name)
+                self.stand_ins[id(function)] = self._stand_in(number, name, function)
+        self.start(False)
+
+    def start(self, seals: bool) -> None:
+        """Begin the same numbers again. Those that the model seeds itself are never sealed."""
+        self._generators, self._seals = copy.deepcopy(self._initial), seals
+        self._seeded: set[int] = set()
+
+    def _stand_in(self, number: int, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread:
+                return function(*args, **kwargs)
+            result = getattr(self._generators[number], name)(*args, **kwargs)
+            if name == "seed" and any(each is not None for each in (*args, *kwargs.values())):
+                self._seeded.add(number)
+            if not self._seals or number in self._seeded or name.endswith(("seed", "state")):
+                return result
+            sealed = Sealed(self._tape, f"random.{name}", DRAWS_RANDOM)
+            return sealed._refuse() if name == "shuffle" else sealed._derive()
+
+        return draw

@@ -1,0 +1,178 @@
+"""All that a model and its arguments hold: to see what a call changed, and to put it back."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from bridge.frontend.pytorch.holders import ATOMS, Entries, Holder, holders_of
+
+_COPIED_AT_ONCE = 2**20
+"""Bytes. A larger storage is copied only when `keep` is told that it will be written."""
+
+
+_TABLES = ("._modules", "._buffers", "._parameters")
+
+
+class _Held(NamedTuple):
+    owner: Location | None
+    holder: Holder
+    entries: Entries
+
+
+class Location(NamedTuple):
+    """Where a value lives."""
+
+    held: _Held
+    key: Any
+
+    @property
+    def name(self) -> str:
+        """As the model's code would spell it."""
+        steps, name = [self], ""
+        while steps[-1].held.owner is not None:
+            steps.append(steps[-1].held.owner)
+        for (_, holder, _), key in reversed(steps):
+            if name.endswith(_TABLES):
+                name = f"{name.rpartition('.')[0]}.{key}"
+            else:
+                name = holder.access.spelling.format(owner=name, key=key, target=holder.target)
+        return name
+
+    @property
+    def value(self) -> Any:
+        return self.held.entries[self.key]
+
+    def assign(self, value: Any) -> None:
+        """In a tuple or the like, this replaces the nearest thing around the value that can be."""
+        held, key = self
+        while held.holder.access.write is None and held.owner is not None:
+            held, key = held.owner
+        held.holder.write({**held.holder.read(), key: value})
+
+
+class Snapshot:
+    def __init__(self, roots: Holder) -> None:
+        self._held: dict[int, _Held] = {}
+        """By a hash of the way there, which is the same in two snapshots even if the objects were made anew."""
+        self._tensors: dict[torch.Tensor, torch.Tensor] = {}
+        """Each tensor, and an alias that keeps its storage and shape if those are replaced."""
+        self._bytes: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
+        seen: set[int] = set()
+        pending = deque([(0, _Held(None, roots, roots.read()))])
+        while pending:
+            path, held = pending.popleft()
+            self._held[path] = held
+            for key, value in held.entries.items():
+                if id(value) in seen or isinstance(value, ATOMS):
+                    continue
+                seen.add(id(value))
+                if _has_bytes(value):
+                    self._note(value)
+                for number, holder in enumerate(holders_of(value)):
+                    pending.append(
+                        (hash((path, key, number)), _Held(Location(held, key), holder, holder.read()))
+                    )
+
+    def find(self, is_wanted: Callable[[Any], bool]) -> list[Location]:
+        return [
+            Location(held, key)
+            for held in self._held.values()
+            for key, value in held.entries.items()
+            if is_wanted(value)
+        ]
+
+    def is_current(self) -> bool:
+        """Whether nothing has changed since it was taken."""
+        same_objects = all(_identical(holder.read(), entries) for _, holder, entries in self._held.values())
+        return same_objects and all(self._is_unchanged(each, each) for each in self._tensors)
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        """Call before a tensor is written to."""
+        storage = tensor.untyped_storage() if _has_bytes(tensor) else None
+        if storage is not None and self._bytes.get(storage, storage) is None:
+            with torch._C._DisableTorchDispatch():
+                self._bytes[storage] = storage.clone()
+
+    def keep_all(self) -> None:
+        for alias in self._tensors.values():
+            self.keep(alias)
+
+    def restore(self) -> None:
+        for storage, copy in self._bytes.items():
+            if copy is not None and not _same_bytes(storage, copy):
+                if storage.nbytes() != copy.nbytes():
+                    storage.resize_(copy.nbytes())
+                storage.copy_(copy)
+        with torch._C.DisableTorchFunction():
+            for tensor, alias in self._tensors.items():
+                if (
+                    _layout(tensor) != _layout(alias)
+                    or tensor.untyped_storage() is not alias.untyped_storage()
+                ):
+                    tensor.data = alias
+        for _, holder, entries in self._held.values():
+            if not _identical(holder.read(), entries):
+                holder.write(entries)
+
+    def changes(self, later: Snapshot, is_exempt: Callable[[torch.Tensor], bool]) -> Iterator[Location]:
+        """The places in a later snapshot of the same roots that hold something else."""
+        for path, held in later._held.items():
+            if path not in self._held:
+                continue
+            before = self._held[path].entries
+            if (
+                not held.holder.access.is_named
+                and held.owner is not None
+                and before.keys() != held.entries.keys()
+            ):
+                yield held.owner
+                continue
+            for key, value in held.entries.items():
+                if isinstance(value, torch.Tensor) and is_exempt(value):
+                    continue
+                if key not in before or not self._is_unchanged(before[key], value):
+                    yield Location(held, key)
+
+    def _note(self, tensor: torch.Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            alias = self._tensors[tensor] = tensor.data
+        self._bytes.setdefault(alias.untyped_storage(), None)
+        if alias.untyped_storage().nbytes() <= _COPIED_AT_ONCE:
+            self.keep(alias)
+
+    def _is_unchanged(self, old: Any, new: Any) -> bool:
+        """What is inside two containers is left to their own paths."""
+        if _has_bytes(old) and _has_bytes(new):
+            alias = self._tensors[old]
+            storage, copy = alias.untyped_storage(), self._bytes[alias.untyped_storage()]
+            with torch._C.DisableTorchFunction():
+                return _layout(alias) == _layout(new) and _same_bytes(
+                    storage if copy is None else copy, new.untyped_storage()
+                )
+        if old is new or type(old) is not type(new):
+            return old is new
+        return bool(old == new) if isinstance(old, ATOMS) else not callable(old) and bool(holders_of(old))
+
+
+def _has_bytes(value: Any) -> bool:
+    """A tensor subclass with ops of its own keeps its elements in its attributes."""
+    if not isinstance(value, torch.Tensor) or value.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return bool(value.is_cpu and value.layout == torch.strided and not value.is_nested)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def _same_bytes(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
+    return a is b or torch.equal(*(torch.empty(0, dtype=torch.uint8).set_(each) for each in (a, b)))
+
+
+def _identical(a: Mapping[Any, Any], b: Mapping[Any, Any]) -> bool:
+    return (not a and not b) or (list(a) == list(b) and all(map(operator.is_, a.values(), b.values())))

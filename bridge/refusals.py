@@ -1,0 +1,38 @@
+"""One error for everything in a model that cannot be converted."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from bridge.tables import format_table
+from relay_ops.errors import UnsupportedModelError
+
+_LAYERS_SHOWN = 3
+
+
+class Refusal(NamedTuple):
+    layer: str
+    op: str
+    reason: str
+
+
+def refuse_all(refusals: Iterable[Refusal], verdict: str = "cannot be converted") -> None:
+    """Raise if there are any. Those that differ only in their layer share a row."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for layer, op, reason in refusals:
+        groups.setdefault((op, reason), []).append(layer or "(root)")
+    if not groups:
+        return
+    rows = [
+        [f"  {listed(layers)}", op, reason + f" ({len(layers)} times)" * (len(layers) > 1)]
+        for (op, reason), layers in groups.items()
+    ]
+    count = sum(map(len, groups.values()))
+    raise UnsupportedModelError(
+        f"{count} operation{'s' * (count > 1)} {verdict}\n{format_table(rows[0], rows[1:])}"
+    )
+
+
+def listed(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    hidden = len(distinct) - _LAYERS_SHOWN
+    return ", ".join(distinct[:_LAYERS_SHOWN]) + f" and {hidden} more" * (hidden > 0)

@@ -1,0 +1,158 @@
+"""Take a call as the source model took it, and find the flat inputs in it.
+
+A signature is JSON, with an entry for each argument: the index of a flat input, {"list": [...]},
+{"dict": {key: ...}} with each key as `repr` spells it, {"object": {attribute: ...}}, or {"constant": text}
+for what is built in. {"overwritten": ...} is around an argument that the source wrote to.
+"""
+
+import enum
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from relay_ops.errors import InputError
+
+_LONGEST_TEXT = 200
+
+
+def describe(value: Any) -> str:
+    """A text that is the same for equal values, in any process."""
+    text = _spelled(value, {})
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[:60]}... (sha256 {hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()})"
+
+
+def _spelled(value: Any, outer: dict[int, Any]) -> str:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if isinstance(value, int | float | str | bytes | range | enum.Enum | None) or hasattr(
+        value, "__qualname__"
+    ):
+        return repr(value)
+    if id(value) in outer:
+        return "..."
+    outer = outer | {id(value): value}
+    if hasattr(value, "__dlpack__"):
+        if not isinstance(value, np.ndarray):
+            value = (value.dequantize() if value.is_quantized else value.detach()).cpu()
+            value = (value.double() if value.is_floating_point() else value).numpy()
+        return f"array({list(value.shape)}, {hashlib.sha256(value.tobytes()).hexdigest()})"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(sorted(f'{_spelled(k, outer)}: {_spelled(v, outer)}' for k, v in value.items()))}}}"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(_spelled(each, outer) for each in value))}}}"
+    if isinstance(value, Sequence):
+        return f"[{', '.join(_spelled(each, outer) for each in value)}]"
+    if (
+        state := object.__getstate__(value)
+        if hasattr(value, "__dict__") or hasattr(value, "__slots__")
+        else None
+    ):
+        return f"{type(value).__name__}({_spelled(state, outer)})"
+    return f"{type(value).__name__}()" if type(value).__repr__ is object.__repr__ else repr(value)
+
+
+def inputs_in(entry: Any) -> Iterator[int]:
+    """Raises ValueError if the entry is malformed."""
+    if type(entry) is int:
+        yield entry
+        return
+    if not isinstance(entry, dict) or len(entry) != 1:
+        raise ValueError(f"unexpected {entry!r:.60}")
+    [(kind, content)] = entry.items()
+    if kind == "overwritten":
+        yield from inputs_in(content)
+    elif (kind, type(content)) in (("list", list), ("dict", dict), ("object", dict)):
+        for each in content if kind == "list" else content.values():
+            yield from inputs_in(each)
+    elif (kind, type(content)) != ("constant", str):
+        raise ValueError(f"unexpected {entry!r:.60}")
+
+
+class Signature:
+    def __init__(self, arguments: dict[str, Any], input_names: Sequence[str]) -> None:
+        self._arguments, self._inputs = arguments, list(input_names)
+        self._required = [name for name, entry in arguments.items() if list(inputs_in(entry))]
+
+    def fits(self, args: Sequence[Any], named: Mapping[str, Any]) -> bool:
+        """Whether this is the source's way to call, and not one with flat inputs."""
+        if len(args) > len(self._inputs) or any(
+            n in self._arguments and n not in self._inputs for n in named
+        ):
+            return True
+        if any(_is_container(value) for value in args):
+            return True
+        is_short_or_long = len(args) + len(named) != len(self._inputs)
+        return is_short_or_long and not all(hasattr(value, "__dlpack__") for value in args)
+
+    def flatten(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        names = list(self._arguments)
+        given = dict(zip(names, args, strict=False))
+        if problem := call_problem(names, self._required, len(args), named, "argument"):
+            raise InputError(f"{problem}. The model takes ({', '.join(names)}).")
+        flat: dict[int, Any] = {}
+        for name, value in (given | dict(named)).items():
+            self._take(self._arguments[name], value, name, flat)
+        return [flat[index] for index in range(len(self._inputs))]
+
+    def _take(self, entry: Any, value: Any, name: str, flat: dict[int, Any]) -> None:
+        if type(entry) is int:
+            flat[entry] = value
+            return
+        [(kind, content)] = entry.items()
+        if kind == "constant":
+            if describe(value) != content:
+                raise InputError(
+                    f"Argument {name} is {describe(value)}, and the model was compiled with {content} built in. "
+                    "Import the model again with the value that you need."
+                )
+            return
+        if kind == "overwritten":
+            raise InputError(
+                f"The source model writes to its argument {name}, which a compiled model never does. Make it "
+                "return the new values; or, if they are not needed, pass each tensor as an input of its own: "
+                f"{', '.join(self._inputs[index] for index in inputs_in(content))}."
+            )
+        wanted = dict(enumerate(content)) if kind == "list" else content
+        parts = _parts(kind, value, wanted)
+        if parts is None or parts.keys() != wanted.keys():
+            shape = (
+                f"a list or tuple of {len(wanted)}" if kind == "list" else f"a {kind} of {', '.join(wanted)}"
+            )
+            raise InputError(
+                f"Argument {name} must be {shape}, as in the example that the model was imported with."
+            )
+        for key, part in parts.items():
+            self._take(wanted[key], part, f"{name}.{key}" if kind == "object" else f"{name}[{key}]", flat)
+
+
+def call_problem(
+    names: Sequence[str], required: Sequence[str], count: int, named: Mapping[str, Any], noun: str
+) -> str | None:
+    """What is wrong with `count` values by position and these by name."""
+    if count > len(names):
+        return f"Got {count} {noun}s"
+    for name in named:
+        if name not in names:
+            return f"There is no {noun} named {name!r}"
+        if name in names[:count]:
+            return f"{noun.capitalize()} {name!r} was given twice"
+    missing = [name for name in names[count:] if name in required and name not in named]
+    return f"{noun.capitalize()} {missing[0]!r} is missing" if missing else None
+
+
+def _is_container(value: Any) -> bool:
+    return not (hasattr(value, "__dlpack__") or isinstance(value, int | float | np.generic))
+
+
+def _parts(kind: str, value: Any, wanted: Mapping[Any, Any]) -> dict[Any, Any] | None:
+    if kind == "object":
+        return {name: getattr(value, name) for name in wanted if hasattr(value, name)}
+    if kind == "dict":
+        return {repr(key): part for key, part in value.items()} if isinstance(value, Mapping) else None
+    return dict(enumerate(value)) if isinstance(value, Sequence) and not isinstance(value, str) else None

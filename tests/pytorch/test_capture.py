@@ -1,0 +1,502 @@
+"""One recorded call must stand for every call, and an import must leave no trace."""
+
+import collections
+import concurrent.futures
+import copy
+import ctypes
+import functools
+import io
+import itertools
+import os
+import pickle
+import random
+import threading
+import time
+import types
+import warnings
+from random import random as draw
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import bridge
+from bridge.frontend.pytorch import capture_model
+from tests.pytorch import flows
+from tests.pytorch.flows import Fn
+
+X = torch.linspace(-1, 1, 8).view(2, 4)
+CALLS = 0
+
+
+def after_a_layer(function, **attributes):
+    """`function(self, y)` is the forward of the layer "culprit"."""
+    model = flows.dynamic(nn.Sequential(collections.OrderedDict(fc=nn.Linear(4, 4))))
+    model.culprit = Fn(function, **attributes).eval()
+    return model
+
+
+def refusal(model, example=X):
+    with pytest.raises(bridge.UnsupportedModelError) as raised:
+        capture_model(model, example)
+    return str(raised.value)
+
+
+def assert_stands_for_every_call(model, twin):
+    graph = capture_model(model, torch.zeros_like(X)).module
+    for _ in range(5):
+        x = torch.randn_like(X)
+        torch.testing.assert_close(graph(x)[0], twin(x), rtol=1e-3, atol=1e-3)
+
+
+def starts_as_none(m, y):
+    m.s = y if m.s is None else m.s + y
+    return m.s
+
+
+def returns_the_last(m, y):
+    last, m.s = m.s, y
+    return last
+
+
+def in_a_tuple(m, y):
+    m.s = (m.s[1], y)
+    return m.s[0] + y
+
+
+def in_a_dict(m, y):
+    m.s["h"] = m.s.get("h", 0) + y
+    return m.s["h"]
+
+
+def appended(m, y):
+    m.s.append(y)
+    return torch.stack(list(m.s)).mean(0)
+
+
+def late_in_a_list(m, y):
+    m.s.append(1)
+    return y * 2 if len(m.s) > 50 else y
+
+
+def counted(m, y):
+    m.s += 1
+    return y * m.s
+
+
+def counted_rarely(m, y):
+    m.s += 1
+    return -y if m.s % 100 == 0 else y
+
+
+def counted_without_a_branch(m, y):
+    m.s = m.s + 1
+    return y * (m.s // 100)
+
+
+def counted_in_an_array(m, y):
+    m.s[0] += 1
+    return y * float(m.s[0] > 100)
+
+
+def counted_through_numpy(m, y):
+    m.s.numpy()[0] += 1
+    return y * m.s[:1]
+
+
+def in_an_object(m, y):
+    m.s.h = m.s.h + y
+    return m.s.h
+
+
+def toggled(m, y):
+    m.s = not m.s
+    return y if m.s else -y
+
+
+def only_the_first_time(m, y):
+    if m.s is None:
+        m.s = y.mean()
+    return y - m.s
+
+
+def shifted(m, y):
+    m.s[1:] = m.s[:1].clone()
+    m.s[:1] = y[:1]
+    return m.s + y
+
+
+def data_replaced(m, y):
+    m.s.data = m.s + y
+    return m.s * 1
+
+
+class Slotted:
+    __slots__ = ("h",)
+
+    def __init__(self):
+        self.h = 0
+
+    def __eq__(self, other):
+        return self.h == other.h
+
+
+@pytest.mark.parametrize(
+    ("forward", "initial"),
+    [
+        (starts_as_none, None),
+        (returns_the_last, torch.zeros(2, 4)),
+        (in_a_tuple, (0, 0)),
+        (in_a_dict, {}),
+        (appended, []),
+        (appended, collections.deque(maxlen=3)),
+        (late_in_a_list, []),
+        (counted, 0),
+        (counted, torch.zeros(())),
+        (counted_rarely, 0),
+        (counted_without_a_branch, 0.0),
+        (counted_without_a_branch, torch.zeros(())),
+        (counted_in_an_array, np.zeros(2)),
+        (counted_in_an_array, bytearray(2)),
+        (counted_in_an_array, torch.zeros(2**19)),
+        (counted_through_numpy, torch.zeros(2**19)),
+        (in_an_object, types.SimpleNamespace(h=0)),
+        (in_an_object, Slotted()),
+        (toggled, False),
+        (only_the_first_time, None),
+        (shifted, torch.zeros(2, 4)),
+        (data_replaced, torch.zeros(2, 4)),
+    ],
+)
+def test_state_is_refused_by_name_and_left_as_it_was(forward, initial):
+    model = after_a_layer(forward, s=copy.deepcopy(initial))
+    held, text = model.culprit.s, refusal(model)
+    assert "keeps state" in text and "self.culprit.s" in text
+    assert text.splitlines()[1].split()[0] == "culprit" or forward is returns_the_last
+    assert "test_capture.py:" in text or forward is returns_the_last
+    assert model.culprit.s is held
+    assert (held == initial).all() if hasattr(initial, "shape") else held == initial
+
+
+def test_state_outside_the_modules():
+    seen, count, ids = [], 0, itertools.count()
+    steps, rng = (n for n in range(9)), np.random.default_rng(0)
+
+    def with_nonlocal(_, y):
+        nonlocal count
+        count += 1
+        return y * (count > 7)
+
+    def with_global(_, y):
+        global CALLS
+        CALLS += 1
+        return y * (CALLS > 7)
+
+    def with_default(_, y, memory=[]):  # noqa: B006
+        memory.append(y)
+        return sum(memory)
+
+    class Shared:
+        total = 0
+
+    def with_class(_, y):
+        Shared.total = Shared.total + y
+        return Shared.total
+
+    for name, forward in {
+        "seen": lambda _, y: seen.append(y) or sum(seen),
+        "count": with_nonlocal,
+        "CALLS": with_global,
+        "__defaults__": with_default,
+        "Shared.total": with_class,
+        "ids": lambda _, y: y * (next(ids) > 7),
+        "steps": lambda _, y: y * next(steps),
+        "rng": lambda _, y: y * (rng.random() < 0.999),
+    }.items():
+        text = refusal(after_a_layer(forward))
+        assert "keeps state" in text and name in text and "test_capture.py:" in text
+    assert (seen, count, CALLS, with_default.__defaults__, Shared.total) == ([], 0, 0, ([],), 0)
+    assert (next(ids), next(steps), rng.random()) == (0, 0, np.random.default_rng(0).random())
+
+
+def test_state_that_nothing_leads_to():
+    memory = functools.cache(dict)
+
+    def forward(_, y):
+        memory()["h"] = memory().get("h", 0) + y
+        return memory()["h"]
+
+    assert "culprit" in refusal(after_a_layer(forward))
+
+
+class Step(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.fc, self.function = nn.Linear(4, 4), function
+
+    def forward(self, x, s):
+        return self.function(types.SimpleNamespace(s=s), self.fc(x))
+
+
+@pytest.mark.parametrize(
+    ("forward", "given"),
+    [
+        (appended, []),
+        (appended, [torch.ones(2, 4)]),
+        (in_a_dict, {}),
+        (in_a_dict, {"other": torch.ones(1)}),
+        (in_an_object, types.SimpleNamespace(h=1)),
+    ],
+)
+def test_state_in_an_argument(forward, given):
+    before = repr(given)
+    assert "keeps state" in refusal(flows.dynamic(Step(forward)), (X, given))
+    assert repr(given) == before
+
+
+def test_an_input_that_is_replaced_in_its_dict_must_be_passed_flat():
+    model, given = flows.dynamic(Step(in_a_dict)), {"h": torch.ones(2, 4)}
+    with pytest.warns(UserWarning, match="writes to its argument 's'"):
+        compiled = bridge.compile(bridge.from_pytorch_quantized(model, (X, given)))
+    with pytest.raises(bridge.InputError, match=r"writes to its argument s.*s_h"):
+        compiled(X, given)
+    torch.testing.assert_close(compiled(X, given["h"]), model(X, given))
+
+
+def in_a_thread(function):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def saved_and_loaded(y):
+    torch.save(y, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def through_an_array(y):
+    array = np.zeros((2, 4), "float32")
+    torch.from_numpy(array).copy_(y)
+    return torch.tensor(array)
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [
+        lambda y: y.new([y.max()]),
+        lambda y: torch.Tensor([[y.max()]]),
+        lambda y: torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)),
+        lambda y: pickle.loads(pickle.dumps(y)),
+        saved_and_loaded,
+        through_an_array,
+        lambda y: float(f"{y.max():.3f}"),
+        lambda y: float(f"{y.max()}") > 1000,
+        lambda y: float(f"{y.max()}") < -1000,
+        lambda y: len(str(y)),
+        lambda y: ctypes.c_float.from_address(y.data_ptr()).value,
+        lambda y: in_a_thread(lambda: y * 2),
+        lambda y: in_a_thread(lambda: int(y.argmax())),
+        lambda y: in_a_thread(lambda: bool((y > 1000).any())),
+        lambda y: time.perf_counter_ns() % 1000003,
+        lambda y: os.urandom(3)[0] + int.from_bytes(os.urandom(3)),
+    ],
+)
+def test_a_value_that_escapes(escape):
+    text = refusal(after_a_layer(lambda _, y: y + escape(y)), torch.zeros_like(X))
+    assert "culprit" in text and "reads it into Python" in text and "test_capture.py:" in text
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda _, y: y + random.random(),
+        lambda _, y: y + draw(),
+        lambda _, y: -y if random.random() < 1e-9 else y,
+        lambda _, y: y[random.choice([0, 1])],
+        lambda _, y: y[(order := [0, 1], random.shuffle(order), order)[0]],
+        lambda _, y: -y if np.random.rand() < 1e-9 else y,
+        lambda _, y: y + torch.from_numpy(np.random.randn(4)).float(),
+        lambda _, y: y + torch.randn(4),
+    ],
+)
+def test_random_numbers_are_refused_and_the_generators_left_alone(forward):
+    def generators():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist(), draw
+
+    model = after_a_layer(forward)
+    before, text = generators(), refusal(model)
+    assert "culprit" in text and "random numbers" in text and "test_capture.py:" in text
+    assert generators() == before
+
+
+def statistics(m, y):
+    m.s["calls"] += 1
+    m.s["total"] = m.s["total"] + y.sum()
+    m.s["log"].append(f"call {m.s['calls']:4d}: {y.max():.2f} at {time.time()}")
+    m.s["steps"].add_(1)
+    return y
+
+
+def cached(m, y):
+    if m.s is None:
+        m.s = torch.arange(y.shape[-1]).sin(), m.weights.dequantize()
+    return (y + m.s[0]) @ m.s[1]
+
+
+def collected(m, y):
+    m.s.clear()
+    m.s.extend([y, y.sin()])
+    return torch.cat(m.s)
+
+
+def output_buffer(m, y):
+    return torch.add(y, 1, out=m.s)
+
+
+def filled_by_rows(m, y):
+    m.s[0] = y[1]
+    m.s[1, :2] = m.s[0, 2:] * 2
+    m.s[1, 2:] = y[0, :2]
+    return m.s * 1
+
+
+def padded(m, y):
+    m.s[:, 1:5] = y
+    return m.s.cumsum(1)
+
+
+def accumulated(m, y):
+    m.s.zero_()
+    m.s += y
+    return m.s
+
+
+def layer_drop(m, y):
+    chance = np.random.random()
+    return y.sin() if not m.training or chance > 0.1 else y
+
+
+def seeded(_, y):
+    np.random.seed(3)
+    return y[:, np.random.permutation(4)]
+
+
+def changed_by_numpy(_, y):
+    array = np.ones(4, "float32")
+    gain = torch.from_numpy(array)
+    y = y * gain
+    array += 1
+    return y + gain
+
+
+@pytest.mark.parametrize(
+    ("forward", "initial"),
+    [
+        (statistics, {"calls": 0, "total": 0, "log": [], "steps": torch.zeros(())}),
+        (cached, None),
+        (collected, []),
+        (output_buffer, torch.zeros(2, 4)),
+        (filled_by_rows, torch.zeros(2, 4)),
+        (padded, torch.ones(2, 6)),
+        (accumulated, torch.ones(2, 4)),
+        (layer_drop, None),
+        (seeded, None),
+        (changed_by_numpy, None),
+        (lambda _, y: y if y.data_ptr() == y.view(-1).data_ptr() else -y, None),
+        (lambda _, y: y + torch.empty(2**16)[:4].nan_to_num() * 0, None),
+    ],
+)
+def test_what_only_looks_like_state_is_right(forward, initial):
+    weights = torch.quantize_per_tensor(torch.randn(4, 4), 0.02, 0, torch.qint8)
+    model = after_a_layer(forward, s=initial, weights=weights)
+    before = repr(initial)
+    assert_stands_for_every_call(model, copy.deepcopy(model))
+    assert repr(model.culprit.s) == before
+
+
+class Adapter(nn.Module):
+    """Folds a low-rank update into its weight for inference, as LoRA layers do."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.update = nn.Parameter(torch.randn(2**17, 4)), torch.randn(1, 4)
+        self.is_merged = False
+
+    def train(self, mode=True):
+        if not mode and not self.is_merged:
+            self.weight.data += self.update
+            self.weight.requires_grad, self.is_merged = False, True
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ self.weight[:4]
+
+
+def test_an_override_of_train_is_honoured_and_undone():
+    model = nn.Sequential(flows.dynamic(nn.Sequential(nn.Linear(4, 4))), Adapter())
+    weight = model[1].weight.clone()
+    assert_stands_for_every_call(model, copy.deepcopy(model).eval())
+    assert torch.equal(model[1].weight, weight) and model[1].weight.requires_grad
+    assert model.training and model[1].training and not model[1].is_merged and not model[0].training
+
+
+def test_a_lazy_layer_stays_lazy():
+    model = after_a_layer(lambda m, y: m.lazy(y), lazy=nn.LazyLinear(3))
+    with pytest.raises(bridge.BridgeError):
+        capture_model(model, X)
+    assert model.culprit.lazy.has_uninitialized_params() and model(X).shape == (2, 3)
+
+
+class Growing(nn.Module):
+    seen: list[torch.Tensor]
+
+    def __init__(self):
+        super().__init__()
+        self.seen = [torch.zeros(2, 4)]
+
+    def forward(self, x):
+        self.seen.append(x)
+        return torch.stack(self.seen).sum(0)
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = torch.zeros(2, 4)
+
+    def forward(self, x):
+        return self.seen.add_(x) * 1
+
+
+@pytest.mark.parametrize("layer", [Growing, Summing])
+def test_state_in_a_script(layer):
+    script = flows.script_function("script")(flows.dynamic(nn.Sequential(nn.Linear(4, 4), layer())).train())
+    assert "keeps state" in refusal(script)
+    inner = getattr(script, "1")
+    assert script.training and inner.training and str(inner.seen) == str(layer().seen)
+
+
+def test_imports_beside_each_other_leave_everything_as_it_was():
+    def flags():
+        return (
+            torch.compiler.is_compiling(),
+            torch.compiler.is_exporting(),
+            torch.backends.mha.get_fastpath_enabled(),
+            list(warnings.filters),
+            [(each.training, set(vars(each))) for each in model.modules()],
+        )
+
+    model = after_a_layer(lambda _, y: time.sleep(0.01) or y.sin()).train()
+    failing = after_a_layer(lambda _, y: time.sleep(0.02) or y.view(3))
+    capture_model(model, X)
+    before, start = flags(), threading.Barrier(4)
+
+    def imported(source):
+        start.wait()
+        return bridge.from_pytorch_quantized(source, X)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(imported, each) for each in (model, failing, model, model)]
+    assert isinstance(futures.pop(1).exception(), bridge.InputError)
+    assert all(flows.ops_of(each.result())["sin"] == 1 for each in futures)
+    assert flags() == before
