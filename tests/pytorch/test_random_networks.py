@@ -1,7 +1,10 @@
 """Random small networks, each quantized by a random flow, are held to the whole-network bound."""
 
 import copy
+import itertools
+import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,10 +14,17 @@ from torch.ao.quantization import DeQuantStub, QuantStub
 
 import bridge
 from benchmarks.workloads import settle
+from targets.build import build_with
+from targets.spec import parse_target
+from targets.x86.backend import X86
+from targets.x86.isa import isa_of
+from targets.x86.tiling import default_tiling
+from tests.harness import execute
 from tests.pytorch import flows
 from tests.pytorch.flows import Fn, distance
 from tests.pytorch.test_networks import Joining
 
+SEEDS = int(os.environ.get("RANDOM_NETWORKS", 300))
 ACTIVATIONS = [
     nn.ReLU,
     nn.ReLU6,
@@ -34,6 +44,42 @@ def convolution(choose, rank, channels, out=None, stride=None):
     out = out or groups * choose([1, 2] if groups > 3 else [1, 3, 8, 17])
     options = (stride or choose([1, 1, 2]), dilation * (kernel // 2), dilation, groups, choose([True, False]))
     return getattr(nn, f"Conv{rank}d")(channels, out, kernel, *options)
+
+
+def any_convolution(choose, shape):
+    return convolution(choose, len(shape) - 2, shape[1], stride=1)
+
+
+def rearranging_layer(choose, shape):
+    """Views, transposes and softmax, which the channels-last layout has to pass through."""
+    (batch, channels, *image), rank = shape, len(shape)
+    first, second = choose(list(itertools.combinations(range(1, rank), 2)))
+    order, axis = (0, *choose(list(itertools.permutations(range(1, rank))))), choose(range(1, rank))
+    groups = choose([each for each in (1, 2, 3, 4) if channels % each == 0])
+
+    def moving(function):
+        return Fn(lambda _, x: function(x))
+
+    layers = [
+        moving(lambda x: x.transpose(first, second)),
+        moving(lambda x: x.permute(order).contiguous()),
+        moving(lambda x: x.reshape(batch, groups, -1, *image).transpose(1, 2).reshape(shape)),
+        moving(lambda x: x.transpose(first, second).reshape(shape)),
+        moving(lambda x: x.reshape(batch, channels // groups, groups * image[0], *image[1:])),
+        moving(lambda x: x[:, channels // 2 :, ::2]),
+        nn.Softmax(axis),
+        nn.Sequential(moving(lambda x: x.flatten(2)), nn.Softmax(-1), moving(lambda x: x.reshape(shape))),
+        Joining(lambda f, x, y: f.mul(x, y), nn.Softmax(axis)),
+        Joining(lambda f, x, y: f.add(x, y), moving(lambda x: x.transpose(first, second).reshape(shape))),
+        Joining(lambda f, x, y: f.cat([x, y], axis), moving(lambda x: x.permute(order).reshape(shape))),
+    ]
+    if shape[-1] == shape[-2]:
+        layers += [
+            Joining(lambda f, x, y: f.add(x, y), moving(lambda x: x.transpose(-1, -2))),
+            Joining(lambda f, x, y: f.mul(y, x), moving(lambda x: x.transpose(-1, -2))),
+            Joining(lambda f, x, y: f.matmul(y, x.transpose(-1, -2)), nn.Softmax(-1)),
+        ]
+    return choose(layers)
 
 
 def image_layer(choose, shape):
@@ -72,7 +118,7 @@ def image_layer(choose, shape):
         ]
     if rank < 3 and smallest <= 12:
         layers.append(
-            lambda: named("ConvTranspose", channels, choose([3, 8]), choose([2, 3, 4]), 2, choose([0, 1]))
+            lambda: named("ConvTranspose", channels, choose([3, 8]), choose([2, 3, 4, 6]), 2, choose([0, 1]))
         )
     if rank == 2 and smallest <= 12:
         layers.append(
@@ -101,23 +147,40 @@ def random_network(choose):
     is_image = choose([True, True, False])
     if is_image:
         rank = choose([1, 2, 2, 2, 3])
-        x = torch.randn(choose([2, 3]), choose([1, 3, 6, 16]), *(choose([7, 8, 13]) for _ in range(rank)))
+        image = [choose([7, 8, 13]) for _ in range(rank)]
+        x = torch.randn(choose([2, 3]), choose([1, 3, 6, 16]), *choose([image, image[:1] * rank]))
     else:
         x = torch.randn(*choose([(32,), (2, 19), (2, 3, 9)]), choose([5, 16, 33]))
     layers, y = [], x
-    for _ in range(choose([2, 3, 4, 6])):
-        layers.append((image_layer if is_image else token_layer)(choose, y.shape))
+    kinds = [image_layer if is_image else token_layer] * choose([2, 3, 4, 6])
+    if is_image and choose([True, False]):
+        kinds[1:] = [any_convolution, *[rearranging_layer] * choose([1, 2, 3]), any_convolution]
+    for kind in kinds:
+        layers.append(kind(choose, tuple(y.shape)))
         y = layers[-1](y)
     # Every flow quantizes a Linear, and it gives enough outputs for a distance to mean something.
     return settle(nn.Sequential(*layers, nn.Linear(y.shape[-1], 24)), (x,)), x
 
 
-def with_stubs_around_norms(model):
+def with_stubs_around_float_layers(model):
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, nn.BatchNorm1d):
+            if isinstance(child, nn.BatchNorm1d | nn.Softmax):
                 setattr(parent, name, nn.Sequential(DeQuantStub(), child, QuantStub()))
     return model
+
+
+def with_small_tiles(mod, x):
+    """The same passes and kernels in half the time, most of which goes to unrolling the default tiles."""
+
+    def choose(shape):
+        return replace(default_tiling(shape), rows=min(shape.rows, 2), vectors=1, unroll=1)
+
+    target = parse_target("llvm")
+    backend = X86(target, isa_of(target), choose) if isa_of(target) else None
+    return torch.from_numpy(
+        execute(build_with(mod, backend, target, lambda step: None).executable, x.numpy())
+    )
 
 
 # What is imported, and the model whose own run sets the bound.
@@ -134,17 +197,18 @@ FLOWS = {
 
 @pytest.mark.parametrize("engine", ["fbgemm"], indirect=True)  # oneDNN's transposed convolution is wrong.
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 300))]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 14)) for n in range(SEEDS)]
 )
 def test_random_network(engine, seed):
     torch.manual_seed(seed)
     choose = random.Random(seed).choice
     model, x = random_network(choose)
-    imported, runnable = FLOWS[choose(list(FLOWS))]
+    imported, runnable = list(FLOWS.values())[seed % len(FLOWS)]
     source = imported(model, (x,))
     try:
         theirs = (source if runnable is imported else runnable(model, (x,)))(x)
-    except NotImplementedError:  # Eager mode leaves BatchNorm1d float, and then cannot run it.
-        theirs = flows.eager(with_stubs_around_norms(copy.deepcopy(model)), (x,))(x)
-    ours = bridge.compile(bridge.from_pytorch_quantized(source, torch.zeros_like(x)))(x)
+    except NotImplementedError:  # Eager mode leaves these float, and then cannot run them.
+        theirs = flows.eager(with_stubs_around_float_layers(copy.deepcopy(model)), (x,))(x)
+    mod = bridge.from_pytorch_quantized(source, torch.zeros_like(x))
+    ours = bridge.compile(mod)(x) if seed < 14 or seed % 10 == 0 else with_small_tiles(mod, x)
     assert distance(ours, model(x)) <= 1.2 * distance(theirs, model(x))
