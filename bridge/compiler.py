@@ -1,25 +1,21 @@
 """From a QNN module to an artifact: build it, link it and describe it."""
 
 import json
-import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm.support import cc
 from tvm.target import Target
 
-from bridge.runtime.artifact import LIBRARY, Artifact
+from bridge.linker import find_linker, link
+from bridge.runtime.artifact import Artifact
 from bridge.runtime.manifest import DTYPES, Manifest, TensorSpec
 from bridge.runtime.model import CompiledModel
 from bridge.tuning.result import Records, records_in
-from relay_ops.errors import InputError, TargetError, UnsupportedModelError
+from relay_ops.errors import InputError, UnsupportedModelError
 from relay_ops.graph import Graph, Node
-from targets import host, spec
+from targets import spec
 from targets.build import build
 from targets.compiled import Build
 from targets.tuning.apply import build_tuned
@@ -56,34 +52,10 @@ def check_module(mod: object, function: str) -> None:
         )
 
 
-def find_linker(target: Target, command: str | None = None) -> str:
-    """`command`, else the C compiler that CXX or CC names, else the system's for the target."""
-    architecture = spec.architecture(target.host or target)
-    if not command and architecture != host.architecture():
-        command = os.environ.get("CXX") or os.environ.get("CC") or f"{architecture}-linux-gnu-gcc"
-    command = command or cc.get_cc() or "gcc"
-    if not shutil.which(command):
-        raise TargetError(
-            f"No system linker for {architecture}: {command!r} was not found. Install gcc or clang "
-            "(`apt install gcc` on Debian), or set CXX to the path of a C compiler for the target."
-        )
-    return command
-
-
 def package(
-    mod: tvm.IRModule, target: Target, built: Build, linker: str, linker_options: Sequence[str] = ()
+    mod: tvm.IRModule, target: Target, built: Build, linker: Sequence[str], linker_options: Sequence[str] = ()
 ) -> Artifact:
-    manifest = _describe(mod, target, built)
-    try:
-        with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
-            path = Path(folder, LIBRARY)
-            built.executable.export_library(
-                str(path), workspace_dir=folder, cc=linker, options=list(linker_options)
-            )
-            return Artifact(manifest, path.read_bytes())
-    except (OSError, RuntimeError) as error:
-        reason = " ".join(str(error).partition("Command line:")[0].split())
-        raise TargetError(f"Linking with {linker} failed: {reason:.600}") from error
+    return Artifact(_describe(mod, target, built), link(built, linker, linker_options))
 
 
 def _describe(mod: tvm.IRModule, target: Target, built: Build) -> Manifest:

@@ -14,7 +14,7 @@ from relay_ops.errors import ArtifactError
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Refuse a hopeless output path before the work that would fill it."""
     target = Path(os.path.realpath(path))
-    if os.path.isdir(target):
+    if os.path.isdir(target) or os.path.basename(path) in ("", "."):
         raise ArtifactError(f"Cannot write {path}: it is a folder. Give a file name.")
     if not os.path.isdir(target.parent):
         raise ArtifactError(f"Cannot write {path}: the folder {target.parent} does not exist.")

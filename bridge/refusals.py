@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bridge.tables import format_table
-from relay_ops.errors import UnsupportedModelError
+from relay_ops.errors import BridgeError, UnsupportedModelError, cause_of
 
 _LAYERS_SHOWN = 3
 
@@ -30,6 +30,11 @@ def refuse_all(refusals: Iterable[Refusal], verdict: str = "cannot be converted"
     raise UnsupportedModelError(
         f"{count} operation{'s' * (count > 1)} {verdict}\n{format_table(rows[0], rows[1:])}"
     )
+
+
+def reason_for(error: Exception) -> str:
+    """Why a converter failed."""
+    return str(error) if isinstance(error, BridgeError) else f"cannot take these operands ({cause_of(error)})"
 
 
 def listed(names: Iterable[str]) -> str:

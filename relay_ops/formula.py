@@ -237,6 +237,18 @@ def _read(function: tirx.PrimFunc, operands: list[tirx.Var | None]) -> Formula:
     return Formula(tuple(steps[: stored[function.params[-1]] + 1]))
 
 
+def divides_integers(node: Node) -> bool:
+    return node.op in ("divide", "floor_divide", "mod", "floor_mod") and "int" in node.dtype
+
+
+def may_trap(node: Node) -> bool:
+    """A processor traps on an integer division by zero, and on that of the least integer by -1."""
+    if not divides_integers(node):
+        return False
+    divisor = node.inputs[1]
+    return not divisor.is_constant or bool(np.isin(divisor.data, (0, -1)).any())
+
+
 def is_pointwise(node: Node) -> bool:
     return isinstance(node.qnn, qnn.PointwiseOp) or formula_of(node) is not None
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from tvm import relax
 
 
 @dataclass(frozen=True)
@@ -45,3 +47,13 @@ class Window:
 def window_of(attrs: Any, kernel: Iterable[int]) -> Window:
     """The window of a Relax convolution or pooling call."""
     return Window(*(tuple(map(int, each)) for each in (kernel, attrs.strides, attrs.padding, attrs.dilation)))
+
+
+def transposed_convolution(
+    data: relax.Expr, weight: relax.Expr, window: Window, extra: Sequence[int], groups: int
+) -> relax.Expr:
+    """Relax wants the `extra` outputs to be fewer than the stride. Any more come from cropping less."""
+    within = [min(count, stride - 1) for count, stride in zip(extra, window.strides, strict=True)]
+    after = [crop - (count - kept) for crop, count, kept in zip(window.after, extra, within, strict=True)]
+    convolve = getattr(relax.op.nn, f"conv{len(within)}d_transpose")
+    return convolve(data, weight, window.strides, [*window.before, *after], within, window.dilation, groups)

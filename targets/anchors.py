@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from relay_ops import qnn
-from relay_ops.formula import formula_of
+from relay_ops.formula import formula_of, may_trap
 from relay_ops.graph import Node
 from relay_ops.quantization import BYTE_DTYPES
 from relay_ops.views import axes_of
@@ -23,7 +23,7 @@ def is_plain(node: Node) -> bool:
 
 
 def is_elementwise(node: Node) -> bool:
-    if not node.is_tensor or node.size == 0 or node.dtype not in DTYPES:
+    if not node.is_tensor or node.size == 0 or node.dtype not in DTYPES or may_trap(node):
         return False
     if isinstance(node.qnn, qnn.PointwiseOp):
         return True

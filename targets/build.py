@@ -9,6 +9,7 @@ import tvm
 from tvm import relax, tirx
 from tvm.tirx import compilation_pipeline
 
+from relay_ops.errors import reported
 from targets.backend import FINISHED, Backend
 from targets.compiled import Build, Launch
 from targets.cuda.backend import Cuda
@@ -34,7 +35,8 @@ def backend_for(target: tvm.target.Target) -> Backend | None:
 
 
 def plan(mod: tvm.IRModule, target: tvm.target.Target) -> tuple[Launch, ...]:
-    return lower(mod, backend_for(target))[1]
+    with reported("compile this model"):
+        return lower(mod, backend_for(target))[1]
 
 
 def build(
@@ -48,10 +50,11 @@ def build_with(
 ) -> Build:
     target = target if backend is None else backend.target
     progress("writing kernels")
-    with target:
+    with target, reported("compile this model"):
         lowered, launches = lower(mod, backend)
     progress(f"compiling {len({each.symbol for each in launches})} kernels")
-    return Build(compile_lowered(lowered, target), launches, lowered)
+    with reported("compile this model"):
+        return Build(compile_lowered(lowered, target), launches, lowered)
 
 
 def compile_lowered(lowered: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import tirx
 
+from targets.checks import Check
+
 Expr: TypeAlias = Any
 """A TIR expression."""
 Index: TypeAlias = Any
@@ -103,12 +105,10 @@ class Code:
     def register(self, initial: Expr) -> Register:
         return Register(self, index(initial))
 
-    def require_index(self, key: Expr, entries: int) -> None:
-        """Raise IndexError for a key out of range. Not inside threads: TVM's pool can lose a worker's error."""
-        message = tvm.ir.StringImm(f"an index is out of range for a table of {entries} entries")
-        self.add(
-            tirx.AssertStmt(tirx.all(key >= 0, key < entries), tvm.ir.StringImm("IndexError"), [message])
-        )
+    def require_index(self, key: Expr, check: Check) -> None:
+        """Raise for a key out of range. Not inside threads: TVM's pool can lose a worker's error."""
+        error, message = tvm.ir.StringImm(check.error), tvm.ir.StringImm(check.message)
+        self.add(tirx.AssertStmt(tirx.all(key >= 0, key < check.entries), error, [message]))
 
     def close(self) -> tirx.Stmt:
         statements = self._scopes.pop()

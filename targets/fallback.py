@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from relay_ops.graph import Node
+from targets.checks import Check
 from targets.code import Code
 
 _WORTH_THREADS = 2**14
@@ -37,14 +38,14 @@ def _thread(schedule: s_tir.Schedule, block: object) -> None:
     schedule.parallel(schedule.fuse(*spatial[:outer]))
 
 
-def index_check(indices: Node, entries: int) -> tirx.PrimFunc:
+def index_check(indices: Node, check: Check) -> tirx.PrimFunc:
     """Copies indices, and raises if one is out of range. TVM's own take would read past the table."""
     given, checked = (tirx.decl_buffer(indices.shape, indices.dtype, name) for name in ("given", "checked"))
     code = Code()
     with code.loop(indices.size, "key") as number:
         at = code.digits(number, *indices.shape) if indices.shape else []
         key = tirx.BufferLoad(given, at)
-        code.require_index(key.astype("int64"), entries)
+        code.require_index(key.astype("int64"), check)
         code.add(tirx.BufferStore(checked, key, at))
     return tirx.PrimFunc([given, checked], code.close())
 

@@ -17,7 +17,6 @@ from relay_ops.views import VIEWS, order_of, ranges_of
 from targets.strided import Layout
 from targets.terms import Apply, Load, Result, Term, loads, viewed, walk
 
-
 MAX_FUSED = 48
 """The most ops in an output stage, and in an operand. LLVM's time grows faster than a kernel's length."""
 

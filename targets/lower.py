@@ -2,15 +2,18 @@
 
 import math
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from relay_ops import qnn
-from relay_ops.errors import UnsupportedModelError
+from relay_ops.errors import UnsupportedModelError, reported
+from relay_ops.formula import may_trap
 from relay_ops.graph import Builder, Graph, Node, rewrite
 from relay_ops.views import simplify_views
 from targets.backend import FINISHED, Backend
 from targets.channels_last import put_channels_last
+from targets.checks import NO_ZERO_DIVISOR, Check, index_into
 from targets.code import MAX_ELEMENTS
 from targets.compiled import Launch
 from targets.cuda.fallback import index_check_on_gpu
@@ -40,7 +43,9 @@ def lower(mod: tvm.IRModule, backend: Backend | None) -> tuple[tvm.IRModule, tup
     graph, steps = steps_for(mod, backend)
     lowering = _Lowering(graph, backend)
     for step in steps:
-        lowering.add(step)
+        node = step if isinstance(step, Node) else step.nodes[0]
+        with reported(f"compile {node.op} in layer {node.layer!r}"):
+            lowering.add(step)
     return lowering.finish()
 
 
@@ -55,13 +60,7 @@ class _Lowering:
 
     def add(self, step: Group | Node) -> None:
         if isinstance(step, Node):
-            inputs = [self._value(each) for each in step.inputs]
-            call = step.on(*inputs)
-            if step.op == "take" and step.attrs.mode == "fast":
-                call = relax.op.take(
-                    inputs[0], self._checked_indices(step, inputs[1]), step.attrs.axis, "clip"
-                )
-            self.values[step] = self._emit(call, [step], "TVM's own loops")
+            self.values[step] = self._emit(self._by_tvm(step), [step], "TVM's own loops")
         elif step.is_reshape:
             self.values[step.root] = self.builder.emit(
                 relax.op.reshape(self._value(*step.inputs), step.root.shape)
@@ -88,6 +87,8 @@ class _Lowering:
         return mod, self._launches(Graph(mod))
 
     def _value(self, node: Node) -> relax.Expr:
+        if node.is_constant and not node.size:  # TVM would save it, and then fail to load it.
+            return self._emit(relax.op.zeros(node.shape, node.dtype), [node], "empty").expr
         return node.expr if node.is_constant else self.values[node].expr
 
     def _emit(self, value: relax.Expr, nodes: list[Node], kernel: str) -> Node:
@@ -104,12 +105,32 @@ class _Lowering:
             relax.call_tir(function, arguments, group.root.expr.ty), group.nodes, kernel.description
         )
 
-    def _checked_indices(self, take: Node, indices: relax.Expr) -> relax.Expr:
-        data, axis = take.inputs[0], take.attrs.axis
+    def _by_tvm(self, node: Node) -> relax.Expr:
+        inputs = [self._value(each) for each in node.inputs]
+        if node.op == "take" and node.attrs.mode == "fast":
+            data, axis = node.inputs[0], node.attrs.axis
+            check = index_into(data.size if axis is None else data.shape[int(axis)])
+            return relax.op.take(inputs[0], self._checked(node, inputs[1], check), axis, "clip")
+        return self._safe_division(node, *inputs) if may_trap(node) else node.on(*inputs)
+
+    def _checked(self, node: Node, keys: relax.Expr, check: Check) -> relax.Expr:
+        given = self.builder.emit(keys)
         write = index_check if self.is_cpu else index_check_on_gpu
-        check = write(take.inputs[1], data.size if axis is None else data.shape[int(axis)])
-        call = relax.call_tir(self.functions.add_func(check, "check_indices"), [indices], indices.ty)
-        return self._emit(call, [take], "index check").expr
+        function = self.functions.add_func(
+            write(Node(relax.Var("keys", given.expr.ty)), check), "check_indices"
+        )
+        return self._emit(relax.call_tir(function, [given.expr], given.expr.ty), [node], "index check").expr
+
+    def _safe_division(self, node: Node, dividend: relax.Expr, divisor: relax.Expr) -> relax.Expr:
+        """Zero is an error, and -1 becomes 1, with the sign on the dividend."""
+        op, one = relax.op, qnn.constant(np.ones((), node.dtype))
+        is_zero = op.equal(divisor, qnn.constant(np.zeros((), node.dtype)))
+        is_replaced = op.astype(self._checked(node, op.astype(is_zero, "int32"), NO_ZERO_DIVISOR), "bool")
+        if not node.dtype.startswith("u"):
+            is_minus_one = self.builder.emit(op.equal(divisor, qnn.constant(np.array(-1, node.dtype)))).expr
+            is_replaced = op.logical_or(is_replaced, is_minus_one)
+            dividend = op.where(is_minus_one, op.negative(dividend), dividend)
+        return node.on(dividend, op.where(is_replaced, one, divisor))
 
     def _own_copy(self, output: Node) -> Node:
         """A result must not share memory with an input or a constant."""

@@ -28,6 +28,8 @@ _OPTIONS: dict[str, dict[str, type]] = {
 # Linux does not list these extensions, so a loader could not check for them. They are never used.
 _UNCHECKABLE = re.compile(r"avx10.*|avxvnniint\d+|avxifma|avxneconvert|egpr|push2pop2|ppx|ndd|ccmp|nf|cf|zu")
 _TRIPLE = re.compile(r"(x86_64|aarch64)(-[a-z]+)?-linux(-gnu|-musl)?|(x86_64|arm64)-apple-darwin[0-9.]*")
+_LABELS = ("tag", "keys", "host", "device", "model")
+"""TVM adds some of these, and 0.19 chose its schedules by the others. None changes the instructions."""
 _EXAMPLES = '"llvm", "llvm -mcpu=haswell" or "cuda -arch=sm_90"'
 
 
@@ -44,7 +46,7 @@ def parse_target(target: str | Mapping[str, Any] | Target, overrides: Mapping[st
     options = {
         name: _checked(kind, name, value)
         for name, value in given.items()
-        if name not in ("tag", "keys", "host") and not str(name).startswith("feature.")  # TVM adds these
+        if name not in _LABELS and not str(name).startswith("feature.")
     }
     if kind == "llvm":
         return _cpu(options)
@@ -90,11 +92,15 @@ def _as_mapping(target: object) -> Mapping[str, Any]:
             return dict(json.loads(target))
         except (ValueError, RecursionError) as error:
             raise TargetError(f"The target {target!r} is not valid JSON: {error}.") from None
+    # TVM 0.19 lists a card and its host with a comma between them.
+    parts = sorted(re.split(r",\s*(?=(?:llvm|cuda)(?:\s|$))", target.strip()))
+    if [each.split()[:1] for each in parts] == [["cuda"], ["llvm"]]:
+        return {**_as_mapping(parts[0]), "host": parts[1] if " " in parts[1].strip() else None}
     kind, *words = target.split()
     options = {"kind": kind}
     for word in words:
         match = re.fullmatch(r"--?([\w-]+)=(.+)", word)
-        if not match or match[1] in (*options, "tag", "keys", "host"):
+        if not match or match[1] in (*options, "tag", "host"):
             raise TargetError(
                 f"Cannot read {word!r} in the target {target!r}. Give one target, and each of its options "
                 f"once, as -name=value: {_EXAMPLES}."

@@ -32,7 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             "-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help="log each step"
         )
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:  # The value of an unknown flag is taken for the file, which then seems to be the extra one.
+        parser.error(
+            f"unrecognized arguments: {' '.join([each for each in unknown if each.startswith('-')] or unknown)}"
+        )
 
     try:
         with warnings.catch_warnings():

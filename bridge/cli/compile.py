@@ -5,7 +5,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 import bridge
-from bridge.cli import data, models, terminal
+from bridge.cli import data, models, old_flags, terminal
 from bridge.files import check_writable, replacing
 from relay_ops.errors import InputError
 
@@ -21,6 +21,7 @@ _DUMPS = (*_SOURCE_DUMPS, "tir", "ll", "asm", "cuda")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_model_arguments(parser)
     models.add_target_arguments(parser)
+    old_flags.add_arguments(parser)
     add = parser.add_argument
     add("-o", "--output", help="default: module.tar, or model.relay")
     add("-f", "--output-format", choices=["so", "relay"], default="so", help="relay: a program for TVM 0.19")
@@ -55,12 +56,13 @@ def run(args: argparse.Namespace) -> int:
         step("Loading TVM")
         target = models.chosen_target(args)
         from bridge import compiler
+        from bridge.linker import find_linker
         from targets.build import build
         from targets.tuning import apply, records
 
         if "cuda" in formats and target.kind.name != "cuda":
             raise InputError('--dump-code cuda needs a CUDA target, such as "cuda -arch=sm_90".')
-        linker = "" if as_relay else compiler.find_linker(target, args.cross_compiler)
+        linker = [] if as_relay else find_linker(target, args.cross_compiler)
         tuned = None if args.tuning_records is None else records.read(args.tuning_records)
         step(f"Importing {args.FILE}")
         mod = models.import_model(args)

@@ -54,7 +54,7 @@ def inputs_for(specs: Sequence["TensorSpec"], args: argparse.Namespace) -> list[
     given = {} if args.inputs is None else read_arrays(args.inputs)
     names = [spec.name for spec in specs]
     if list(given) == [""] and len(names) == 1:
-        return [given[""]]
+        return [_converted(given[""], specs[0])]
     if unknown := [name for name in given if name not in names]:
         held = f"an array named {unknown[0]!r}" if unknown[0] else "one array with no name"
         raise InputError(f"{args.inputs} holds {held}. The model takes {', '.join(map(str, specs))}. {_HOW}")
@@ -62,7 +62,29 @@ def inputs_for(specs: Sequence["TensorSpec"], args: argparse.Namespace) -> list[
         terminal.say(
             f"Warning: {args.inputs} lacks {', '.join(missing)}; using --fill-mode {args.fill_mode}."
         )
-    return [given[spec.name] if spec.name in given else filled(spec, args.fill_mode) for spec in specs]
+    return [
+        _converted(given[spec.name], spec) if spec.name in given else filled(spec, args.fill_mode)
+        for spec in specs
+    ]
+
+
+def _converted(array: Any, spec: "TensorSpec") -> Any:
+    """NumPy's default types are 64-bit. Floats may be rounded; any other conversion must keep every value."""
+    import numpy as np
+
+    if array.dtype.kind not in "biuf" or array.dtype.name == spec.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        result = array.astype(spec.dtype)
+    is_rounded = array.dtype.kind == result.dtype.kind == "f"
+    if not (
+        np.array_equal(np.isinf(result), np.isinf(array)) if is_rounded else np.array_equal(result, array)
+    ):
+        raise InputError(
+            f"Input {spec.name!r} has the dtype {array.dtype.name}, with values that the model's {spec.dtype} "
+            "cannot hold."
+        )
+    return result
 
 
 def write_arrays(path: str, arrays: Mapping[str, Any]) -> None:

@@ -60,11 +60,19 @@ def declared_inputs(args: argparse.Namespace) -> dict[str, Declared]:
     return {} if args.input_shapes is None else parse_shapes(args.input_shapes)
 
 
-def import_model(args: argparse.Namespace) -> "tvm.IRModule":
+def import_model(args: argparse.Namespace, assumes_one_sample: bool = False) -> "tvm.IRModule":
     declared = declared_inputs(args)
     model = open_model(args.FILE, args.model_format)
     if isinstance(model, Path):
-        mod = bridge.from_onnx_quantized(model, {name: each.shape for name, each in declared.items()} or None)
+        from_onnx_quantized = bridge.from_onnx_quantized  # This checks that TVM's compiler is there.
+        from bridge.frontend.onnx import inputs as onnx_inputs
+        from bridge.frontend.onnx.reading import read_model
+
+        proto, shapes = read_model(model), {name: each.shape for name, each in declared.items()}
+        onnx_inputs.restate_shapes(proto.graph, shapes)
+        if assumes_one_sample and not shapes:
+            onnx_inputs.assume_one_sample(proto.graph)
+        mod = from_onnx_quantized(proto, shapes)
     else:
         inputs = [(name, (shape, dtype) if dtype else shape) for name, (shape, dtype) in declared.items()]
         mod = bridge.from_pytorch_quantized(model, inputs or None)

@@ -29,16 +29,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--print-top", **count, help="print the indices and values of output_0's N largest elements")
     add("--print-time", action="store_true", help="time REPEAT groups of NUMBER calls")
     add("--repeat", **count, default=1, help="how many times are measured (default: 1)")
-    add("--number", **count, default=1, help="how many calls each is the mean of (default: 1)")
+    add(
+        "--number",
+        type=_calls,
+        metavar="N",
+        default=1,
+        help="how many calls each is the mean of (default: 1)",
+    )
     add("--end-to-end", action="store_true", help="on CUDA, time the copies to and from the card too")
     add("--profile", action="store_true", help="print each layer's time and GOP/s")
     rpc.add_arguments(parser)
 
 
+def _calls(text: str) -> int:
+    return 1 if text == "0" else terminal.positive_integer(text)  # As TVM 0.19's timer does.
+
+
 def run(args: argparse.Namespace) -> int:
     destination = args.outputs
     if destination is not None:
-        if not destination.endswith(".npz") and (
+        if not destination.endswith((".npz", os.sep)) and (
             os.path.isfile(destination) or not os.path.exists(destination)
         ):
             destination += ".npz"  # As numpy.savez and TVM 0.19 do.

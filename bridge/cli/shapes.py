@@ -46,9 +46,9 @@ def parse_shapes(text: str) -> dict[str, Declared]:
 def _dimensions(name: str, text: str) -> tuple[int, ...]:
     sizes = [each.strip() for each in text.strip().removesuffix(",").split(",")] if text.strip() else []
     for size in sizes:
-        if not re.fullmatch(r"[1-9][0-9]{0,17}", size):
+        if not re.fullmatch(r"0|[1-9][0-9]{0,17}", size):
             raise InputError(
-                f"--input-shapes gives {name!r} the size {size!r:.40}. Shapes are static: sizes are positive "
+                f"--input-shapes gives {name!r} the size {size!r:.40}. Shapes are static: sizes are "
                 "whole numbers, with commas between them."
             )
     shape = tuple(map(int, sizes))

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import bridge
-from bridge.cli import data, models, rpc, terminal
+from bridge.cli import data, models, old_flags, rpc, terminal
 from bridge.files import check_writable
 from bridge.tables import format_table
 from relay_ops.errors import InputError
@@ -25,6 +25,7 @@ _PASSED_ON = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_model_arguments(parser)
     models.add_target_arguments(parser)
+    old_flags.add_arguments(parser)
     add = parser.add_argument
     count: dict[str, Any] = {"type": terminal.positive_integer, "metavar": "N"}
     seconds: dict[str, Any] = {"type": terminal.positive_seconds, "metavar": "SECONDS"}
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         space = tunable_space(target)
         rpc.chosen_pool(args)
         step(f"Importing {args.FILE}")
-        mod = models.import_model(args)
+        mod = models.import_model(args, assumes_one_sample=True)
         found = [] if args.tasks == "all" else find_tasks(mod, space)[0]
         if args.tasks == "list":
             rows = [

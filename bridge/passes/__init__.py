@@ -11,9 +11,11 @@ from bridge.passes.form_conv import form_conv
 from bridge.passes.form_dense import form_dense
 from bridge.passes.form_output_stage import fold_clamp_after, fold_clamp_before, form_binary, form_requantize
 from bridge.passes.hoist_pointwise import hoist_pointwise
+from bridge.passes.mend_edges import mend_edges
 from bridge.passes.operands import why_float
 from bridge.passes.reduce_conv import reduce_conv
 from bridge.passes.sink_dequantize import sink_dequantize
+from relay_ops.errors import reported
 from relay_ops.graph import Rule, rewrite
 from relay_ops.views import simplify_views
 
@@ -21,7 +23,7 @@ __all__ = ["to_qnn", "why_float"]
 
 # Each line is one sweep over the graph, and leaves a module that computes the same thing.
 _SWEEPS: tuple[tuple[Rule, ...], ...] = (
-    (canonicalize,),
+    (canonicalize, mend_edges),
     (sink_dequantize,),
     (reduce_conv, form_conv, form_dense, form_batch_matmul, sink_dequantize),
     (fold_clamp_before, hoist_pointwise, form_requantize, fold_tables, form_binary, sink_dequantize),
@@ -30,7 +32,8 @@ _SWEEPS: tuple[tuple[Rule, ...], ...] = (
 
 
 def to_qnn(mod: tvm.IRModule) -> tvm.IRModule:
-    for rules in _SWEEPS:
-        mod = relax.transform.EliminateCommonSubexpr()(mod)
-        mod = rewrite(mod, simplify_views, fold_constants, *rules)
+    with reported("simplify this model"):
+        for rules in _SWEEPS:
+            mod = relax.transform.EliminateCommonSubexpr()(mod)
+            mod = rewrite(mod, simplify_views, fold_constants, *rules)
     return mod

@@ -9,7 +9,7 @@ from bridge.passes.fold_constants import scalar_value
 from bridge.passes.form_output_stage import byte_output, clamp_bounds
 from bridge.passes.sink_dequantize import only_selects
 from relay_ops import qnn
-from relay_ops.formula import evaluate, formula_of
+from relay_ops.formula import evaluate, formula_of, may_trap
 from relay_ops.graph import Builder, Node, bottom_up
 from relay_ops.quantization import BYTE_DTYPES
 
@@ -62,7 +62,9 @@ def _operand(node: Node) -> _Table | None:
 
 
 def _is_uniform(node: Node) -> bool:
-    return (isinstance(node.qnn, qnn.PointwiseOp) and node.qnn.uniform) or formula_of(node) is not None
+    if isinstance(node.qnn, qnn.PointwiseOp):
+        return node.qnn.uniform
+    return formula_of(node) is not None and not may_trap(node)  # A table could not raise the error.
 
 
 @bottom_up(lambda node: node.inputs if _is_uniform(node) else ())

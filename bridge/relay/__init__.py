@@ -2,12 +2,12 @@
 
 import tvm
 
+from bridge.refusals import Refusal, refuse_all
 from bridge.relay import elementwise, products, quantized, tensors  # noqa: F401  (They fill WRITERS.)
 from bridge.relay.program import Expr, constant
 from bridge.relay.text import program_text
 from bridge.relay.writing import WRITERS, NoRelayFormError, Writer
-from bridge.tables import format_table
-from relay_ops.errors import InputError, UnsupportedModelError
+from relay_ops.errors import InputError
 from relay_ops.graph import Graph
 
 __all__ = ["to_relay"]
@@ -28,15 +28,14 @@ def to_relay(mod: tvm.IRModule) -> str:
         try:
             result = WRITERS.get(node.op, elementwise.by_formula)(node, writer)
         except NoRelayFormError as reason:
-            refused.append([f"  {node.layer or '-'}", node.op, str(reason)])
+            refused.append(Refusal(node.layer, node.op, str(reason)))
             result = Expr("refused")
         writer.values[node] = result
         writer.layers.setdefault(result, node.layer)
-    if refused:
-        raise UnsupportedModelError(
-            f"{len(refused)} operation{'s' * (len(refused) > 1)} cannot be written as Relay; compile this model "
-            f"with bridge.compile, or export it without them\n{format_table(refused[0], refused[1:])}"
-        )
+    refuse_all(
+        refused,
+        "cannot be written as Relay; compile this model with bridge.compile, or export it without them",
+    )
     outputs = [writer[node] for node in graph.outputs]
     result = Expr("tuple", tuple(outputs)) if graph.returns_tuple else outputs[0]
     return program_text({writer[node]: node for node in graph.parameters}, result, writer.layers)

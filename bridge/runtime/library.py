@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import tvm
+import tvm_ffi
 from tvm.support import nvcc
 from tvm_ffi.libinfo import load_lib_ctypes
 
@@ -11,6 +12,10 @@ from bridge.runtime.artifact import LIBRARY, Artifact
 from bridge.runtime.manifest import Manifest
 from relay_ops.errors import ArtifactError, TargetError
 from targets import host
+
+BAD_VALUE = (IndexError, ZeroDivisionError)
+"""What a kernel raises for a value that it cannot take."""
+tvm_ffi.register_error("ZeroDivisionError", ZeroDivisionError)
 
 
 def require_compiler() -> None:

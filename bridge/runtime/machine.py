@@ -13,7 +13,7 @@ from tvm.runtime.vm import VirtualMachine
 
 from bridge.runtime.arrays import Port
 from bridge.runtime.artifact import Artifact
-from bridge.runtime.library import load_library
+from bridge.runtime.library import BAD_VALUE, load_library
 from bridge.runtime.manifest import Manifest
 from bridge.runtime.pool import Pool
 from bridge.runtime.threads import run_on, thread_count
@@ -105,13 +105,14 @@ class Machine:
             raise
         except Exception as error:
             reason = str(error).strip().rpartition("\n")[2]
+            # An error that crossed RPC is only text, which begins with its class.
+            if isinstance(error, BAD_VALUE) or any(f"{kind.__name__}: " in reason for kind in BAD_VALUE):
+                raise InputError(reason) from None
             if not isinstance(error, RuntimeError | OSError):
                 if self.pool is None:
                     raise
                 # A session that has ended answers with None, and TVM's client then fails in any way at all.
                 reason = f"the session ended or ran out of time ({reason})"
-            if "out of range" in reason:
-                raise InputError(reason) from None
             raise TargetError(
                 f"The model failed on {self.pool or 'this machine'}: {reason:.400}. Check that its target "
                 "suits that machine, and that TVM's version there is the same."

@@ -12,7 +12,7 @@ from tvm.runtime.vm import VirtualMachine
 
 from bridge.runtime import arrays, timing
 from bridge.runtime.artifact import Artifact
-from bridge.runtime.library import load_library
+from bridge.runtime.library import BAD_VALUE, load_library
 from bridge.runtime.manifest import Manifest, TensorSpec
 from bridge.runtime.signature import Signature, call_problem
 from bridge.runtime.structure import assembler
@@ -77,9 +77,7 @@ class CompiledModel:
                 arguments = [port.on_card(value, card) for port, value in pairs]
                 result = function(*arguments)
                 card.sync()
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            if "out of range" not in str(error):
-                raise
+        except BAD_VALUE as error:
             raise InputError(str(error).strip().splitlines()[-1]) from None
         finally:
             if main is None:

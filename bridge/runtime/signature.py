@@ -122,7 +122,7 @@ class Signature:
         parts = _parts(kind, value, wanted)
         if parts is None or parts.keys() != wanted.keys():
             shape = (
-                f"a list or tuple of {len(wanted)}" if kind == "list" else f"a {kind} of {', '.join(wanted)}"
+                f"a list or tuple of {len(wanted)}" if kind == "list" else f"a {kind} of {', '.join(content)}"
             )
             raise InputError(
                 f"Argument {name} must be {shape}, as in the example that the model was imported with."

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import tvm
 
-from bridge.compiler import find_linker, package
+from bridge.compiler import package
+from bridge.linker import find_linker
 from bridge.runtime.artifact import Artifact
 from bridge.runtime.machine import Machine
 from bridge.runtime.pool import Pool

@@ -14,7 +14,8 @@ import tvm
 from tvm.target import Target
 
 from bridge.cli import terminal
-from bridge.compiler import check_module, find_linker
+from bridge.compiler import check_module
+from bridge.linker import find_linker
 from bridge.runtime.pool import Pool
 from bridge.tuning.contest import Contest
 from bridge.tuning.lab import Lab

@@ -5,6 +5,7 @@ import math
 from tvm import tirx
 
 from relay_ops.graph import Node
+from targets.checks import Check, index_into
 from targets.code import Expr, Index
 from targets.cuda.arithmetic import held_as
 from targets.cuda.grid import flat_buffer, int32, within
@@ -62,7 +63,7 @@ def write_take(writer: Writer, anchor: Node) -> str:
     axis = int(anchor.attrs.axis) % len(data.shape)
     outer, entries, inner = math.prod(data.shape[:axis]), data.shape[axis], math.prod(data.shape[axis + 1 :])
     if anchor.attrs.mode == "fast":
-        require_indices(writer, keys, indices.size, entries)
+        require_indices(writer, keys, indices.size, index_into(entries))
     count = vector_count(inner, anchor.dtype, writer.group.root.dtype)
     with writer.code.each(outer, indices.size, inner // count) as (before, number, run):
         key = tirx.max(tirx.min(_key(writer, keys, indices.size, number), entries - 1), 0)
@@ -80,7 +81,7 @@ def _key(writer: Writer, keys: Term, size: int, number: Index) -> Expr:
     return writer.read(keys, Place((size,), (number,)))(0).astype("int64")
 
 
-def require_indices(writer: Writer, keys: Term, size: int, entries: int) -> None:
+def require_indices(writer: Writer, keys: Term, size: int, check: Check) -> None:
     """A kernel cannot raise an error, so it leaves a key for the host to check, which must wait for it."""
     code = writer.code
     on_card = code.array(1, "int32", "verdict", "global")
@@ -88,7 +89,7 @@ def require_indices(writer: Writer, keys: Term, size: int, entries: int) -> None
         worst = code.filled(1, int32(0), "worst")
         with team.runs() as (_, number):
             key = code.let(_key(writer, keys, size, number))
-            worst[0] = tirx.Select(within(key, entries), worst[0], -1)
+            worst[0] = tirx.Select(within(key, check.entries), worst[0], -1)
         verdict = team.combine(worst[0], tirx.Min)
         with code.when(team.is_leader):
             on_card[0] = verdict
@@ -96,4 +97,4 @@ def require_indices(writer: Writer, keys: Term, size: int, entries: int) -> None
     code.add(tirx.DeclBuffer(on_host, data=tirx.tvm_stack_alloca("shape", 1)))
     tensor = tirx.tvm_stack_make_array(on_card.buffer.data, tirx.tvm_stack_make_shape(1), 0, 1, int32(0), 0)
     code.do(tirx.call_packed("runtime.TVMTensorCopyToBytes", tensor, on_host.data, 4))
-    code.require_index(tirx.BufferLoad(on_host, [0]), entries)
+    code.require_index(tirx.BufferLoad(on_host, [0]), check)

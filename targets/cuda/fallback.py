@@ -5,6 +5,7 @@ from tvm import tirx
 from tvm.s_tir import dlight
 
 from relay_ops.graph import Node
+from targets.checks import Check
 from targets.cuda.arithmetic import exactly
 from targets.cuda.elementwise import require_indices, write_elementwise
 from targets.cuda.writer import Writer
@@ -22,11 +23,11 @@ def schedule_for_gpu(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx
     return exactly(scheduled)
 
 
-def index_check_on_gpu(indices: Node, entries: int) -> tirx.PrimFunc:
+def index_check_on_gpu(indices: Node, check: Check) -> tirx.PrimFunc:
     """Copies indices, and raises if one is out of range."""
     keys = Load(indices, Layout.contiguous(indices.size))
     writer = Writer(Group(indices, keys))
     if indices.size:
-        require_indices(writer, keys, indices.size, entries)
+        require_indices(writer, keys, indices.size, check)
         write_elementwise(writer)
     return writer.finish("index check").function

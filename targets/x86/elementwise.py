@@ -5,6 +5,7 @@ import math
 from tvm import tirx
 
 from relay_ops.graph import Node
+from targets.checks import index_into
 from targets.code import Expr, Index, ceil_div
 from targets.terms import Term, is_gathered, loads, permuted, walk
 from targets.x86.vector import bits_as, cast, deinterleave, part, size_of
@@ -106,7 +107,7 @@ def write_take(writer: Writer, anchor: Node) -> str:
 
     if anchor.attrs.mode == "fast":
         with writer.code.loop(indices.size, "key") as number:
-            writer.code.require_index(key_at(number), entries)
+            writer.code.require_index(key_at(number), index_into(entries))
     with (
         writer.threads(instructions(writer, anchor.size)),
         writer.tasks(outer, indices.size) as (before, number),

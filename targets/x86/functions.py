@@ -12,7 +12,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
 from targets.code import Code, Expr
-from targets.x86.vector import bits_as, cast, fma, intrinsic, like
+from targets.x86.vector import any_set, bits_as, cast, fma, intrinsic, like
 
 
 @functools.cache
@@ -115,9 +115,35 @@ def _sine_ratio(square: float) -> float:
     return math.sin(math.sqrt(square)) / math.sqrt(square)
 
 
+@functools.cache
+def _turns_per_radian() -> list[float]:
+    """1 / (2 pi) as a sum of numbers of 28 bits, whose products with a float32 are exact in float64."""
+    one = 2**256
+
+    def arctangent_of_inverse(n: int) -> int:
+        return sum((-1) ** k * (one // n ** (2 * k + 1)) // (2 * k + 1) for k in range(64))
+
+    inverse = one * one // (32 * arctangent_of_inverse(5) - 8 * arctangent_of_inverse(239))  # By Machin.
+    return [(inverse >> (256 - end)) % 2**28 / 2**end for end in range(28, 197, 28)]
+
+
+def _wide_angle(code: Code, x: Expr) -> Expr:
+    """In float64, and small enough to be reduced there: a huge angle first loses its whole turns."""
+    wide = code.register(cast("float64", x))
+    is_huge = tirx.Select(_unary("fabs", x) > like(x, 2.0**40), like(x, 1), like(x, 0))
+    with code.when(any_set(code.let(is_huge))):
+        angle = code.let(wide.value)
+        products = [code.let(angle * like(angle, each)) for each in _turns_per_radian()]
+        turns = functools.reduce(tirx.Add, [each - _unary("nearbyint", each) for each in products])
+        wide.set(
+            tirx.Select(_unary("fabs", angle) > like(angle, 2.0**40), turns * like(angle, math.tau), angle)
+        )
+    return code.let(wide.value)
+
+
 def _sine(code: Code, x: Expr, half_turns: float) -> Expr:
-    """sin(x + half_turns * pi). The angle is reduced in float64, which serves for |x| up to 1e15."""
-    wide = code.let(cast("float64", x))
+    """sin(x + half_turns * pi)."""
+    wide = _wide_angle(code, x)
     rounder = like(wide, 1.5 * 2**52)
     shifted = code.let(fma(wide, like(wide, 1 / math.pi), like(wide, half_turns)) + rounder)
     back = code.let(like(wide, half_turns) - (shifted - rounder))

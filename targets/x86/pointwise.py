@@ -6,7 +6,7 @@ import numpy as np
 from tvm import tirx
 
 from relay_ops import qnn
-from relay_ops.formula import Step, apply_scalar, formula_of
+from relay_ops.formula import Step, apply_scalar, divides_integers, formula_of
 from relay_ops.graph import Node
 from relay_ops.quantization import Quantization
 from targets.anchors import is_elementwise
@@ -15,15 +15,10 @@ from targets.x86.chunks import Chunk, CodeRange, Lanes, Rounded, Uniform, Vector
 from targets.x86.functions import FUNCTIONS
 from targets.x86.vector import cast, concat, filled, fma, library_call, like, nan_to_zero, part
 
-_DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
-
 
 def computes(node: Node) -> bool:
-    if not is_elementwise(node):
-        return False
     # An unused lane holds zero, which an integer division would trap on.
-    steps = formula.steps if (formula := formula_of(node)) else ()
-    return not any(step.kind in _DIVISIONS and not step.dtype.startswith("float") for step in steps)
+    return is_elementwise(node) and not divides_integers(node)
 
 
 def apply(node: Node, lanes: Lanes, operands: list[Chunk]) -> Chunk:

@@ -126,6 +126,7 @@ def test_relay_output(tvmc):
         ("model.pt2 --cross-compiler-options=-lno-such-library", "no-such-library"),
         ("model.pt2 -o model.pt2", "would replace the input"),
         ("model.pt2 -o no/model.tar", "does not exist"),
+        ("model.pt2 -o folder/", "it is a folder"),
     ],
 )
 def test_bad_input_gets_a_message_and_changes_nothing(tvmc, source, arguments, message):

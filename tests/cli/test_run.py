@@ -73,13 +73,23 @@ def test_profile_names_each_layer(tvmc):
 def test_bad_input_gets_a_message_and_keeps_the_old_output(tvmc, source, arguments, message):
     x = source.x.numpy()
     np.savez("name.npz", x)
-    for name, value in {"shape": x[0], "dtype": x.astype("float64"), "pickled": x.astype(object)}.items():
+    for name, value in {
+        "shape": x[0],
+        "dtype": x.astype("float64") * 1e60,
+        "pickled": x.astype(object),
+    }.items():
         np.savez(f"{name}.npz", x=value)
     Path("cut.npz").write_bytes(Path("inputs.npz").read_bytes()[:500])
     Path("y.npz").write_text("old")
     printed = tvmc(f"run {arguments} -o y.npz", 4)
     assert printed.startswith("Error: ") and message in printed and printed.count("\n") == 1
     assert Path("y.npz").read_text() == "old"
+
+
+def test_float64_inputs_and_no_calls_as_in_tvm_0_19(tvmc, source):
+    np.savez("wide.npz", x=source.x.double().numpy())
+    assert "mean" in tvmc("run model.tar -i wide.npz -o y.npz --number=0 --print-time").out
+    source.check(np.load("y.npz")["output_0"])
 
 
 def test_benchmark_side_by_side_and_against_the_source(tvmc):

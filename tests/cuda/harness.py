@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tvm
 
-from bridge.compiler import find_linker, package
+from bridge.compiler import package
+from bridge.linker import find_linker
 from bridge.runtime.model import CompiledModel
 from targets.build import build_with
 from targets.cuda.backend import Cuda

@@ -22,18 +22,20 @@ QUANTIZED_OPS = [
     "ConvInteger",
     "MatMulInteger",
 ]
-# A remainder by infinity; a dtype that TVM cannot sort; a divisor in which we follow ONNX Runtime.
-KNOWN_TO_DIFFER = "mod_float_edge_cases|top_k_uint64|large_count_include_pad_is_1_ceil_mode_is_True"
+# ONNX Runtime and PyTorch differ from this one, and we follow them: see docs/onnx.md.
+KNOWN_TO_DIFFER = "large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 @functools.cache
-def all_cases():
+def cases_by_name():
     with warnings.catch_warnings(action="ignore"):
-        return [each for each in node_cases.collect_testcases() if len(each.model.graph.node) == 1]
+        return {each.name: each for each in node_cases.collect_testcases()}
 
 
 def cases_of(op_type):
-    return [each for each in all_cases() if each.model.graph.node[0].op_type == op_type]
+    return [
+        each for each in cases_by_name().values() if [n.op_type for n in each.model.graph.node] == [op_type]
+    ]
 
 
 def prepared(case, is_fed):
@@ -76,24 +78,50 @@ OTHER_OPS = {each for each in (*CONVERTERS, *FROM_TVM) if "." not in each} - set
 # Each case of these has a shape for its input, or asks for the statistics too.
 ALL_REFUSED = {"ConstantOfShape", "Range", "LayerNormalization"}
 EXPANDED = {"Attention", "GroupNormalization", "RMSNormalization", "RotaryEmbedding"}
+SHARES = 40
+
+
+def is_tensors_only(case):
+    declared = (*case.model.graph.input, *case.model.graph.output)
+    return all(each.type.HasField("tensor_type") for each in declared)
+
+
+def passes(case, is_fed):
+    """False if the case is refused, in words of ours."""
+    model, feed, expected = prepared(case, is_fed) if is_tensors_only(case) else (case.model, None, None)
+    for opset in model.opset_import:
+        opset.version = opset.version if opset.domain else max(opset.version, 10)
+    try:
+        mod = imported(model)
+        compiled = bridge.compile(mod)
+    except bridge.BridgeError as error:
+        assert not re.search(r"Check failed|ir\.Op|tvm::|R\.Tensor|is a bug|int\(\) arg", str(error)), (
+            case.name,
+            error,
+        )
+        return False
+    for found, wanted in zip(compiled.run_flat(list(feed.values())), expected, strict=True):
+        if re.search(KNOWN_TO_DIFFER, case.name):
+            continue
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(
+                found, wanted, max(case.rtol, 1e-3), 1e-5, err_msg=case.name, strict=True
+            )
+        else:
+            np.testing.assert_array_equal(found, wanted, case.name, strict=True)
+    return True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_case_passes_or_is_refused(share):
+    for case in list(cases_by_name().values())[share::SHARES]:
+        passes(case, lambda *_: True)
+        if len(case.model.graph.input) > 1:
+            passes(case, lambda index, _: index == 0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op_type", sorted(OTHER_OPS - ALL_REFUSED | EXPANDED))
-def test_every_other_op_passes_or_is_refused(op_type):
-    passed = 0
-    for case in cases_of(op_type):
-        has_sequences = any(isinstance(x, list) or x is None for x in case.data_sets[0][0])
-        if has_sequences or re.search(KNOWN_TO_DIFFER, case.name):
-            continue
-        model, feed, expected = prepared(case, lambda index, _: index == 0)
-        model.opset_import[0].version = max(model.opset_import[0].version, 10)
-        try:
-            results = ours(imported(model), feed)
-        except bridge.BridgeError:
-            continue
-        for found, wanted in zip(results, expected, strict=True):
-            tolerance = max(case.rtol, 1e-3)
-            np.testing.assert_allclose(found, wanted, tolerance, 1e-5, err_msg=case.name, strict=True)
-        passed += 1
-    assert passed
+def test_every_converter_passes_a_case(op_type):
+    assert any(passes(case, lambda index, _: index == 0) for case in cases_of(op_type))

@@ -165,7 +165,7 @@ def random_network(choose):
 def with_stubs_around_float_layers(model):
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, nn.BatchNorm1d | nn.Softmax):
+            if isinstance(child, nn.BatchNorm1d | nn.Softmax | nn.ConstantPad3d):
                 setattr(parent, name, nn.Sequential(DeQuantStub(), child, QuantStub()))
     return model
 
@@ -207,7 +207,7 @@ def test_random_network(engine, seed):
     source = imported(model, (x,))
     try:
         theirs = (source if runnable is imported else runnable(model, (x,)))(x)
-    except NotImplementedError:  # Eager mode leaves these float, and then cannot run them.
+    except RuntimeError:  # Eager mode leaves some layers as they are, and then cannot run them.
         theirs = flows.eager(with_stubs_around_float_layers(copy.deepcopy(model)), (x,))(x)
     mod = bridge.from_pytorch_quantized(source, torch.zeros_like(x))
     ours = bridge.compile(mod)(x) if seed < 14 or seed % 10 == 0 else with_small_tiles(mod, x)

@@ -42,6 +42,16 @@ def test_every_spelling_gives_the_same_target(target):
     assert cpu_features(parsed) & {"avx2", "avxvnni", "fma", "avx512f"} == {"avx2", "avxvnni"}
 
 
+def test_the_strings_of_tvm_0_19():
+    assert describe(parse_target("llvm -keys=cpu -mcpu=haswell")) == "llvm -mcpu=haswell"
+    arm = parse_target(
+        "llvm -keys=arm_cpu,cpu -device=arm_cpu -model=bcm2711 -mtriple=aarch64-linux-gnu -mattr=+neon"
+    )
+    assert describe(arm) == "llvm -mattr=+neon -mtriple=aarch64-linux-gnu"
+    assert str(parse_target("cuda -arch=sm_80, llvm")) == str(parse_target("cuda -arch=sm_80"))
+    assert parse_target("llvm -mcpu=haswell,cuda -arch=sm_80").host.attrs["mcpu"] == "haswell"
+
+
 def test_overrides_replace_options():
     assert describe(parse_target("llvm -mcpu=haswell", {"mcpu": "znver4"})) == "llvm -mcpu=znver4"
 
@@ -74,7 +84,7 @@ def test_plain_cuda_with_no_card_asks_for_an_arch():
         ("", "A target is a string"),
         (None, "A target is a string"),
         ("opencl", "'opencl' is not a kind"),
-        ("cuda, llvm", "Cannot read 'llvm'"),
+        ("llvm, llvm", "Cannot read 'llvm'"),
         ("llvm -mcpu haswell", "Cannot read '-mcpu'"),
         ("llvm -mcpu=haswell -mcpu=znver4", "once"),
         ("llvm -mcpu=hasswell", "no x86_64 CPU named 'hasswell'"),

@@ -7,6 +7,7 @@ import tvm
 from bridge.frontend.onnx.importer import import_model
 from bridge.frontend.onnx.reading import ModelSource, read_model, require_quantized
 from bridge.passes import to_qnn
+from relay_ops.errors import reported
 
 __all__ = ["from_onnx_quantized"]
 
@@ -18,6 +19,7 @@ def from_onnx_quantized(
 
     `input_shapes` maps input names to shapes, and must fix every symbolic dimension.
     """
-    model = read_model(path_or_proto)
-    require_quantized(model)
-    return to_qnn(import_model(model, input_shapes).mod)
+    with reported("import this model"):
+        model = read_model(path_or_proto)
+        require_quantized(model)
+        return to_qnn(import_model(model, input_shapes).mod)

@@ -62,7 +62,7 @@ def _clip(site: Site) -> Value:
 @converts("Sum", "Mean", "Max", "Min")
 def _variadic(site: Site) -> Value:
     combine = {"Max": op.maximum, "Min": op.minimum}.get(site.op_type, op.add)
-    result = reduce(combine, map(site.emit, site.inputs))
+    result = reduce(lambda a, b: site.emit(combine(a, b)), map(site.emit, site.inputs))
     return op.divide(result, site.scalar(len(site.inputs))) if site.op_type == "Mean" else result
 
 
@@ -81,7 +81,7 @@ def _gemm(site: Site) -> Value:
     )
     alpha, beta = site.attrs.get("alpha", 1.0), site.attrs.get("beta", 1.0)
     result = op.matmul(left, right) if alpha == 1 else op.matmul(left, right) * site.scalar(alpha)
-    if site[2] is None:
+    if site[2] is None or beta == 0:
         return result
     return result + (site.tensor(2) if beta == 1 else site.tensor(2) * site.scalar(beta))
 
@@ -93,11 +93,54 @@ def _softmax(site: Site) -> Value:
     return op.nn.softmax(site.tensor(0), -1) if is_last else site.by_tvm()
 
 
-@converts("ReduceMax", "ReduceMin")
-def _extreme(site: Site) -> Value:
-    if site.dtype(0) != "bool":
-        return site.by_tvm()
-    return op.astype(site.by_tvm(site.emit(op.astype(site.tensor(0), "uint8")), site[1]), "bool")
+@converts("Div", "Mod")
+def _divide(site: Site) -> Value:
+    a, b, is_float = site.tensor(0), site.tensor(1), "float" in site.dtype(0)
+    require(
+        is_float or site.known(1) is None or site.constant(1, "divisor").all(),
+        "it divides an integer by zero",
+    )
+    if site.op_type == "Div":
+        return op.divide(a, b)
+    if site.attrs.get("fmod"):
+        return op.mod(a, b)
+    if not is_float:
+        return op.floor_mod(a, b)
+    rest, zero = site.emit(op.mod(a, b)), site.scalar(0)
+    is_opposed = op.logical_and(
+        op.not_equal(rest, zero), op.logical_xor(op.less(rest, zero), op.less(b, zero))
+    )
+    return op.where(is_opposed, rest + b, rest)
+
+
+@converts("Sign")
+def _sign(site: Site) -> Value:
+    data = site.tensor(0)
+    return op.where(op.isnan(data), data, op.sign(data)) if "float" in site.dtype(0) else op.sign(data)
+
+
+@converts("ThresholdedRelu")
+def _thresholded_relu(site: Site) -> Value:
+    data = site.tensor(0)
+    return op.where(op.greater(data, site.scalar(site.attrs.get("alpha", 1.0))), data, site.scalar(0))
+
+
+@converts("LRN")
+def _local_response_norm(site: Site) -> Value:
+    data, shape, size = site.tensor(0), site.shape(0), site.attrs["size"]
+    squares = op.reshape(data * data, (shape[0], 1, shape[1], math.prod(shape[2:])))
+    means = op.nn.avg_pool2d(
+        squares, (size, 1), padding=((size - 1) // 2, 0, size // 2, 0), count_include_pad=True
+    )
+    alpha, beta, bias = (
+        site.scalar(site.attrs.get(*each)) for each in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1))
+    )
+    return data / op.power(site.emit(op.reshape(means, shape)) * alpha + bias, beta)
+
+
+@converts("Concat")
+def _concat(site: Site) -> Value:
+    return site.by_tvm(*(each for index, each in enumerate(site.inputs) if math.prod(site.shape(index))))
 
 
 @converts("ConstantOfShape", "Range")
@@ -106,7 +149,7 @@ def _shaped_by_values(site: Site) -> Value:
     raise UnsupportedModelError("its shape depends on an input's values")
 
 
-@converts("Reshape", "Expand", "Slice")
+@converts("Reshape", "Expand", "Split", "Squeeze", "Unsqueeze")
 def _shaped_by_constants(site: Site) -> Value:
     options = [None if site[i] is None else site.constant(i, "shape") for i in range(1, len(site.inputs))]
     return site.by_tvm(site[0], *options)

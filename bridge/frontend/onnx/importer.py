@@ -11,13 +11,14 @@ from onnx import numpy_helper
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
+from bridge.frontend import IMPORTING
 from bridge.frontend.onnx import schemas
 from bridge.frontend.onnx.converters import CONVERTERS, FROM_TVM
 from bridge.frontend.onnx.inputs import dtype_name, input_types
 from bridge.frontend.onnx.layer_norm import form_layer_norm
 from bridge.frontend.onnx.reading import needed_nodes, standard_opset
-from bridge.frontend.onnx.refusals import Refusals
 from bridge.frontend.onnx.site import Attributes, Site, Value, require, type_of
+from bridge.refusals import Refusal, reason_for, refuse_all
 from bridge.runtime.manifest import DTYPES
 from relay_ops import qnn
 from relay_ops.errors import UnsupportedModelError
@@ -25,6 +26,7 @@ from relay_ops.graph import Builder, Graph
 
 _NEVER_FOLDED = (
     "DequantizeLinear",
+    "DynamicQuantizeLinear",
     "Random",
     "Bernoulli",
     "Multinomial",
@@ -57,7 +59,8 @@ class Imported:
 
 def import_model(model: onnx.ModelProto, input_shapes: Mapping[str, Sequence[int]] | None) -> Imported:
     importer = Importer(input_types(model.graph, input_shapes))
-    mod = importer.from_onnx(model.graph, standard_opset(model))
+    with IMPORTING:
+        mod = importer.from_onnx(model.graph, standard_opset(model))
     # TVM's builder mangles names, so bind everything again under the names of the ONNX nodes.
     graph = Graph(mod)
     builder = Builder(graph, [form_layer_norm])
@@ -74,10 +77,10 @@ class Importer(onnx_frontend.ONNXGraphImporter):
     def __init__(self, inputs: dict[str, qnn.Type]) -> None:
         super().__init__({}, {}, sanitize=False)
         self._inputs = {name: relax.Var(name, relax.TensorType(*each)) for name, each in inputs.items()}
-        self.scope: Scope = dict(self._inputs)
+        self.scope: Scope = {name: self._settled(each) for name, each in self._inputs.items()}
         self.layers: dict[relax.Var, str] = dict.fromkeys(self._inputs.values(), "")
         self._constants: dict[int, tuple[np.ndarray, relax.Expr]] = {}
-        self._refusals = Refusals()
+        self._refusals: list[Refusal] = []
 
     def emit(self, value: Value) -> relax.Expr:
         if isinstance(value, np.ndarray):
@@ -122,17 +125,18 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 result = self.bb.emit_output(outputs[0] if is_one else [] if self._refusals else outputs)
             self.bb.emit_func_output(result)
         # Raised out here, because a builder that is left inside a block complains on stderr.
-        self._refusals.raise_if_any()
+        refuse_all(self._refusals)
         return self.bb.get()
+
+    def _refuse(self, layer: str, op_type: str, reason: str) -> None:
+        self._refusals.append(Refusal(layer, op_type, reason))
 
     def _output(self, output: onnx.ValueInfoProto) -> relax.Expr | None:
         value, stated = self.scope.get(output.name), dtype_name(output.type.tensor_type.elem_type)
         if value is None:
-            self._refusals.add(output.name, "output", "nothing computes it; export the model again")
+            self._refuse(output.name, "output", "nothing computes it; export the model again")
         elif stated not in (*DTYPES, "unknown") or type_of(value).dtype not in DTYPES:
-            self._refusals.add(
-                output.name, "output", f"{stated} cannot be returned; dequantize it in the model"
-            )
+            self._refuse(output.name, "output", f"{stated} cannot be returned; dequantize it in the model")
         else:
             return self.emit(value)
         return None
@@ -145,16 +149,16 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             missing = [each for each in node.input if each and each not in scope]
             if missing:
                 if not self._can_convert(op_type, opset):
-                    self._refusals.add(name, op_type, "no converter")
+                    self._refuse(name, op_type, "no converter")
                 elif not self._refusals:
-                    self._refusals.add(name, op_type, f"nothing computes its input {missing[0]!r}")
+                    self._refuse(name, op_type, f"nothing computes its input {missing[0]!r}")
                 continue
             inputs = [scope.get(each) for each in node.input]
             try:
                 results = self._results(node, op_type, inputs, scope, opset, name)
                 self._claim(results, name)
             except Exception as error:  # TVM's converters raise anything at what they do not expect.
-                self._refusals.add(name, op_type, error)
+                self._refuse(name, op_type, reason_for(error))
                 types = schemas.output_types(node, inputs, opset)
                 usable = {key: each for key, each in types.items() if each.dtype in DTYPES}
                 scope |= {key: self.emit(relax.op.zeros(*each)) for key, each in usable.items()}
@@ -179,7 +183,11 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             inner = scope | _weights(branch)
             self._run(needed_nodes(branch), inner, opset)
             return [inner.get(each.name) for each in branch.output]
+        if (empty := schemas.empty_outputs(node, inputs, opset)) is not None:
+            return empty
         is_constant = all(isinstance(each, np.ndarray | None) for each in inputs)
+        if is_constant and op_type in ("Div", "Mod"):
+            require(inputs[1].dtype.kind not in "iu" or inputs[1].all(), "it divides an integer by zero")
         if is_constant and schema and not op_type.startswith(_NEVER_FOLDED):
             return schemas.evaluate(node, inputs, opset)
         require(self._can_convert(op_type, opset), "no converter")
@@ -210,6 +218,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         if value is None or isinstance(value, np.ndarray):
             return value
         value = self.emit(value)
+        if _is_static(value.ty) and 0 in type_of(value).shape:  # All of its elements are known.
+            return np.empty(*type_of(value))
         return value.value.numpy() if isinstance(value, tvm.ir.GenericConst) else value
 
     def _claim(self, results: list[Value], layer: str) -> None:
@@ -226,19 +236,18 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 pending.extend(relax.analysis.free_vars(value))
 
 
-def _is_plain(value: relax.Expr) -> bool:
-    def is_static(ty: tvm.ir.Type) -> bool:
-        if isinstance(ty, relax.TupleType):
-            return all(map(is_static, ty.fields))
-        shape = getattr(ty, "shape", None)
-        return isinstance(shape, relax.ShapeExpr) and all(
-            isinstance(n, tvm.tirx.IntImm) for n in shape.values
-        )
+def _is_static(ty: tvm.ir.Type) -> bool:
+    if isinstance(ty, relax.TupleType):
+        return all(map(_is_static, ty.fields))
+    shape = getattr(ty, "shape", None)
+    return isinstance(shape, relax.ShapeExpr) and all(isinstance(n, tvm.tirx.IntImm) for n in shape.values)
 
+
+def _is_plain(value: relax.Expr) -> bool:
     is_op = not isinstance(value, relax.Call) or (
         isinstance(value.op, tvm.ir.Op) and "call_" not in value.op.name
     )
-    return is_op and is_static(value.ty)
+    return is_op and _is_static(value.ty)
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:

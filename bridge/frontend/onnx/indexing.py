@@ -4,8 +4,11 @@ import numpy as np
 from tvm import relax
 
 from bridge.frontend.onnx.site import Site, Value, converts, require
+from relay_ops.views import take_ranges
 
 op = relax.op
+_NO_END = (2**31 - 1, 2**63 - 1)
+"""ONNX Runtime reads these as "to the end" in either direction."""
 
 
 def take_at(site: Site, data: relax.Expr, positions: np.ndarray, axis: int) -> relax.Expr:
@@ -65,13 +68,17 @@ def _gather_nd(site: Site) -> Value:
 @converts("ScatterElements")
 def _scatter_elements(site: Site) -> Value:
     indices, reduction = _checked(site, site.shape(0)[_axis(site)]), _reduction(site)
+    if 0 in site.shape(2):
+        return site[0]
     return op.scatter_elements(site.tensor(0), indices, site.tensor(2), _axis(site), reduction)
 
 
 @converts("ScatterND")
 def _scatter_nd(site: Site) -> Value:
-    indices = _checked(site, site.shape(0)[: site.shape(1)[-1]])
-    return op.scatter_nd(site.tensor(0), indices, site.tensor(2), _reduction(site))
+    indices, reduction = _checked(site, site.shape(0)[: site.shape(1)[-1]]), _reduction(site)
+    return (
+        site[0] if 0 in site.shape(2) else op.scatter_nd(site.tensor(0), indices, site.tensor(2), reduction)
+    )
 
 
 def _reduction(site: Site) -> str:
@@ -89,6 +96,25 @@ def _one_hot(site: Site) -> Value:
     classes = np.arange(depth).reshape((-1,) + (1,) * (rank - axis - 1))
     is_hot = op.logical_or(*(op.equal(indices, site.emit(each)) for each in (classes, classes - depth)))
     return op.where(is_hot, site.emit(np.array(on)), site.emit(np.array(off)))
+
+
+@converts("Slice")
+def _slice(site: Site) -> Value:
+    shape = site.shape(0)
+    starts, ends = (site.constant(index, "shape").tolist() for index in (1, 2))
+    axes = range(len(starts)) if site[3] is None else site.constant(3, "shape").tolist()
+    steps = [1] * len(starts) if site[4] is None else site.constant(4, "shape").tolist()
+    ranges = [range(size) for size in shape]
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = shape[axis]
+        if step < 0:
+            start = max(start, -size)
+            end = None if end in _NO_END else end
+        kept = range(size)[start:end:step]
+        ranges[axis] = kept if len(kept) > 1 else range(kept.start, kept.start + len(kept))
+    if not all(ranges):
+        return np.empty(list(map(len, ranges)), site.dtype(0))
+    return take_ranges(site.tensor(0), ranges)
 
 
 @converts("Tile")

@@ -1,5 +1,6 @@
 """The static type of each of a model's inputs."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
@@ -29,8 +30,9 @@ def input_types(graph: onnx.GraphProto, input_shapes: Mapping[str, Sequence[int]
     for name, shape in given.items():
         if inputs[name].HasField("shape"):
             declared = _declared(inputs[name])
+            # Some exporters write 0 for an open size.
             fits = len(shape) == len(declared) and all(
-                isinstance(dim, str) or dim == size for dim, size in zip(declared, shape, strict=True)
+                isinstance(dim, str) or dim in (size, 0) for dim, size in zip(declared, shape, strict=True)
             )
             if not fits:
                 raise InputError(f"input {name!r} has shape {declared} in the model, not {list(shape)}")
@@ -60,8 +62,36 @@ def input_types(graph: onnx.GraphProto, input_shapes: Mapping[str, Sequence[int]
     return types
 
 
+def restate_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Let these shapes override sizes that the model states, as TVM 0.19's tvmc does."""
+    for each in graph_inputs(graph):
+        tensor, shape = each.type.tensor_type, shapes.get(each.name, ())
+        stated = _declared(tensor)
+        if len(shape) == len(stated) and any(
+            isinstance(a, int) and a != b for a, b in zip(stated, shape, strict=True)
+        ):
+            warnings.warn(f"Input {each.name!r} is {stated} in the model; using {list(shape)}.", stacklevel=2)
+            for dim, size in zip(tensor.shape.dim, shape, strict=True):
+                if dim.HasField("dim_value"):
+                    dim.dim_value = size
+
+
+def assume_one_sample(graph: onnx.GraphProto) -> None:
+    """Fix every open first axis at 1."""
+    for each in graph_inputs(graph):
+        tensor = each.type.tensor_type
+        if tensor.shape.dim and isinstance(_declared(tensor)[0], str):
+            warnings.warn(
+                f"Input {each.name!r} leaves its batch open; using 1. See --input-shapes.", stacklevel=2
+            )
+            tensor.shape.dim[0].dim_value = 1
+
+
 def _declared(tensor: onnx.TypeProto.Tensor) -> list[int | str]:
-    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim]
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in tensor.shape.dim
+    ]
 
 
 def _checked(shapes: Mapping[str, Sequence[int]] | None, names: list[str]) -> dict[str, tuple[int, ...]]:
@@ -71,7 +101,9 @@ def _checked(shapes: Mapping[str, Sequence[int]] | None, names: list[str]) -> di
         if name not in names:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, names))}")
         if not isinstance(shape, tuple | list) or not all(
-            isinstance(n, Integral) and int(n) > 0 for n in shape
+            isinstance(n, Integral) and int(n) >= 0 for n in shape
         ):
-            raise InputError(f"the shape of {name!r} must be a list of positive whole numbers, not {shape!r}")
+            raise InputError(
+                f"the shape of {name!r} must be a list of positive whole numbers or 0, not {shape!r}"
+            )
     return {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}

@@ -18,6 +18,8 @@ op = relax.op
 
 def _dynamic_quantize(site: Site, data: Value) -> list[Value]:
     """uint8 codes, their scale and their zero point."""
+    if not math.prod(shape := type_of(data).shape):
+        return [np.empty(shape, "uint8"), np.ones((), "float32"), np.zeros((), "uint8")]
     choose = qnn.ChooseParams(0, 255)
     scale, zero = map(site.emit, qnn.scale_and_zero_point(site.emit(choose(site.emit(data)))))
     one, least = (site.emit(np.array(each, "float32")) for each in (1, choose.min_scale))
@@ -51,6 +53,8 @@ def _sum_less_zero(site: Site, codes: Value, zero: Value, axis: int) -> relax.Ex
 def matmul_totals(site: Site, lhs: Value, rhs: Value, lhs_zero: Value, rhs_zero: Value) -> relax.Expr:
     left, right = type_of(lhs), type_of(rhs)
     require(left.dtype in BYTE_DTYPES and right.dtype in BYTE_DTYPES, "its operands must be 8-bit codes")
+    if 0 in (*left.shape, *right.shape):
+        return site.emit(np.asarray(np.zeros(left.shape, "int32") @ np.zeros(right.shape, "int32")))
     if len(left.shape) == 1:
         row = site.emit(op.expand_dims(site.emit(lhs), 0))
         axis = -1 if len(right.shape) == 1 else -2
@@ -85,7 +89,9 @@ def _matmul_integer(site: Site) -> Value:
 
 
 def scaled(site: Site, total: relax.Expr, left_scale: Value, right_scale: Value, bias: Value) -> relax.Expr:
-    real = op.astype(total, "float32") * (site.emit(left_scale) * site.emit(right_scale))
+    real = op.multiply(
+        op.astype(total, "float32"), op.multiply(site.emit(left_scale), site.emit(right_scale))
+    )
     return site.emit(real if bias is None else real + site.emit(bias))
 
 

@@ -1,11 +1,12 @@
 """Load an ONNX file, and check what can be checked before any node is converted."""
 
+import copy
 import os
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper, inliner
 
 from relay_ops.errors import InputError, UnsupportedModelError
@@ -30,7 +31,37 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
     # A file cut between two fields still parses. The opsets are written after the graph.
     if not model.graph.output or not model.opset_import:
         raise UnsupportedModelError(f"{label} is not a whole ONNX model; export or copy it again")
+    if model is source and any(_undecoded(model)):
+        model = copy.deepcopy(model)
+        _escape_texts(model)
     return inliner.inline_local_functions(model) if model.functions else model
+
+
+def _undecoded(message: Message) -> Iterator[tuple[Message, Any]]:
+    """The text fields that are not UTF-8, which protobuf gives as bytes."""
+    if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its data.
+        fields = [(message.DESCRIPTOR.fields_by_name["name"], message.name)]
+    else:
+        fields = message.ListFields()
+    for field, value in fields:
+        if field.type in (field.TYPE_MESSAGE, field.TYPE_STRING):
+            values = [value] if isinstance(value, Message | str | bytes) else value
+            if field.type == field.TYPE_MESSAGE:
+                for each in values:
+                    yield from _undecoded(each)
+            elif any(isinstance(each, bytes) for each in values):
+                yield message, field.name
+
+
+def _escape_texts(model: onnx.ModelProto) -> None:
+    def escaped(text: str | bytes) -> str:
+        return text.decode(errors="backslashreplace") if isinstance(text, bytes) else text
+
+    for message, name in list(_undecoded(model)):
+        if isinstance(value := getattr(message, name), bytes):
+            setattr(message, name, escaped(value))
+        else:
+            value[:] = list(map(escaped, value))
 
 
 def _load(path: str) -> onnx.ModelProto:
@@ -42,6 +73,7 @@ def _load(path: str) -> onnx.ModelProto:
         raise UnsupportedModelError(
             f"{path} is truncated or is not an ONNX model; export or copy it again"
         ) from None
+    _escape_texts(model)
     try:
         onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:

@@ -52,8 +52,7 @@ def _resize(site: Site) -> Value:
     coordinates = site.attrs.text("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
     rounding = site.attrs.text("nearest_mode", "round_prefer_floor")
     alpha, exclude = site.attrs.get("cubic_coeff_a", -0.75), site.attrs.get("exclude_outside", 0)
-    if is_old:
-        rounding = "floor" if (scales >= 1).all() else "ceil"
+    rounding = "floor" if is_old else rounding
     require(method == "nearest" or site.dtype(0).startswith("float"), "it interpolates integer codes")
 
     # TVM's nearest pixel differs at ties and near them, unless the image grows by whole factors.
@@ -82,7 +81,8 @@ def _resize(site: Site) -> Value:
         positions = _source_positions(coordinates, shape[axis], int(sizes[axis]), scales[axis])
         positions = np.clip(positions, 0, shape[axis] - 1)
         if method == "nearest":
-            result = take_at(site, result, _ROUNDINGS[rounding](positions), axis)
+            nearest = _ROUNDINGS["ceil" if is_old and scales[axis] < 1 else rounding]
+            result = take_at(site, result, nearest(positions), axis)
         else:
             low, high = (take_at(site, result, each(positions), axis) for each in (np.floor, np.ceil))
             share = (positions % 1).astype(site.dtype(0)).reshape((-1,) + (1,) * (len(shape) - axis - 1))

@@ -66,6 +66,19 @@ def output_types(node: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> d
     }
 
 
+def empty_outputs(node: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> list[np.ndarray] | None:
+    """The node's outputs, if none has any element. Relax reads a size of 0 as "the same as the input's"."""
+    constants = [each for each in inputs if isinstance(each, np.ndarray)]
+    if not any(
+        not each.size or (each.size <= _LARGEST_SHAPE_TENSOR and not each.all()) for each in constants
+    ):
+        return None
+    types = output_types(node, inputs, opset)
+    if not all(name in types and 0 in types[name].shape for name in node.output if name):
+        return None
+    return [np.empty(*types.get(name, Type((0,), "float32"))) for name in node.output]
+
+
 def has_expansion(schema: onnx.defs.OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 

@@ -6,7 +6,7 @@ import numpy as np
 from tvm import relax
 
 from bridge.frontend.onnx.site import Site, Value, converts, require
-from relay_ops.window import Window
+from relay_ops.window import Window, transposed_convolution
 
 
 def _stated_window(site: Site, kernel: tuple[int, ...]) -> Window:
@@ -31,17 +31,17 @@ def window_of(site: Site, kernel: tuple[int, ...]) -> Window:
     return _shared_out(window, [0] * len(kernel) if mode == "VALID" else totals, mode == "SAME_UPPER")
 
 
-def _convolve(site: Site, window: Window, **attrs: object) -> Value:
-    result = site.by_tvm(site[0], site[1], auto_pad=b"NOTSET", pads=window.padding, **attrs)
+def _with_bias(site: Site, result: relax.Expr) -> Value:
     if site[2] is None:
         return result
-    shape, bias = (-1,) + (1,) * len(window.kernel), site.known(2)
+    shape, bias = (-1,) + (1,) * (len(site.shape(0)) - 2), site.known(2)
     return result + (relax.op.reshape(site[2], shape) if bias is None else site.emit(bias.reshape(shape)))
 
 
 @converts("Conv")
 def _conv(site: Site) -> Value:
-    return _convolve(site, window_of(site, site.shape(1)[2:]))
+    window = window_of(site, site.shape(1)[2:])
+    return _with_bias(site, site.by_tvm(site[0], site[1], auto_pad=b"NOTSET", pads=window.padding))
 
 
 @converts("ConvTranspose")
@@ -55,8 +55,12 @@ def _conv_transpose(site: Site) -> Value:
         totals = full - (np.array(wanted[-len(image) :]) if wanted else np.minimum(image * strides, full))
         extra = extra - np.minimum(totals, 0)
         window = _shared_out(window, np.maximum(totals, 0).tolist(), mode == "SAME_UPPER")
-    require((extra < strides).all(), "its output_padding must be less than its strides")
-    return _convolve(site, window, output_padding=extra.tolist())
+    limits = np.maximum(strides, window.dilation)
+    require((extra < limits).all(), "its output_padding must be less than its strides or its dilations")
+    groups = site.attrs.get("group", 1)
+    return _with_bias(
+        site, transposed_convolution(site.tensor(0), site.tensor(1), window, extra.tolist(), groups)
+    )
 
 
 @converts("MaxPool", "AveragePool")

@@ -17,6 +17,7 @@ from bridge.frontend.pytorch.importer import to_relax
 from bridge.frontend.pytorch.inputs import example_call
 from bridge.frontend.pytorch.loading import as_module, load_model
 from bridge.passes import to_qnn
+from relay_ops.errors import reported
 
 __all__ = ["capture_model", "export_quantized", "from_pytorch_quantized", "load_model", "to_relax"]
 
@@ -34,7 +35,7 @@ def from_pytorch_quantized(
         calibration: Batches of real inputs, each like `example_inputs`. They set the scale of any float value
             that reaches a quantized layer without one. Without them, that scale is chosen on each call.
     """
-    with IMPORTING:
+    with IMPORTING, reported("import this model"):
         mod, _ = to_relax(capture_model(model, example_inputs, calibration))
     return to_qnn(mod)
 
@@ -43,7 +44,7 @@ def export_quantized(
     model: Any, example_inputs: Any = None, *, calibration: Iterable[Any] | None = None
 ) -> torch.export.ExportedProgram:
     """The model in PT2E form, for `torch.export.save`. Takes what `from_pytorch_quantized` takes."""
-    with IMPORTING:
+    with IMPORTING, reported("export this model"):
         return to_exported_program(capture_model(model, example_inputs, calibration))
 
 

@@ -11,7 +11,7 @@ from bridge.frontend.pytorch import decoys
 from bridge.frontend.pytorch.arguments import signature_of
 from bridge.frontend.pytorch.inputs import Call
 from bridge.frontend.pytorch.primitives import DEQUANTIZING
-from bridge.frontend.pytorch.recording import Outputs, Recording, UnknownOutputError, prepared
+from bridge.frontend.pytorch.recording import Outputs, Recording, prepared
 from bridge.frontend.pytorch.repetition import unrepeatable
 from bridge.frontend.pytorch.tape import Tape
 from bridge.refusals import Refusal, refuse_all
@@ -41,6 +41,11 @@ def capture(model: nn.Module, call: Call) -> Capture:
         refuse_all([*_refused_nodes(outputs.nodes), *tape.all_refusals])
         if refusal := unrepeatable(recording, outputs):
             refuse_all([refusal])
+    if recording.unknown_output:
+        raise UnsupportedModelError(
+            f"the model returns a {recording.unknown_output}; return tensors, in tuples, lists or dicts "
+            "with text keys (for a transformers model, pass use_cache=False)"
+        )
     tape.graph.output(tuple(each.node for each in outputs.values))
     kept = {each.node for each in recording.inputs}
     tape.graph.eliminate_dead_code(lambda node: node.op == "output" or node in kept)
@@ -59,11 +64,6 @@ def _first_call(recording: Recording, call: Call) -> Outputs:
     tape = recording.tape
     try:
         return recording.call(decoys.TRUE)
-    except UnknownOutputError as kind:
-        raise UnsupportedModelError(
-            f"the model returns a {kind}; return tensors, in tuples, lists or dicts "
-            "with text keys (for a transformers model, pass use_cache=False)"
-        ) from None
     except Exception as error:
         refuse_all([*_refused_nodes(set(tape.graph.nodes)), *tape.all_refusals] if tape.refusals else [])
         shapes = ", ".join(f"{name}: {x.dtype} {list(x.shape)}" for name, x in call.inputs.items())

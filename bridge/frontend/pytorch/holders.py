@@ -78,10 +78,11 @@ def holders_of(value: Any) -> list[Holder]:
         return _of_function(value)
     if any(value is each for each in GLOBAL_GENERATORS.values()):
         return []
-    found = [Holder(value, access) for access in _accesses(type(value))]
     if isinstance(value, np.ndarray) and not _is_state_sized(value):
         return []
-    if _is_open(type(value)) and isinstance(getattr(value, "__dict__", None), dict):
+    kind: type = type(value)
+    found = [Holder(value, access) for access in _accesses(kind)]
+    if _is_open(kind) and isinstance(getattr(value, "__dict__", None), dict):
         found.append(Holder(vars(value), _FIELDS))
         if torchscript.is_script(value):
             found.append(Holder(value, _SCRIPT))

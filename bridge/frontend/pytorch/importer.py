@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 import tvm
 from torch import fx
@@ -15,11 +16,12 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 
 from bridge.frontend.pytorch.capture import Capture
 from bridge.frontend.pytorch.values import dtype_name
-from bridge.refusals import refuse_all
+from bridge.refusals import Refusal, reason_for, refuse_all
 from relay_ops import qnn
 from relay_ops.errors import UnsupportedModelError
 from relay_ops.graph import Builder, Graph
-from relay_ops.quantization import Quantization
+from relay_ops.quantization import Quantization, along
+from relay_ops.window import Window, transposed_convolution
 
 _DTYPES = ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "float64")
 
@@ -27,14 +29,14 @@ _DTYPES = ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float3
 def to_relax(captured: Capture) -> tuple[tvm.IRModule, dict[fx.Node, relax.Expr]]:
     """The module, with float ops between quantize and dequantize, and what each node became."""
     importer = _Importer(captured)
-    refusals = {}
+    refusals: dict[tuple[Refusal, Any], None] = {}
     for node in captured.module.graph.nodes:
         if node.op != "call_function":
             continue
         try:
             importer.convert(node)
-        except UnsupportedModelError as error:
-            refusals[node.meta["origin"].refusal(str(error)), node.meta["source_op"]] = None
+        except Exception as error:  # TVM's converters raise anything at what they do not expect.
+            refusals[node.meta["origin"].refusal(reason_for(error)), node.meta["source_op"]] = None
             importer.env[node] = tree_map_only(torch.Tensor, _variable, node.meta["val"])
     refuse_all(refusal for refusal, _ in refusals)
     return importer.finish(), importer.env
@@ -88,6 +90,7 @@ class _Importer(ExportedProgramImporter):
             "quantize_per_tensor.tensor": call(self._quantize_dynamically),
             "dequantize_per_tensor.tensor": call(self._dequantize_dynamically),
             "convolution.default": self._any_convolution,
+            "fmod.Tensor": call(relax.op.mod),
             "amax.default": call(relax.op.max),
             "amin.default": call(relax.op.min),
             "prod.dim_int": self._prod,
@@ -122,10 +125,15 @@ class _Importer(ExportedProgramImporter):
 
     def _any_convolution(self, node: fx.Node) -> relax.Expr:
         data, weight, bias, strides, padding, dilation, transposed, extra, groups = self.retrieve_args(node)
-        if not transposed or len(strides) < 3:
+        if not transposed:
             return self._convolution(node)
-        result = relax.op.nn.conv3d_transpose(data, weight, strides, padding, extra, dilation, groups)
-        return result if bias is None else relax.op.add(result, relax.op.reshape(bias, (-1, 1, 1, 1)))
+        window = Window(qnn.Type.of(weight).shape[2:], tuple(strides), (*padding, *padding), tuple(dilation))
+        result = transposed_convolution(data, weight, window, extra, groups)
+        return (
+            result
+            if bias is None
+            else relax.op.add(result, relax.op.reshape(bias, [-1] + [1] * len(strides)))
+        )
 
     def _static(self, op: Callable[[Quantization], qnn.QnnOp]) -> Callable[[fx.Node], relax.Expr]:
         def convert(node: fx.Node) -> relax.Expr:
@@ -133,7 +141,8 @@ class _Importer(ExportedProgramImporter):
             axis = axes[0] % data.ty.ndim if axes else None
             if axes:
                 scale, zero_point = scale.value.numpy(), 0 if zero_point is None else zero_point.value.numpy()
-            return op(Quantization.of(scale, zero_point, dtype_name(dtype), axis, low, high))(data)
+            codes = Quantization.of(scale, zero_point, dtype_name(dtype), axis, low, high)
+            return _to_int32(data, codes) if (op, dtype) == (qnn.Quantize, torch.int32) else op(codes)(data)
 
         return convert
 
@@ -168,6 +177,17 @@ class _Importer(ExportedProgramImporter):
         self, data: relax.Expr, scale: relax.Expr, zero: relax.Expr, *_: Any
     ) -> relax.Expr:
         return qnn.DynamicDequantize()(data, *self._scalars(scale, zero))
+
+
+def _to_int32(data: relax.Expr, codes: Quantization) -> relax.Expr:
+    """`qnn.quantize` clips in float32, which cannot hold the ends of this range."""
+    inverse, zero = (
+        qnn.constant(along(np.asarray(each), codes.axis, data.ty.ndim))
+        for each in (np.float32(1) / codes.scale, codes.zero_point.astype("float64"))
+    )
+    steps = relax.op.where(relax.op.isnan(data), relax.const(0.0), relax.op.multiply(data, inverse))
+    steps = relax.op.add(relax.op.astype(relax.op.round(steps), "float64"), zero)
+    return relax.op.astype(relax.op.clip(steps, codes.low, codes.high), "int32")
 
 
 def _upsample_nearest(data: relax.Expr, size: list[int], _factors: None) -> relax.Expr:

@@ -40,7 +40,7 @@ PRIMITIVES = frozenset(
         decomposed,
     )
     + overloads("abs neg sign isnan bitwise_not logical_not logical_and logical_or logical_xor where.self")
-    + overloads("div.Tensor atan2 floor_divide pow.Tensor_Tensor")
+    + overloads("div.Tensor fmod.Tensor atan2 floor_divide pow.Tensor_Tensor")
     + overloads("relu hardtanh leaky_relu hardsigmoid hardswish silu gelu softmax.int log_softmax.int")
     + overloads("linear matmul convolution layer_norm upsample_nearest2d.vec upsample_bilinear2d.vec")
     + overloads(" ".join(f"max_pool{n}d avg_pool{n}d adaptive_avg_pool{n}d" for n in (1, 2, 3)))
@@ -60,11 +60,9 @@ def _dequantize_per_channel(
     """PyTorch's goes through int64, which takes a third of the time to capture a network."""
     shape = [-1] + [1] * (codes.ndim - axis - 1)
     steps = codes.double() if codes.itemsize > 2 else codes.float()
-    return (
-        (steps if zeros is None else steps.sub_(zeros.view(shape).to(steps)))
-        .float()
-        .mul_(scales.view(shape).float())
-    )
+    if zeros is not None:
+        steps -= zeros.view(shape).to(steps)
+    return steps.float().mul_(scales.view(shape).float())
 
 
 ON_EXAMPLES: dict[OpOverload, Callable[..., Tensor]] = {

@@ -76,10 +76,6 @@ class Outputs(NamedTuple):
         return seen
 
 
-class UnknownOutputError(Exception):
-    """The model returned an object that is no tensor and no container of tensors."""
-
-
 class Recording:
     """A model's calls, one after another, on one tape."""
 
@@ -97,6 +93,8 @@ class Recording:
         ]
         self.overwritten: set[str] = set()
         """The arguments that the last call wrote to."""
+        self.unknown_output = ""
+        """The class of something that the model returned, and that is no tensor and no container of them."""
         self._arguments = dict(call.arguments)
         """As the last call left them."""
         self._is_first = True
@@ -168,4 +166,5 @@ class Recording:
         if isinstance(result, tuple | list):
             kind = "list" if isinstance(result, list) else "tuple"
             return {kind: [self._flatten(each, tensors) for each in result]}
-        raise UnknownOutputError(type(result).__name__)
+        self.unknown_output = type(result).__name__
+        return None

@@ -69,11 +69,10 @@ def check(op: OpOverload, arguments: Arguments, compute: Callable[[Arguments], T
     if _close(compute(probe), theirs):
         return
     # If the same weights give the same wrong result when packed again, the fault is in PyTorch's kernel.
-    with contextlib.closing(_packed_again(layer)) as twins:
-        for twin in twins:
-            with contextlib.suppress(RuntimeError):
-                if _identical(theirs, _call(op, probe | {names[0]: twin})):
-                    return
+    for twin in _packed_again(layer):
+        with contextlib.suppress(RuntimeError):
+            if _identical(theirs, _call(op, probe | {names[0]: twin})):
+                return
     layer.weight = _measured(layer)
 
 

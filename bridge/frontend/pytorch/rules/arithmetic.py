@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from bridge.frontend.pytorch.primitives import ARITHMETIC, COMPARISONS, FLOAT_FUNCTIONS, ROUNDING, aten
-from bridge.frontend.pytorch.rules.indexing import take
 from bridge.frontend.pytorch.rules.registry import record, rule
 
 Operand = Any
@@ -74,29 +73,33 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
     a, b = _cast(dtype, a, b)
     if dtype.is_floating_point and rounding_mode == "trunc":
         return (a / b).trunc()
-    if dtype.is_floating_point:  # In float32, a quotient just under a whole number can round up to it.
-        return (a.double() / b.double()).floor().to(dtype)
-    if rounding_mode == "trunc":
-        return _divide(a.abs(), b.abs(), "floor") * a.sign() * b.sign()
-    # The processor would trap on a zero divisor.
-    divisor = take(torch.tensor([0], dtype=dtype), 0, (b == 0).long()).view(b.shape) + b
-    return record(aten.floor_divide.default, a, divisor)
+    if dtype.is_floating_point:  # A quotient just under a whole number can round up to it.
+        rest = a.fmod(b)
+        return torch.where(b == 0, a / b, ((a - rest) / b - _is_opposed(rest, b).to(dtype)).round())
+    quotient = record(aten.floor_divide.default, a, b)
+    return quotient + _is_opposed(a - quotient * b, a) if rounding_mode == "trunc" else quotient
 
 
 rule("floor_divide floor_divide.Scalar")(lambda a, b: _divide(a, b, "floor"))
 
 
-def _left_over(a: Operand, b: Operand, rounding_mode: str) -> Tensor:
-    dtype = torch.result_type(a, b)
-    a, b = _cast(dtype, a, b)
-    if not dtype.is_floating_point:
-        return a - _divide(a, b, rounding_mode) * b
-    a, b = a.double(), b.double()
-    return (a - getattr(torch, rounding_mode)(a / b) * b).to(dtype)
+def _is_opposed(rest: Tensor, other: Tensor) -> Tensor:
+    return (rest != 0) & ((rest < 0) != (other < 0))
 
 
-rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(lambda a, b: _left_over(a, b, "floor"))
-rule("fmod.Tensor fmod.Scalar")(lambda a, b: _left_over(a, b, "trunc"))
+@rule("fmod.Tensor fmod.Scalar")
+def _truncated_remainder(a: Operand, b: Operand) -> Tensor:
+    a, b = _cast(torch.result_type(a, b), a, b)
+    return record(aten.fmod.Tensor, a, b) if a.is_floating_point() else a - _divide(a, b, "trunc") * b
+
+
+@rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
+def _remainder(a: Operand, b: Operand) -> Tensor:
+    a, b = _cast(torch.result_type(a, b), a, b)
+    if not a.is_floating_point():
+        return a - _divide(a, b, "floor") * b
+    rest = a.fmod(b)
+    return torch.where(_is_opposed(rest, b), rest + b, rest)
 
 
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
@@ -129,10 +132,17 @@ rule("clamp_min clamp_min.Tensor")(lambda x, low: _clamp(x, low, None))
 rule("clamp_max clamp_max.Tensor")(lambda x, high: _clamp(x, None, high))
 rule("leaky_relu")(lambda x, slope: record(aten.leaky_relu.default, x, float(slope)))
 rule("round.decimals")(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals)
+rule("fmax")(lambda a, b: torch.where(a.isnan() | (b > a), b, a))
+rule("fmin")(lambda a, b: torch.where(a.isnan() | (b < a), b, a))
 rule("exp2")(lambda x: 2.0**x)
 rule("erfc")(lambda x: 1 - x.erf())
-rule("hypot")(lambda a, b: (a * a + b * b).sqrt())
 rule("atan2")(lambda a, b: record(aten.atan2.default, *_cast(_floating(torch.result_type(a, b)), a, b)))
+
+
+@rule("hypot")
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    length = (a.double() ** 2 + b.double() ** 2).sqrt().to(torch.result_type(a, b))
+    return torch.where(a.isinf() | b.isinf(), math.inf, length)
 
 
 @rule("log1p")

@@ -100,7 +100,9 @@ def _embedding_bag(packed: Any, indices: Tensor, offsets: Tensor | None, *option
     if sample_weights is not None:
         rows = rows * sample_weights[..., None]
     if offsets is None:
-        return rows.sum(1)
+        return rows.sum(1)[
+            : -1 if has_last_offset else None
+        ]  # PyTorch takes the last bag's start for the end.
     bounds = offsets if has_last_offset else F.pad(offsets, (0, 1), value=len(indices))
     positions = torch.arange(len(indices))
     return ((positions >= bounds[:-1, None]) & (positions < bounds[1:, None])).float() @ rows
@@ -132,5 +134,10 @@ rule("leaky_relu", quantized)(lambda x, slope, *_: F.leaky_relu(x, slope))
 rule("prelu", quantized)(lambda x, weight, *_: F.prelu(x, weight))
 rule("elu", quantized)(lambda x, _scale, _zero_point, *options: aten.elu(x, *options))
 rule("celu", quantized)(lambda x, _scale, _zero_point, alpha: F.celu(x, alpha))
-rule("dropout", quantized)(lambda x, _scale, _zero_point, p, training: F.dropout(x, p, training))
 rule("relu6", quantized, on_quantized=True)(lambda x, inplace: F.hardtanh(x, 0.0, 6.0, inplace))
+
+
+@rule("dropout", quantized, on_quantized=True)
+def _dropout(x: Tensor, _scale: float, _zero_point: int, p: float, training: bool) -> Tensor:
+    """PyTorch's kernel ignores the scale and the zero point."""
+    return F.dropout(to_float(x), p) if training and p else x.clone()

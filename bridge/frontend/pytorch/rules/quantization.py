@@ -145,7 +145,8 @@ def _quantize_per_channel(
 def _quantize_dynamically(x: Tensor, dtype: torch.dtype, reduce_range: bool) -> Tensor:
     if dtype not in CODE_DTYPES:
         raise DeclinedError(f"{dtype} is not supported; quantize to 8 bits")
-    limits, shrink = torch.iinfo(CODE_DTYPES[dtype]), 2 if reduce_range else 1
+    is_reduced = reduce_range and torch.backends.quantized.engine != "qnnpack"  # That engine ignores it.
+    limits, shrink = torch.iinfo(CODE_DTYPES[dtype]), 2 if is_reduced else 1
     return fake_quantize_dynamically(x, CODE_DTYPES[dtype], limits.min // shrink, limits.max // shrink)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ def _reduce(op: Any, x: Tensor, dims: Any, keepdim: bool) -> Tensor:
     return record(op, x, _axes(x, dims), keepdim) if x.ndim else x.clone()
 
 
+def _reduce_truths(op: Any, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+    """Unlike other reductions, these take no axes to mean none, and keep uint8."""
+    truths = x != 0 if dims == [] else _reduce(op, x.bool(), dims, keepdim)
+    return truths.byte() if x.dtype == torch.uint8 else truths
+
+
 def _accumulator(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
 
@@ -40,8 +47,8 @@ def _mean(x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None)
 
 rule("amax max")(lambda x, dims=None, keepdim=False: _reduce(aten.amax.default, x, dims, keepdim))
 rule("amin min")(lambda x, dims=None, keepdim=False: _reduce(aten.amin.default, x, dims, keepdim))
-rule("any any.dim any.dims")(lambda x, dims=None, keepdim=False: x.bool().amax(_axes(x, dims), keepdim))
-rule("all all.dim all.dims")(lambda x, dims=None, keepdim=False: x.bool().amin(_axes(x, dims), keepdim))
+rule("any any.dim any.dims")(partial(_reduce_truths, aten.amax.default))
+rule("all all.dim all.dims")(partial(_reduce_truths, aten.amin.default))
 rule("max.dim")(lambda x, dim, keepdim: (x.amax(dim, keepdim), x.argmax(dim, keepdim)))
 rule("min.dim")(lambda x, dim, keepdim: (x.amin(dim, keepdim), x.argmin(dim, keepdim)))
 

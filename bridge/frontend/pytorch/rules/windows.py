@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 
-from bridge.frontend.pytorch.primitives import aten
+from bridge.frontend.pytorch.primitives import aten, overloads
 from bridge.frontend.pytorch.rules.indexing import along_each_axis, take
 from bridge.frontend.pytorch.rules.registry import record, rule, unavailable
 
@@ -103,11 +104,20 @@ def _nearest(x: Tensor, size: list[int], *factors: float | None) -> Tensor:
     return along_each_axis(x, lambda positions: aten.upsample_nearest2d(positions, size, *factors))
 
 
-@rule("upsample_bilinear2d")
-def _bilinear(x: Tensor, size: list[int], align_corners: bool, *factors: float | None) -> Any:
-    if min(size) == 1 or not (align_corners or _is_plain(x, size, factors)):
-        return NotImplemented
-    return record(aten.upsample_bilinear2d.vec, x, size, align_corners, None)
+def _register_linear(op: Any) -> None:
+    @rule(op)
+    def interpolate(x: Tensor, size: list[int], align_corners: bool, *factors: float | None) -> Any:
+        # PyTorch's kernel copies an axis that keeps its size, whatever the factor. Its decomposition does not.
+        factors = tuple(
+            None if a == b else each for each, a, b in zip(factors, x.shape[2:], size, strict=True)
+        )
+        if len(size) == 2 and min(size) > 1 and (align_corners or _is_plain(x, size, factors)):
+            return record(aten.upsample_bilinear2d.vec, x, size, align_corners, None)
+        return decomposition_table[op](x, size, align_corners, *factors)
+
+
+for _op in overloads("upsample_linear1d upsample_bilinear2d upsample_trilinear3d"):
+    _register_linear(_op)
 
 
 def _register_by_factors(op: Any) -> None:

@@ -1,0 +1,21 @@
+"""What a kernel requires of its input's values. `bridge.runtime` knows a failure by its exception's class."""
+
+from typing import NamedTuple
+
+
+class Check(NamedTuple):
+    """Every key must be at least 0 and below `entries`."""
+
+    entries: int
+    error: str
+    message: str
+
+
+NO_ZERO_DIVISOR = Check(
+    1, "ZeroDivisionError", "an integer division by zero; give a divisor with no zero in it"
+)
+"""The keys say whether a divisor is zero."""
+
+
+def index_into(entries: int) -> Check:
+    return Check(entries, "IndexError", f"an index is out of range for a table of {entries} entries")
