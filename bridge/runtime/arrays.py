@@ -47,8 +47,8 @@ class Port:
     def on_card(self, value: Any, card: tvm.runtime.Device) -> Any:
         if not is_on_card(value):
             return tvm.runtime.tensor(self._as_numpy(value), card)
-        if _is_torch(value):
-            value = _plain_torch(value).contiguous()
+        if is_torch(value):
+            value = plain_torch(value).contiguous()
         # Naming our stream makes the producer order its pending work before ours.
         tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=_LEGACY_DEFAULT_STREAM))
         self._check(tensor.shape, str(tensor.dtype))
@@ -60,10 +60,10 @@ class Port:
 
     def _as_numpy(self, value: Any) -> np.ndarray:
         name = self.spec.name
-        if _is_torch(value):
+        if is_torch(value):
             if not value.is_cpu:
                 raise InputError(f"Input {name!r} is on the device {value.device}. Move it with .cpu().")
-            value = _plain_torch(value)
+            value = plain_torch(value)
             self._check(value.shape, str(value.dtype).removeprefix("torch."))
             value = value.numpy()
         elif isinstance(value, np.ma.MaskedArray):
@@ -101,7 +101,7 @@ class Port:
 
 
 def is_on_card(value: Any) -> bool:
-    if _is_torch(value):
+    if is_torch(value):
         return bool(value.is_cuda)
     return hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] == _CUDA
 
@@ -110,7 +110,7 @@ def converter(given: Any) -> Callable[[Any], Any]:
     """The function that makes an output the same kind of array as `given`."""
     if type(given) is np.ndarray:
         return np.from_dlpack
-    if _is_torch(given):
+    if is_torch(given):
         return _to_torch
     if isinstance(given, tvm_ffi.Tensor):
         return tvm_ffi.from_dlpack
@@ -125,10 +125,10 @@ def _to_torch(tensor: Any) -> Any:
     return sys.modules["torch"].from_dlpack(tensor) if isinstance(tensor, tvm_ffi.Tensor) else tensor
 
 
-def _is_torch(value: Any) -> bool:
+def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _plain_torch(tensor: Any) -> Any:
+def plain_torch(tensor: Any) -> Any:
     return tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense().resolve_neg()

@@ -3,10 +3,10 @@
 import dataclasses
 import json
 import typing
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from bridge.runtime.signature import inputs_in
 from bridge.runtime.structure import assembler
 from relay_ops.errors import ArtifactError
 from targets.compiled import Launch
@@ -86,6 +86,23 @@ def parse_manifest(fields: dict[str, Any]) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise ArtifactError(f"its manifest has malformed arguments ({error})") from None
     return manifest
+
+
+def inputs_in(entry: Any) -> Iterator[int]:
+    """The flat inputs in an entry of `arguments`. Raises ValueError if it is malformed."""
+    if type(entry) is int:
+        yield entry
+        return
+    if not isinstance(entry, dict) or len(entry) != 1:
+        raise ValueError(f"unexpected {entry!r:.60}")
+    [(kind, content)] = entry.items()
+    if kind == "overwritten":
+        yield from inputs_in(content)
+    elif (kind, type(content)) in (("list", list), ("dict", dict), ("object", dict)):
+        for each in content if kind == "list" else content.values():
+            yield from inputs_in(each)
+    elif (kind, type(content)) != ("constant", str):
+        raise ValueError(f"unexpected {entry!r:.60}")
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:

@@ -7,11 +7,14 @@ for what is built in. {"overwritten": ...} is around an argument that the source
 
 import enum
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from bridge.runtime.arrays import is_torch, plain_torch
+from bridge.runtime.manifest import inputs_in
 from relay_ops.errors import InputError
 
 _LONGEST_TEXT = 200
@@ -19,59 +22,46 @@ _LONGEST_TEXT = 200
 
 def describe(value: Any) -> str:
     """A text that is the same for equal values, in any process."""
-    text = _spelled(value, {})
-    if len(text) <= _LONGEST_TEXT:
-        return text
-    return f"{text[:60]}... (sha256 {hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()})"
+    known: dict[int, tuple[Any, str]] = {}
+
+    def text_of(part: Any) -> str:
+        if id(part) not in known:
+            known[id(part)] = part, "..."  # For a part that holds itself.
+            text = _spelled(part, text_of)
+            if len(text) > _LONGEST_TEXT:
+                text = f"{text[:60]}... (sha256 {hashlib.sha256(ascii(text).encode()).hexdigest()})"
+            known[id(part)] = part, text
+        return known[id(part)][1]
+
+    return text_of(value)
 
 
-def _spelled(value: Any, outer: dict[int, Any]) -> str:
+def _spelled(value: Any, text_of: Callable[[Any], str]) -> str:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
-    if isinstance(value, int | float | str | bytes | range | enum.Enum | None) or hasattr(
-        value, "__qualname__"
-    ):
+    if isinstance(value, int | float | str | bytes | range | enum.Enum | None) or inspect.isroutine(value):
         return repr(value)
-    if id(value) in outer:
-        return "..."
-    outer = outer | {id(value): value}
-    if hasattr(value, "__dlpack__"):
-        if not isinstance(value, np.ndarray):
-            value = (value.dequantize() if value.is_quantized else value.detach()).cpu()
-            value = (value.double() if value.is_floating_point() else value).numpy()
-        return f"array({list(value.shape)}, {hashlib.sha256(value.tobytes()).hexdigest()})"
+    if isinstance(value, type):
+        return value.__qualname__
+    if hasattr(type(value), "__dlpack__"):
+        if is_torch(value):
+            value = plain_torch(value).cpu()
+            value = value.double() if value.is_floating_point() else value  # NumPy has no bfloat16.
+        array = np.asarray(value)
+        return f"array({list(array.shape)}, {hashlib.sha256(array.tobytes()).hexdigest()})"
     if isinstance(value, Mapping):
-        return f"{{{', '.join(sorted(f'{_spelled(k, outer)}: {_spelled(v, outer)}' for k, v in value.items()))}}}"
+        return (
+            "{" + ", ".join(sorted(f"{text_of(key)}: {text_of(part)}" for key, part in value.items())) + "}"
+        )
     if isinstance(value, set | frozenset):
-        return f"{{{', '.join(sorted(_spelled(each, outer) for each in value))}}}"
+        return "{" + ", ".join(sorted(map(text_of, value))) + "}"
     if isinstance(value, Sequence):
-        return f"[{', '.join(_spelled(each, outer) for each in value)}]"
-    if (
-        state := object.__getstate__(value)
-        if hasattr(value, "__dict__") or hasattr(value, "__slots__")
-        else None
-    ):
-        return f"{type(value).__name__}({_spelled(state, outer)})"
+        return f"[{', '.join(map(text_of, value))}]"
+    if state := object.__getstate__(value):
+        return f"{type(value).__name__}({text_of(state)})"
     return f"{type(value).__name__}()" if type(value).__repr__ is object.__repr__ else repr(value)
-
-
-def inputs_in(entry: Any) -> Iterator[int]:
-    """Raises ValueError if the entry is malformed."""
-    if type(entry) is int:
-        yield entry
-        return
-    if not isinstance(entry, dict) or len(entry) != 1:
-        raise ValueError(f"unexpected {entry!r:.60}")
-    [(kind, content)] = entry.items()
-    if kind == "overwritten":
-        yield from inputs_in(content)
-    elif (kind, type(content)) in (("list", list), ("dict", dict), ("object", dict)):
-        for each in content if kind == "list" else content.values():
-            yield from inputs_in(each)
-    elif (kind, type(content)) != ("constant", str):
-        raise ValueError(f"unexpected {entry!r:.60}")
 
 
 class Signature:

@@ -111,3 +111,11 @@ def test_take_reports_an_index_out_of_range(card, shape, axis):
     for wrong in (ids + 1, ids - 1, ids + 2**32):
         with pytest.raises(InputError, match="out of range"):
             card.run(packed, [wrong])
+
+
+def test_an_integer_division_by_zero_says_so(card):
+    a, b = np.int32([7, -(2**31), -9]), np.int32([2, -1, 4])
+    packed = artifact(module(op.floor_divide, a, b))
+    assert card.run(packed, [a, b]).outputs[0].tolist() == [3, -(2**31), -3]
+    with pytest.raises(InputError, match="division by zero"):
+        card.run(packed, [a, b - 2])

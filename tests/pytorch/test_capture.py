@@ -9,6 +9,7 @@ import io
 import itertools
 import os
 import pickle
+import queue
 import random
 import threading
 import time
@@ -500,3 +501,17 @@ def test_imports_beside_each_other_leave_everything_as_it_was():
     assert isinstance(futures.pop(1).exception(), bridge.InputError)
     assert all(flows.ops_of(each.result())["sin"] == 1 for each in futures)
     assert flags() == before
+
+
+def test_another_thread_can_run_the_model_meanwhile():
+    def forward(_, y):
+        if threading.get_ident() == importer:
+            results.put(in_a_thread(lambda: (model(X), random.random())))
+        return y.sin()
+
+    importer, results = threading.get_ident(), queue.SimpleQueue()
+    model = after_a_layer(forward)
+    capture_model(model, X)
+    for _ in range(3):
+        output, number = results.get_nowait()
+        assert torch.equal(output, model.fc(X).sin()) and isinstance(number, float)

@@ -46,6 +46,24 @@ def test_all_unsupported_ops_come_at_once_with_their_paths():
     assert any("test_refusals.py:" in row and "torch.where" in row for row in rows)
 
 
+def test_a_repeated_refusal_is_one_row_with_a_count():
+    model = after_a_layer(**{f"layer{n}": lambda x: x.lgamma().lgamma() for n in range(6)})
+    (row,) = refusal(model).splitlines()[1:]
+    assert "layer0, layer1, layer2 and 3 more" in row and row.endswith("(12 times)")
+
+
+def test_a_failure_inside_tvm_is_one_line_that_names_the_layer(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Check failed: (a == b) is false: no such thing\n" + "R.Tensor((1, 2))\n" * 99)
+
+    mod = bridge.from_pytorch_quantized(after_a_layer(), X)
+    monkeypatch.setattr("targets.lower._Lowering.add", fail)
+    with pytest.raises(
+        UnsupportedModelError, match=r"^cannot compile .* in layer '0' \(no such thing\).*it$"
+    ):
+        bridge.compile(mod)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -81,7 +81,11 @@ def quantize(
     require(dtype != "int32", "int32 codes are supported only as constants")
     if _are_constant(scale, zero):
         return qnn.Quantize(_quantization(scale, zero, dtype, channels))(data)
-    return qnn.DynamicQuantize(*_storage(dtype))(data, *_as_operands(site, data, channels, scale, zero))
+    # ONNX divides, where the op would multiply by the inverse.
+    scale, zero = _as_operands(site, data, channels, scale, zero)
+    return qnn.DynamicQuantize(*_storage(dtype))(
+        relax.op.divide(data, scale), site.emit(np.ones((), "float32")), zero
+    )
 
 
 def _require_plain_scales(site: Site) -> None:

@@ -35,7 +35,7 @@ def from_pytorch_quantized(
         calibration: Batches of real inputs, each like `example_inputs`. They set the scale of any float value
             that reaches a quantized layer without one. Without them, that scale is chosen on each call.
     """
-    with IMPORTING, reported("import this model"):
+    with reported("import this model"):
         mod, _ = to_relax(capture_model(model, example_inputs, calibration))
     return to_qnn(mod)
 
@@ -51,9 +51,10 @@ def export_quantized(
 def capture_model(
     model: Any, example_inputs: Any = None, calibration: Iterable[Any] | None = None
 ) -> Capture:
-    module = as_module(model)
-    captured = capture(module, example_call(module, example_inputs))
-    warn_of_writes(captured.call, captured.overwritten)
-    if calibration is not None:
-        calibrate(module, captured, calibration)
+    with IMPORTING:
+        module = as_module(model)
+        captured = capture(module, example_call(module, example_inputs))
+        warn_of_writes(captured.call, captured.overwritten)
+        if calibration is not None:
+            calibrate(module, captured, calibration)
     return captured

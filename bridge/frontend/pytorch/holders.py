@@ -84,7 +84,7 @@ def holders_of(value: Any) -> list[Holder]:
     found = [Holder(value, access) for access in _accesses(kind)]
     if _is_open(kind) and isinstance(getattr(value, "__dict__", None), dict):
         found.append(Holder(vars(value), _FIELDS))
-        if torchscript.is_script(value):
+        if isinstance(value, nn.Module) and torchscript.is_script(value):
             found.append(Holder(value, _SCRIPT))
     return found
 
@@ -101,14 +101,22 @@ def variables(scope: dict[str, Any], names: Iterable[str], spelling: str = "{key
     return Holder(scope, Access(lambda scope: {n: scope[n] for n in chosen if n in scope}, write, spelling))
 
 
+def _plain(mapping: Any) -> Any:
+    """A subclass's own methods may refuse a write, or load what they read."""
+    return OrderedDict if isinstance(mapping, OrderedDict) else dict
+
+
+def _read_items(mapping: Any) -> Entries:
+    return dict(_plain(mapping).items(mapping))
+
+
 def _write_items(mapping: Any, entries: Entries) -> None:
-    for key in [key for key in mapping if key not in entries]:
-        del mapping[key]
-    if list(mapping) != list(entries)[: len(mapping)]:
-        mapping.clear()
+    plain, now = _plain(mapping), _read_items(mapping)
+    kept = [key for key in now if key in entries]
+    for key in now.keys() - (kept if kept == list(entries)[: len(kept)] else ()):
+        plain.__delitem__(mapping, key)
     for key, value in entries.items():
-        if mapping.get(key, entries) is not value:
-            mapping[key] = value
+        plain.__setitem__(mapping, key, value)
 
 
 def _write_sequence(container: Any, entries: Entries) -> None:
@@ -158,7 +166,7 @@ def _class_entries(kind: type) -> Entries:
     return {key: value for key, value in vars(kind).items() if callable(value) or not key.endswith("__")}
 
 
-_ITEMS = Access(lambda mapping: dict(mapping.items()), _write_items, "{owner}[{key!r}]", is_named=False)
+_ITEMS = Access(_read_items, _write_items, "{owner}[{key!r}]", is_named=False)
 _FIELDS = Access(dict, _write_items)
 _TUPLE = Access(lambda values: dict(enumerate(values)), None, "{owner}[{key}]", is_named=False)
 _CLASS = _by_attribute(_class_entries, type, "{target.__name__}.{key}")

@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch.ao.nn.intrinsic import _FusedModule
 
 from bridge.frontend.pytorch import torchscript
-from bridge.frontend.pytorch.tape import Tape
+from bridge.frontend.pytorch.tape import ACTIVE, Tape
 
 
 def follow_layers(model: nn.Module, tape: Tape) -> None:
@@ -28,7 +28,15 @@ def follow_layers(model: nn.Module, tape: Tape) -> None:
             forward = partial(_Interpreter(module, path, tape).call, inspect.signature(module.forward))
         else:
             forward = module.forward
-        vars(module)["forward"] = partial(_in_layer, tape, _layer_of(modules, path), forward)
+        followed = partial(_in_layer, tape, _layer_of(modules, path), forward)
+        vars(module)["forward"] = partial(_by_thread, tape, followed, module.forward)
+
+
+def _by_thread(
+    tape: Tape, followed: Callable[..., Any], own: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Another thread may be running the model meanwhile."""
+    return (followed if ACTIVE.get(None) is tape else own)(*args, **kwargs)
 
 
 def _layer_of(modules: dict[str, nn.Module], path: str) -> str:

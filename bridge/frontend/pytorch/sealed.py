@@ -70,6 +70,11 @@ class GlobalRandom:
         self._generators, self._seals = copy.deepcopy(self._initial), seals
         self._seeded: set[int] = set()
 
+    def stop(self) -> None:
+        """A module that was imported meanwhile may have kept a stand-in, which from now on only passes calls on."""
+        self._thread = 0
+        del self._tape
+
     def _stand_in(self, number: int, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def draw(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != self._thread:

@@ -37,6 +37,7 @@ def borrowed(
     original, random = Snapshot(roots(model, arguments)), GlobalRandom(tape)
     with ExitStack() as stack:
         stack.callback(original.restore)
+        stack.callback(random.stop)
         _evaluation_mode(model, original)
         for module in random.modules:
             functions = module.read()
