@@ -15,6 +15,10 @@ _WORTH_THREADS = 2**14
 
 
 def schedule_for_cpu(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    # TVM's scatters leave a pragma that its own code generator warns of.
+    function = tvm_ffi.structural_map(
+        function, (tirx.AttrStmt, lambda each: each.body if each.attr_key == "pragma_scope" else each)
+    )
     if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
         return _unaligned(function)
     schedule = s_tir.Schedule(function)

@@ -225,3 +225,19 @@ def test_a_repeated_refusal_is_one_row():
     assert str(caught.value).splitlines()[1:] == [
         "  det0, det1, det2 and 6 more  Det  no converter (9 times)"
     ]
+
+
+def test_a_scatter_compiles_quietly(capfd):
+    assert_all_agree([one_op("ScatterElements", Fed(TABLE), Fed([[1, 0, 1]]), Fed(TABLE[:1]))])
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("depth", [600, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_a_deep_graph(depth):
+    steps = (("Sin", []), ("Transpose", []), ("Add", ["v0"]))
+    nodes = [node(steps[n % 3][0], [f"v{n}", *steps[n % 3][1]], [f"v{n + 1}"]) for n in range(depth)]
+    feed = {"v0": TABLE[:, :2].copy()}
+    model = model_of(nodes, feed, outputs=[f"v{depth}"])
+    mod = imported(model)
+    np.testing.assert_allclose(ours(mod, feed)[0], by_the_standard(model, feed)[0], 1e-4, 1e-5)
+    assert bridge.to_relay(mod).count("sin(") == -(-depth // 3)

@@ -133,6 +133,27 @@ def data_replaced(m, y):
     return m.s * 1
 
 
+def delayed(m, y):
+    m.s.append(y)
+    return y + m.s[0]
+
+
+def delayed_by_name(m, y):
+    m.s.a, m.s.b, m.s.c, m.s.d, m.s.e = m.s.b, m.s.c, m.s.d, m.s.e, y
+    return y + m.s.a
+
+
+def rotated(m, y):
+    m.s.rotate(1)
+    return y * m.s[0]
+
+
+def counted_beside_an_output(m, y):
+    m.s[0] += 1
+    m.s[1] = y[0]
+    return y * (m.s[0] > 50)
+
+
 class Slotted:
     __slots__ = ("h",)
 
@@ -164,6 +185,11 @@ class Slotted:
         (counted_through_numpy, torch.zeros(2**19)),
         (in_an_object, types.SimpleNamespace(h=0)),
         (in_an_object, Slotted()),
+        (delayed, collections.deque([torch.zeros(()) for _ in range(30)], 30)),
+        (delayed_by_name, types.SimpleNamespace(**{name: torch.zeros(()) for name in "abcde"})),
+        (rotated, collections.deque([2, *[1] * 30])),
+        (counted_beside_an_output, torch.zeros(2, 4)),
+        (counted_in_an_array, np.array([0, None])),
         (toggled, False),
         (only_the_first_time, None),
         (shifted, torch.zeros(2, 4)),
@@ -366,6 +392,11 @@ def padded(m, y):
     return m.s.cumsum(1)
 
 
+def in_turns(m, y):
+    m.s.reverse()
+    return m.s[0].copy_(y) * 2
+
+
 def accumulated(m, y):
     m.s.zero_()
     m.s += y
@@ -399,6 +430,7 @@ def changed_by_numpy(_, y):
         (output_buffer, torch.zeros(2, 4)),
         (filled_by_rows, torch.zeros(2, 4)),
         (padded, torch.ones(2, 6)),
+        (in_turns, [torch.zeros(2, 4), torch.zeros(2, 4)]),
         (accumulated, torch.ones(2, 4)),
         (layer_drop, None),
         (seeded, None),

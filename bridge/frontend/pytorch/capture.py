@@ -15,7 +15,7 @@ from bridge.frontend.pytorch.recording import Outputs, Recording, prepared
 from bridge.frontend.pytorch.repetition import unrepeatable
 from bridge.frontend.pytorch.tape import Tape
 from bridge.refusals import Refusal, refuse_all
-from relay_ops.errors import InputError, UnsupportedModelError
+from relay_ops.errors import InputError, UnsupportedModelError, cause_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,8 @@ def _first_call(recording: Recording, call: Call) -> Outputs:
     except Exception as error:
         refuse_all([*_refused_nodes(set(tape.graph.nodes)), *tape.all_refusals] if tape.refusals else [])
         shapes = ", ".join(f"{name}: {x.dtype} {list(x.shape)}" for name, x in call.inputs.items())
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        # TorchScript puts its own traceback first.
+        cause = str(error).strip().splitlines()[-1] if "TorchScript" in str(error) else cause_of(error)
         where = f" in layer {tape.layer!r}" if tape.layer else ""
         raise InputError(f"the model fails{where} on its inputs ({shapes}): {cause}") from error
 

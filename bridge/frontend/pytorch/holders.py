@@ -78,8 +78,9 @@ def holders_of(value: Any) -> list[Holder]:
         return _of_function(value)
     if any(value is each for each in GLOBAL_GENERATORS.values()):
         return []
-    if isinstance(value, np.ndarray) and not _is_state_sized(value):
-        return []
+    if isinstance(value, np.ndarray):
+        is_state = value.flags.writeable and value.nbytes <= _LARGEST_ARRAY
+        return [Holder(value, _OBJECTS if value.dtype.hasobject else _NUMBERS)] if is_state else []
     kind: type = type(value)
     found = [Holder(value, access) for access in _accesses(kind)]
     if _is_open(kind) and isinstance(getattr(value, "__dict__", None), dict):
@@ -122,6 +123,11 @@ def _write_items(mapping: Any, entries: Entries) -> None:
 def _write_sequence(container: Any, entries: Entries) -> None:
     container.clear()
     (container.update if isinstance(container, set) else container.extend)(entries.values())
+
+
+def _write_objects(values: np.ndarray, entries: Entries) -> None:
+    for position, value in entries.items():
+        values[np.unravel_index(position, values.shape)] = value
 
 
 def _by_attribute(read: Callable[[Any], Entries], base: Any, spelling: str = "{owner}.{key}") -> Access:
@@ -171,14 +177,15 @@ _FIELDS = Access(dict, _write_items)
 _TUPLE = Access(lambda values: dict(enumerate(values)), None, "{owner}[{key}]", is_named=False)
 _CLASS = _by_attribute(_class_entries, type, "{target.__name__}.{key}")
 _SCRIPT = Access(torchscript.read_attributes, torchscript.write_attributes)
+_NUMBERS = _whole(np.asarray, np.copyto)
+_OBJECTS = _TUPLE._replace(read=lambda values: dict(enumerate(values.flat)), write=_write_objects)
 _CONTENTS: dict[Any, Access] = {
     dict: _ITEMS,
     list | deque: _TUPLE._replace(write=_write_sequence),
     set: Access(lambda values: {each: each for each in values}, _write_sequence, "{owner}", is_named=False),
     tuple | frozenset: _TUPLE,
     bytearray | array.array: _whole(lambda data: data, lambda data, old: data.__setitem__(slice(None), old)),
-    np.ndarray: _whole(np.asarray, np.copyto),
-    torch.Tensor: _attributes("requires_grad"),
+    torch.Tensor: _attributes("requires_grad", "grad"),
     random.Random: _whole(random.Random.getstate, random.Random.setstate),
     np.random.RandomState: _whole(lambda rng: rng.get_state(legacy=False), np.random.RandomState.set_state),
     np.random.BitGenerator: _whole(lambda bits: bits.state, lambda bits, old: setattr(bits, "state", old)),
@@ -197,10 +204,6 @@ def _accesses(kind: type) -> list[Access]:
         ]
         found.append(_attributes("__class__", *slots))
     return found
-
-
-def _is_state_sized(values: np.ndarray) -> bool:
-    return values.flags.writeable and values.nbytes <= _LARGEST_ARRAY and not values.dtype.hasobject
 
 
 def _data_of(module: types.ModuleType) -> Holder:

@@ -1,10 +1,10 @@
-"""Check that one call stands for every call: call the model twice more, and require the same graph.
+"""Check that one call stands for every call: call the model at least twice more, and require the same graph.
 
 Nothing here lists the ways in which a model can keep state or read a value. On the later calls:
 - whatever an earlier call computed from its inputs is an unknown of its own;
 - the handles hold decoys, and global random numbers are sealed;
-- on the last, all that changed on the one before is sealed or unknown, so a counter that matters only later
-  is found too.
+- all that changed on the call before is sealed or unknown, so a counter that matters only later is found too.
+The calls go on until that reaches no new place, as it does along a delay line.
 """
 
 from __future__ import annotations
@@ -17,12 +17,14 @@ import torch
 from bridge.frontend.pytorch.decoys import HIGH, LOW
 from bridge.frontend.pytorch.recording import Outputs, Recording
 from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, KEEPS_STATE, Origin, failing_line
+from bridge.frontend.pytorch.rules.quantization import to_float
 from bridge.frontend.pytorch.snapshot import Location, Snapshot
 from bridge.frontend.pytorch.state import seal
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.values import Value
 from bridge.refusals import Refusal, listed
 
+_MOST_REPEATS = 12
 _ESCAPES = (
     "takes an input's value and reads it into Python, or depends on something outside the model, such as the "
     "clock; compute with PyTorch's ops, in the calling thread"
@@ -33,23 +35,31 @@ def unrepeatable(recording: Recording, first: Outputs) -> Refusal | None:
     """Why later calls would not compute what the first did."""
     tape = recording.tape
     tape.is_repeating = True
-    check = _Check(recording, first)
-    after_one = recording.start if recording.start.is_current() else recording.snapshot()
-    found = check.repeat(HIGH)
-    if found is None:
-        if not after_one.is_current():
-            for location in list(after_one.changes(recording.snapshot(), tape.memory.is_traced)):
-                _make_unknown(location, tape)
-        found = check.repeat(LOW)
-    return None if found is None else check.explain(found, after_one)
+    check, moving = _Check(recording, first), set[str]()
+    before = after_one = recording.start if recording.start.is_current() else recording.snapshot()
+    for number in range(_MOST_REPEATS):
+        if (found := check.repeat(LOW if number % 2 else HIGH)) is not None:
+            return check.explain(found, after_one)
+        changes = (
+            [] if before.is_current() else list(before.changes(recording.snapshot(), tape.memory.is_traced))
+        )
+        names = {each.name for each in changes}
+        if number and names <= moving:
+            return None
+        moving |= names
+        for location in changes:
+            _make_unknown(location, tape)
+        before = recording.snapshot() if changes else before
+    return Origin("", listed(sorted(names))).refusal(KEEPS_STATE)
 
 
 def _make_unknown(location: Location, tape: Tape) -> None:
     value = location.value
-    if isinstance(value, torch.Tensor) and value.numel() and not value.is_quantized:
-        tape.memory.write(value, tape.input(location.name, value.detach().clone()))
-    else:
+    if not isinstance(value, torch.Tensor) or not value.numel():
         seal(location, tape)
+    elif not tape.varies(value):
+        unknown = tape.input(location.name, to_float(tape.example(value)).detach().clone())
+        tape.memory.write(value, unknown)
 
 
 class _Difference(NamedTuple):
@@ -93,7 +103,7 @@ class _Check:
         return next((_Difference(origin, reason) for origin, reason, _ in self._tape.refusals), None)
 
     def _as_state(self, value: Value) -> Value:
-        if not value.varies:
+        if not value.varies and value.node in self._nodes:  # Any other constant is new on each call.
             return value
         unknown = self._tape.input("state", value.example, value.node.meta["origin"])
         return replace(unknown, quantization=value.quantization)

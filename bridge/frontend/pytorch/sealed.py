@@ -16,8 +16,8 @@ from bridge.frontend.pytorch.tape import Tape
 from relay_ops.errors import UnsupportedModelError
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
-_ABSORBED = "neg pos abs invert round call getitem setitem delitem"
-_DECIDING = "bool int float complex index len iter next contains hash eq ne lt le gt ge array"
+_ABSORBED = "neg pos abs invert round call setitem delitem"
+_DECIDING = "bool int float complex index len iter next getitem contains hash eq ne lt le gt ge array"
 
 
 class Sealed:

@@ -120,23 +120,22 @@ class Snapshot:
                 holder.write(entries)
 
     def changes(self, later: Snapshot, is_exempt: Callable[[torch.Tensor], bool]) -> Iterator[Location]:
-        """The places in a later snapshot of the same roots that hold something else."""
+        """The places in a later snapshot of the same roots that hold something else, but for exempt tensors."""
+
+        def is_same(old: Any, new: Any) -> bool:
+            are_exempt = all(isinstance(each, torch.Tensor) and is_exempt(each) for each in (old, new))
+            return are_exempt or self._is_unchanged(old, new)
+
         for path, held in later._held.items():
             if path not in self._held:
                 continue
-            before = self._held[path].entries
-            if (
-                not held.holder.access.is_named
-                and held.owner is not None
-                and before.keys() != held.entries.keys()
-            ):
+            before, now = self._held[path].entries, held.entries
+            changed = [key for key in now if key not in before or not is_same(before[key], now[key])]
+            keeps_keys = isinstance(held.holder.target, dict) and before.keys() == now.keys()
+            if held.owner is None or held.holder.access.is_named or keeps_keys:
+                yield from (Location(held, key) for key in changed)
+            elif changed or len(before) != len(now):  # In a sequence, the rest may move up next.
                 yield held.owner
-                continue
-            for key, value in held.entries.items():
-                if isinstance(value, torch.Tensor) and is_exempt(value):
-                    continue
-                if key not in before or not self._is_unchanged(before[key], value):
-                    yield Location(held, key)
 
     def _note(self, tensor: torch.Tensor) -> None:
         with torch._C.DisableTorchFunction():
