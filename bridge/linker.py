@@ -18,7 +18,7 @@ from targets import host, spec
 from targets.compiled import Build
 
 _ROOM_FOR_KERNEL, _ROOM_FOR_ARGUMENT = 2**18, 2**12
-"""Bytes of object code, well above the most that was seen."""
+"""Bytes allowed for object code."""
 
 
 def find_linker(target: Target, command: str | None = None) -> list[str]:

@@ -30,12 +30,7 @@ def for_next_call(used: Any, fresh: Any, returned: set[int]) -> Any:
         return fresh
     parts = {key: for_next_call(used[key], fresh[key], returned) for key in keys if _tensors(fresh[key])}
     if isinstance(fresh, tuple):
-        values = [parts.get(key, used[key]) for key in keys]
-        return (
-            getattr(fresh, "_make", tuple)(values)
-            if type(fresh) is tuple or hasattr(fresh, "_make")
-            else fresh
-        )
+        return tuple(parts.get(key, used[key]) for key in keys) if type(fresh) is tuple else fresh
     for key, part in parts.items():
         used[key] = part
     return used

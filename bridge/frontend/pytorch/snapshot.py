@@ -13,8 +13,6 @@ from bridge.frontend.pytorch.holders import ATOMS, Entries, Holder, holders_of
 
 _COPIED_AT_ONCE = 2**20
 """Bytes. A larger storage is copied only when `keep` is told that it will be written."""
-
-
 _TABLES = ("._modules", "._buffers", "._parameters")
 
 
