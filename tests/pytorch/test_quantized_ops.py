@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.ao import quantization as tq
 from torch.ao.nn import intrinsic
+from torch.ao.nn.quantized import functional as QF
 
 import bridge
 from tests.pytorch import flows
@@ -107,6 +108,31 @@ def test_functions_are_within_one_step(kind):
     model, (x, y) = Functions(FUNCTIONS[kind]), torch.randn(2, 2, 8, 8, 10)
     for index, (ours, theirs) in enumerate(zip(run(model, x, y), model(x, y), strict=True)):
         assert steps_apart(ours, theirs.dequantize(), theirs.q_scale()).max() <= 1, index
+
+
+def test_functions_that_test_their_input_in_python_take_a_float_one():
+    weight = torch.quantize_per_tensor(torch.randn(3, 8, 3, 3), 0.03, 0, torch.qint8)
+    pairs = [
+        (lambda y: QF.elu(y, 0.01, 100), F.elu),
+        (lambda y: QF.celu(y, 0.01, 100), F.celu),
+        (lambda y: QF.hardswish(y, 0.01, 100), F.hardswish),
+        (QF.hardsigmoid, F.hardsigmoid),
+        (lambda y: QF.hardtanh(y, -0.5, 0.5), lambda y: y.clamp(-0.5, 0.5)),
+        (lambda y: QF.clamp(y, -0.5, 0.5), lambda y: y.clamp(-0.5, 0.5)),
+        (lambda y: QF.threshold(y, 0.5, -1.0), lambda y: F.threshold(y, 0.5, -1.0)),
+        (lambda y: QF.avg_pool2d(y, 2), lambda y: F.avg_pool2d(y, 2)),
+        (lambda y: QF.adaptive_avg_pool2d(y, 3), lambda y: F.adaptive_avg_pool2d(y, 3)),
+        (lambda y: QF.interpolate(y, (9, 11)), lambda y: F.interpolate(y, (9, 11))),
+        (
+            lambda y: QF.conv2d(y, weight, None, scale=0.2, zero_point=128),
+            lambda y: F.conv2d(y, weight.dequantize()),
+        ),
+    ]
+    model = Functions([lambda a, _, function=function: function(a.sin()) for function, _ in pairs])
+    x = torch.randn(2, 8, 8, 10)
+    y = torch.fake_quantize_per_tensor_affine(x, 0.03, 120, 0, 255).sin()
+    for index, (ours, (_, exact)) in enumerate(zip(run(model, x, x), pairs, strict=True)):
+        assert distance(ours, exact(y)) < 0.02, index
 
 
 LAYERS = {

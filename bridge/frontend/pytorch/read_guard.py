@@ -1,7 +1,11 @@
-"""Name the usual ways of reading a tensor's elements that avoid the dispatcher. Decoys catch any other."""
+"""Answer what Python asks of a tensor without the dispatcher.
+
+The usual ways of reading its elements are refused here by name. Decoys catch any other.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +17,9 @@ from bridge.frontend.pytorch.tape import Tape, unrecorded
 
 _PRINTERS = ("__repr__", "__format__")
 _READERS = ("tolist", "numpy", "__array__", "__dlpack__", "apply_", "map_")
+_CHECKS_INPUTS = "torch.ao.nn.quantized.functional"
+_AS_IF_QUANTIZED = {"is_quantized": True, "dtype": torch.quint8}
+"""That module tests its inputs in Python, where our rules for the same ops take a float input too."""
 
 
 class ReadGuard(TorchFunctionMode):
@@ -24,6 +31,10 @@ class ReadGuard(TorchFunctionMode):
         self, function: Callable[..., Any], _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         tape, name, kwargs = self._tape, getattr(function, "__name__", ""), kwargs or {}
+        if name == "__get__" and sys._getframe(1).f_globals.get("__name__") == _CHECKS_INPUTS:
+            answer = _AS_IF_QUANTIZED.get(function.__self__.__name__)  # type: ignore[attr-defined]
+            if answer and not args[0].is_quantized and tape.varies(args[0]):
+                return answer
         if name not in _READERS + _PRINTERS:
             return function(*args, **kwargs)
         tensor, *rest = args
