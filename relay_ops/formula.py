@@ -148,7 +148,7 @@ def formula_of(node: Node) -> Formula | None:
     if not all(each.is_tensor for each in node.inputs) or not _broadcasts(node):
         return None
     options = [call.attrs, *(arg for arg in call.args if not isinstance(arg.ty, relax.TensorType))]
-    key = (node.op, tvm_ffi.structural_hash(options), *(each.dtype for each in node.inputs))
+    key = (node.op, tvm_ffi.StructuralKey(options), *(each.dtype for each in node.inputs))
     if key not in _formulas:
         _formulas[key] = _probe(node)
     return _formulas[key]

@@ -111,6 +111,11 @@ def in_an_object(m, y):
     return m.s.h
 
 
+def under_keys_that_hash_alike(m, y):
+    m.s[-1][0] += 1
+    return y * (m.s[-1][0] > 100)
+
+
 def toggled(m, y):
     m.s = not m.s
     return y if m.s else -y
@@ -190,6 +195,7 @@ class Slotted:
         (rotated, collections.deque([2, *[1] * 30])),
         (counted_beside_an_output, torch.zeros(2, 4)),
         (counted_in_an_array, np.array([0, None])),
+        (under_keys_that_hash_alike, {-1: [0], -2: [0]}),
         (toggled, False),
         (only_the_first_time, None),
         (shifted, torch.zeros(2, 4)),

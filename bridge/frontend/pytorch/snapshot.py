@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -55,16 +54,15 @@ class Location(NamedTuple):
 
 class Snapshot:
     def __init__(self, roots: Holder) -> None:
-        self._held: dict[int, _Held] = {}
-        """By a hash of the way there, which is the same in two snapshots even if the objects were made anew."""
+        self._held = [_Held(None, roots, roots.read())]
+        """Breadth first, so each comes after its owner."""
+        self._steps: dict[tuple[int, Any, int], int] = {}
+        """From an owner's index, a key and a holder's number, to that holder's index."""
         self._tensors: dict[torch.Tensor, torch.Tensor] = {}
         """Each tensor, and an alias that keeps its storage and shape if those are replaced."""
         self._bytes: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
         seen: set[int] = set()
-        pending = deque([(0, _Held(None, roots, roots.read()))])
-        while pending:
-            path, held = pending.popleft()
-            self._held[path] = held
+        for index, held in enumerate(self._held):  # Which grows meanwhile.
             for key, value in held.entries.items():
                 if id(value) in seen or isinstance(value, ATOMS):
                     continue
@@ -72,21 +70,20 @@ class Snapshot:
                 if _has_bytes(value):
                     self._note(value)
                 for number, holder in enumerate(holders_of(value)):
-                    pending.append(
-                        (hash((path, key, number)), _Held(Location(held, key), holder, holder.read()))
-                    )
+                    self._steps[index, key, number] = len(self._held)
+                    self._held.append(_Held(Location(held, key), holder, holder.read()))
 
     def find(self, is_wanted: Callable[[Any], bool]) -> list[Location]:
         return [
             Location(held, key)
-            for held in self._held.values()
+            for held in self._held
             for key, value in held.entries.items()
             if is_wanted(value)
         ]
 
     def is_current(self) -> bool:
         """Whether nothing has changed since it was taken."""
-        same_objects = all(_identical(holder.read(), entries) for _, holder, entries in self._held.values())
+        same_objects = all(_identical(holder.read(), entries) for _, holder, entries in self._held)
         return same_objects and all(self._is_unchanged(each, each) for each in self._tensors)
 
     def keep(self, tensor: torch.Tensor) -> None:
@@ -113,7 +110,7 @@ class Snapshot:
                     or tensor.untyped_storage() is not alias.untyped_storage()
                 ):
                     tensor.data = alias
-        for _, holder, entries in self._held.values():
+        for _, holder, entries in self._held:
             if not _identical(holder.read(), entries):
                 holder.write(entries)
 
@@ -124,16 +121,22 @@ class Snapshot:
             are_exempt = all(isinstance(each, torch.Tensor) and is_exempt(each) for each in (old, new))
             return are_exempt or self._is_unchanged(old, new)
 
-        for path, held in later._held.items():
-            if path not in self._held:
-                continue
-            before, now = self._held[path].entries, held.entries
+        for earlier, held in self._paired_with(later):
+            before, now = earlier.entries, held.entries
             changed = [key for key in now if key not in before or not is_same(before[key], now[key])]
             keeps_keys = isinstance(held.holder.target, dict) and before.keys() == now.keys()
             if held.owner is None or held.holder.access.is_named or keeps_keys:
                 yield from (Location(held, key) for key in changed)
             elif changed or len(before) != len(now):  # In a sequence, the rest may move up next.
                 yield held.owner
+
+    def _paired_with(self, later: Snapshot) -> list[tuple[_Held, _Held]]:
+        """The holders that the same path leads to in both, even if the objects were made anew."""
+        own = {0: 0}
+        for (owner, key, number), index in later._steps.items():
+            if owner in own and (step := (own[owner], key, number)) in self._steps:
+                own[index] = self._steps[step]
+        return [(self._held[mine], later._held[theirs]) for theirs, mine in own.items()]
 
     def _note(self, tensor: torch.Tensor) -> None:
         with torch._C.DisableTorchFunction():
