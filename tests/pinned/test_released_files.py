@@ -1,0 +1,62 @@
+"""What a release wrote must open in every later one. If a test fails, mend the code and leave the file alone."""
+
+import pickle
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bridge
+from bridge.runtime.artifact import Artifact
+from targets import host
+from tests.cuda.conftest import card, shim  # noqa: F401
+from tests.harness import reference
+from tests.pinned.models import IMAGE, network, small_images
+
+HERE = Path(__file__).parent
+needs_avx2 = pytest.mark.skipif(not {"avx2", "fma", "bmi2"} <= host.features(), reason="this CPU has no AVX2")
+
+
+def check(result):
+    assert np.unique(result).size > 100
+    np.testing.assert_array_equal(result, reference(network(), IMAGE), strict=True)
+
+
+@needs_avx2
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_artifact_with_avx2_kernels(threads):
+    loaded = bridge.load(HERE / "avx2-1.tar", threads)
+    assert [launch.kernel.endswith("AVX2") for launch in loaded.manifest.launches] == [True] * 6
+    check(loaded(IMAGE))
+
+
+def test_an_artifact_with_cuda_kernels(card):  # noqa: F811
+    artifact = Artifact.read(HERE / "cuda-1.tar")
+    assert sum("by mma" in launch.kernel for launch in artifact.manifest.launches) == 4
+    check(card.run(artifact, [IMAGE]).outputs[0])
+
+
+@needs_avx2
+def test_a_pickled_model():
+    loaded = pickle.loads((HERE / "avx2-1.pickle").read_bytes())
+    assert loaded.manifest == Artifact.read(HERE / "avx2-1.tar").manifest
+    check(loaded(IMAGE))
+
+
+@pytest.mark.parametrize(
+    ("target", "tiles"),
+    [
+        ("llvm -mcpu=haswell", ["3x8"] * 6),
+        ("llvm -mcpu=znver4 -num-cores=2", ["3x16"] * 6),
+        ("cuda -arch=sm_80", [*["128x32x32"] * 3, "32x32x64", "128x64x32", "64x64x32"]),
+    ],
+)
+def test_tuning_records_of_every_kind_of_product(target, tiles):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        models = [
+            bridge.compile(mod, target, tuning_records=HERE / "records-1.json")
+            for mod in (network(), small_images())
+        ]
+    kernels = [launch.kernel for model in models for launch in model.manifest.launches]
+    assert [kernel.partition(" tiles")[0].split()[-1] for kernel in kernels if " tiles" in kernel] == tiles
