@@ -14,7 +14,7 @@ from typing import Any
 
 from bridge import BridgeError
 from bridge.files import check_writable, replacing
-from targets import host
+from bridge.targets import host
 
 MAIN = ["linear3d", "siren", "scores", "encoder", "resnet18", "resnet50", "mobilenet_v2"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tvm-qnn-bridge")
@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     import torch
 
     from benchmarks.contest import Contest, WrongAnswerError
-    from targets.spec import describe, parse_target
+    from bridge.targets.spec import describe, parse_target
 
     if args.avx2:
         torch.backends.quantized.engine = "fbgemm"  # What the x86 engine picks on a CPU without VNNI.

@@ -11,14 +11,14 @@ import tvm
 from tvm import relax, tirx
 
 import bridge
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
-from targets.backend import FINISHED
-from targets.build import TIR_PIPELINE
-from targets.code import Code
-from targets.spec import parse_target
-from targets.x86.isa import Dot, Isa, isa_of
-from targets.x86.memory import Pointer, byte_buffer
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
+from bridge.targets.backend import FINISHED
+from bridge.targets.cpu.isa.x86 import Dot, Isa, isa_of
+from bridge.targets.cpu.vector.memory import Pointer, byte_buffer
+from bridge.targets.kernel.code import Code
+from bridge.targets.passes.generate_code import TIR_PIPELINE
+from bridge.targets.spec import parse_target
 
 ROWS, DEPTH, UNITS = 128, 768, 3072
 _TURNS, _TOTALS = 400_000, 12

@@ -6,7 +6,7 @@ Each function is imported on first use, so that running an artifact needs neithe
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from relay_ops.errors import ArtifactError, BridgeError, InputError, TargetError, UnsupportedModelError
+from bridge.relay_ops.errors import ArtifactError, BridgeError, InputError, TargetError, UnsupportedModelError
 
 if TYPE_CHECKING:
     from bridge.comparison import compare

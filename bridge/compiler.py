@@ -1,6 +1,5 @@
 """From a QNN module to an artifact: build it, link it and describe it."""
 
-import json
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,16 +8,18 @@ import tvm
 from tvm.target import Target
 
 from bridge.linker import find_linker, link
-from bridge.runtime.artifact import Artifact
-from bridge.runtime.manifest import DTYPES, Manifest, TensorSpec
+from bridge.relay_ops.dtypes import DTYPES
+from bridge.relay_ops.errors import InputError, UnsupportedModelError
+from bridge.relay_ops.ir import attributes
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.runtime.formats.artifact import Artifact
+from bridge.runtime.formats.manifest import Manifest, TensorSpec
 from bridge.runtime.model import CompiledModel
+from bridge.targets import spec
+from bridge.targets.launch import Build
+from bridge.targets.passes.generate_code import build
+from bridge.targets.tuning.apply import build_tuned
 from bridge.tuning.result import Records, records_in
-from relay_ops.errors import InputError, UnsupportedModelError
-from relay_ops.graph import Graph, Node
-from targets import spec
-from targets.build import build
-from targets.compiled import Build
-from targets.tuning.apply import build_tuned
 
 
 def compile(
@@ -60,22 +61,18 @@ def package(
 
 def _describe(mod: tvm.IRModule, target: Target, built: Build) -> Manifest:
     graph, cpu = Graph(mod), target.host or target
-    attributes = dict((mod["main"].attrs or {}).items())
-    if "bridge.outputs" in attributes:
-        structure = json.loads(attributes["bridge.outputs"])
-    else:
-        structure = {"tuple": list(range(len(graph.outputs)))} if graph.returns_tuple else 0
+    flat = {"tuple": list(range(len(graph.outputs)))} if graph.returns_tuple else 0
     return Manifest(
         inputs=tuple(_spec(node.layer, node) for node in graph.parameters),
         outputs=tuple(_spec(f"output_{index}", node) for index, node in enumerate(graph.outputs)),
-        structure=structure,
+        structure=attributes.OUTPUTS.get(mod, flat),
         target=spec.describe(target),
         architecture=spec.architecture(cpu),
         cpu_features=tuple(spec.required_features(cpu)),
         cuda_arch=int(target.attrs["arch"].removeprefix("sm_")) if target.kind.name == "cuda" else 0,
         tvm_version=tvm.__version__,
         launches=built.launches,
-        arguments=json.loads(attributes.get("bridge.arguments", "null")),
+        arguments=attributes.ARGUMENTS.get(mod),
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from relay_ops.errors import ArtifactError
+from bridge.relay_ops.errors import ArtifactError
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 import tvm
 
 from bridge.passes import why_float
-from relay_ops import qnn
-from relay_ops.graph import Graph, Node
-from relay_ops.quantization import Quantization
-from targets.compiled import Launch
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.quantization import Quantization
+from bridge.targets.launch import Launch
 
 _PRODUCTS = (qnn.Dense, qnn.BatchMatmul, qnn.Conv2d, qnn.Conv3d)
 _CONVERSIONS = (qnn.Quantize, qnn.Dequantize, qnn.ChooseParams, qnn.DynamicQuantize, qnn.DynamicDequantize)

@@ -11,11 +11,11 @@ from pathlib import Path
 from tvm.support import cc
 from tvm.target import Target
 
-from bridge.runtime.artifact import LIBRARY
-from relay_ops.errors import ArtifactError, TargetError
-from relay_ops.graph import Graph
-from targets import host, spec
-from targets.compiled import Build
+from bridge.relay_ops.errors import ArtifactError, TargetError
+from bridge.relay_ops.ir.graph import Graph
+from bridge.runtime.formats.artifact import LIBRARY
+from bridge.targets import host, spec
+from bridge.targets.launch import Build
 
 _ROOM_FOR_KERNEL, _ROOM_FOR_ARGUMENT = 2**18, 2**12
 """Bytes allowed for object code."""

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 
 def pytorch_call(model: Any, inputs: Sequence[Any], threads: int) -> Callable[[], Any]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from bridge.relay_ops.errors import BridgeError, UnsupportedModelError, cause_of
 from bridge.tables import format_table
-from relay_ops.errors import BridgeError, UnsupportedModelError, cause_of
 
 _LAYERS_SHOWN = 3
 

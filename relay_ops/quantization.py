@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.errors import UnsupportedModelError
 
 CODE_DTYPES = ("uint8", "int8", "uint16", "int16", "int32")
 BYTE_DTYPES = ("uint8", "int8")

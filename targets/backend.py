@@ -8,9 +8,9 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from relay_ops.graph import Node
-from targets.anchors import is_plain
-from targets.fusion import Abilities, Group
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.kernel.patterns import is_plain
+from bridge.targets.passes.fuse import Abilities, Group
 
 FINISHED = "bridge.finished"
 """Marks a TIR function that is already flat and vectorized, and calls only LLVM's intrinsics.

@@ -8,8 +8,8 @@ from typing import Any
 import tvm
 from tvm.target import Target, codegen
 
-from relay_ops.errors import TargetError
-from targets import host
+from bridge.relay_ops.errors import TargetError
+from bridge.targets import host
 
 CUDA_ARCHS = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 

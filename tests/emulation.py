@@ -3,8 +3,8 @@
 import functools
 import operator
 
-from targets.x86.isa import AVX2, Isa
-from targets.x86.vector import bits_as, concat, filled, intrinsic, kind_of, like, part
+from bridge.targets.cpu.isa.x86 import AVX2, Isa
+from bridge.targets.cpu.vector.expressions import bits_as, concat, filled, intrinsic, kind_of, like, part
 
 
 class Emulated(Isa):

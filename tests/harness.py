@@ -5,15 +5,15 @@ import pytest
 import tvm
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.graph import Graph
-from relay_ops.quantization import Quantization
-from targets import host
-from targets.build import build_with
-from targets.spec import parse_target, required_features
-from targets.tuning.reference import evaluate
-from targets.x86 import isa as isas
-from targets.x86.backend import X86
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Graph
+from bridge.relay_ops.ir.interpreter import evaluate
+from bridge.relay_ops.quantization import Quantization
+from bridge.targets import host
+from bridge.targets.cpu.backend import X86
+from bridge.targets.cpu.isa import x86 as isas
+from bridge.targets.passes.generate_code import build_with
+from bridge.targets.spec import parse_target, required_features
 from tests.emulation import Emulated
 
 _TARGETS = {

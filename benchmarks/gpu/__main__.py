@@ -19,8 +19,8 @@ import bridge
 from benchmarks import workloads
 from benchmarks.gpu import check
 from bridge.files import replacing
-from relay_ops import qnn
-from relay_ops.graph import Graph
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Graph
 
 NAMES = ("linear3d", "siren", "scores", "encoder", "resnet18", "resnet50", "mobilenet_v2")
 MAX_BYTES = 60 * 2**20
@@ -29,9 +29,9 @@ _PROJECT = [
     "benchmarks/*.py",
     "benchmarks/gpu/*.py",
     "bridge/*.py",
-    "bridge/runtime/*.py",
-    "relay_ops/*.py",
-    "targets/*.py",
+    "bridge/runtime/**/*.py",
+    "bridge/relay_ops/*.py",
+    "bridge/targets/*.py",
 ]
 _UNUSED = ("libtvm_compiler", "tvm/relax/", "tvm/contrib/", "/3rdparty/")
 _FLOAT_SUMS = ("softmax", "layer_norm", "avg_pool", "mean", "sum")

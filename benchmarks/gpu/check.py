@@ -94,7 +94,7 @@ def _time(model: Any, name: str, case: dict[str, Any], inputs: list[np.ndarray],
 
 
 def _check(folder: Path, name: str, case: dict[str, Any], options: argparse.Namespace) -> str:
-    from bridge.runtime.artifact import Artifact
+    from bridge.runtime.formats.artifact import Artifact
     from bridge.runtime.model import CompiledModel
     from bridge.runtime.profile import profile
 

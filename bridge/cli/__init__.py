@@ -10,8 +10,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from bridge import BridgeError, __version__
-from bridge.cli import terminal
+from bridge import BridgeError, __version__, terminal
 
 _COMMANDS = ["compile", "run", "tune", "inspect", "compare", "benchmark"]
 _BAD_INPUT, _MISSING_PACKAGE = 4, 5  # As in TVM 0.19.

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import bridge
-from bridge import peers
-from bridge.cli import data, models, rpc, terminal
+from bridge import peers, terminal
+from bridge.cli import data, models, rpc
+from bridge.relay_ops.errors import BridgeError, InputError
 from bridge.tables import format_table
-from relay_ops.errors import BridgeError, InputError
 
 if TYPE_CHECKING:
     from bridge.runtime.model import CompiledModel
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _remote_rows(pool: "Pool", args: argparse.Namespace) -> list[dict[str, Any]]:
-    from bridge.runtime.artifact import Artifact
+    from bridge.runtime.formats.artifact import Artifact
     from bridge.runtime.machine import Machine
 
     artifacts = [Artifact.read(path) for path in args.ARTIFACT]

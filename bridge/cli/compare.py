@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import bridge
-from bridge.cli import data, models, terminal
-from relay_ops.errors import InputError
+from bridge import terminal
+from bridge.cli import data, models
+from bridge.relay_ops.errors import InputError
 
 _DISAGREES = 1
 

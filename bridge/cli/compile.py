@@ -5,14 +5,15 @@ import shlex
 from typing import TYPE_CHECKING
 
 import bridge
-from bridge.cli import data, models, old_flags, terminal
+from bridge import terminal
+from bridge.cli import data, models, old_flags
 from bridge.files import check_writable, replacing
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 if TYPE_CHECKING:
     import tvm
 
-    from targets.compiled import Build
+    from bridge.targets.launch import Build
 
 _SOURCE_DUMPS = ("relax", "relay")
 _DUMPS = (*_SOURCE_DUMPS, "tir", "ll", "asm", "cuda")
@@ -57,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
         target = models.chosen_target(args)
         from bridge import compiler
         from bridge.linker import find_linker
-        from targets.build import build
-        from targets.tuning import apply, records
+        from bridge.targets.passes.generate_code import build
+        from bridge.targets.tuning import apply, records
 
         if "cuda" in formats and target.kind.name != "cuda":
             raise InputError('--dump-code cuda needs a CUDA target, such as "cuda -arch=sm_90".')

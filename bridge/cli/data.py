@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from tokenize import TokenError
 from typing import TYPE_CHECKING, Any
 
-from bridge.cli import terminal
+from bridge import terminal
 from bridge.files import replacing
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 if TYPE_CHECKING:
-    from bridge.runtime.manifest import TensorSpec
+    from bridge.runtime.formats.manifest import TensorSpec
 
 _HOW = 'Save the inputs by name, with numpy.savez("inputs.npz", name=array).'
 

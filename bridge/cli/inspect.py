@@ -5,7 +5,8 @@ import collections
 import dataclasses
 import json
 
-from bridge.cli import models, terminal
+from bridge import terminal
+from bridge.cli import models
 from bridge.tables import format_table, printable
 
 
@@ -28,7 +29,7 @@ def _print_model(args: argparse.Namespace) -> None:
         step("Loading TVM")
         target = models.chosen_target(args)
         from bridge.layers import describe_layers
-        from targets.build import plan
+        from bridge.targets.passes.generate_code import plan
 
         step(f"Importing {args.FILE}")
         mod = models.import_model(args)
@@ -55,7 +56,7 @@ def _print_model(args: argparse.Namespace) -> None:
 
 def _print_artifact(path: str, as_json: bool) -> None:
     """It is only read, so it may be for another machine."""
-    from bridge.runtime.artifact import Artifact
+    from bridge.runtime.formats.artifact import Artifact
 
     manifest = Artifact.read(path).manifest
     if as_json:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import bridge
 from bridge.cli.shapes import Declared, parse_shapes
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 if TYPE_CHECKING:
     import tvm
@@ -100,7 +100,7 @@ def chosen_target(args: argparse.Namespace) -> "tvm.target.Target":
     from bridge.runtime.library import require_compiler
 
     require_compiler()
-    from targets.spec import parse_target
+    from bridge.targets.spec import parse_target
 
     flags = {
         name: getattr(args, f"target_{kind}_{name}")

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from bridge.cli import terminal
+from bridge import terminal
 
 _REFUSED = (
     "--executor",

@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 if TYPE_CHECKING:
     from bridge.runtime.pool import Pool

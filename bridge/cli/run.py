@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import bridge
-from bridge.cli import data, rpc, terminal
+from bridge import terminal
+from bridge.cli import data, rpc
 from bridge.files import check_writable
+from bridge.relay_ops.errors import TargetError
 from bridge.tables import format_table
-from relay_ops.errors import TargetError
 
 if TYPE_CHECKING:
-    from bridge.runtime.artifact import Artifact
+    from bridge.runtime.formats.artifact import Artifact
     from bridge.runtime.model import CompiledModel
     from bridge.runtime.pool import Pool
 
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
             destination += ".npz"  # As numpy.savez and TVM 0.19 do.
         check_writable(destination)
         data.refuse_overwriting(destination, args.inputs, args.FILE)
-    from bridge.runtime.artifact import Artifact
+    from bridge.runtime.formats.artifact import Artifact
 
     pool = rpc.chosen_pool(args, "profile", "end_to_end")
     artifact = Artifact.read(args.FILE)

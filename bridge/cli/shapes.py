@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 MAX_ELEMENTS = 2**31 - 1
 _DTYPE = r"(?:bool|float(?:16|32|64)|u?int(?:8|16|32|64))(?![\w.-])"

@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 import bridge
-from bridge.cli import data, models, old_flags, rpc, terminal
+from bridge import terminal
+from bridge.cli import data, models, old_flags, rpc
 from bridge.files import check_writable
+from bridge.relay_ops.errors import InputError
 from bridge.tables import format_table
-from relay_ops.errors import InputError
 
 _PASSED_ON = (
     "tuning_records",
@@ -50,9 +51,9 @@ def run(args: argparse.Namespace) -> int:
     with terminal.progress(args.verbose) as step:
         step("Loading TVM")
         target = models.chosen_target(args)
+        from bridge.targets.tuning.space import summary
+        from bridge.targets.tuning.tasks import find_tasks
         from bridge.tuning.session import tunable_space
-        from targets.tuning.space import summary
-        from targets.tuning.tasks import find_tasks
 
         space = tunable_space(target)
         rpc.chosen_pool(args)

@@ -12,7 +12,7 @@ from bridge.comparison.cuts import Trace, cut_apart
 from bridge.comparison.report import Comparison, layer_result, output_result
 from bridge.compiler import compile
 from bridge.passes import to_qnn
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 __all__ = ["compare"]
 

@@ -11,10 +11,10 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.formula import is_pointwise
-from relay_ops.graph import Builder, Graph, Node
-from relay_ops.views import VIEWS
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.elementwise import is_pointwise
+from bridge.relay_ops.ir.graph import Builder, Graph, Node
+from bridge.relay_ops.ir.views import VIEWS
 
 _INTEGER_PRODUCTS = (qnn.Dense, qnn.BatchMatmul, qnn.Conv)
 _QUANTIZING = (qnn.Quantize, qnn.DynamicQuantize)

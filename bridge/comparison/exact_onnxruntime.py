@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import TensorProto, helper, numpy_helper
 
-from relay_ops.errors import InputError, UnsupportedModelError
+from bridge.relay_ops.errors import InputError, UnsupportedModelError
 
 _WEIGHTS = {
     "ConvInteger": [(1, 3)],

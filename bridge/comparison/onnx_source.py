@@ -10,11 +10,11 @@ from bridge.comparison.exact_onnxruntime import run_exactly, runtime_name
 from bridge.frontend.onnx.importer import import_model
 from bridge.frontend.onnx.inputs import graph_inputs
 from bridge.frontend.onnx.reading import ModelSource, read_model, require_quantized
+from bridge.relay_ops import qnn
+from bridge.relay_ops.errors import InputError
+from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.runtime.arrays import Port
-from bridge.runtime.manifest import TensorSpec
-from relay_ops import qnn
-from relay_ops.errors import InputError
-from relay_ops.graph import Graph, Node
+from bridge.runtime.formats.manifest import TensorSpec
 
 
 def trace_onnx(source: ModelSource, inputs: Any) -> Trace:

@@ -20,8 +20,8 @@ from bridge.frontend.pytorch.loading import as_module
 from bridge.frontend.pytorch.recording import prepared
 from bridge.frontend.pytorch.rules.quantization import to_float
 from bridge.frontend.pytorch.tape import SourceOp, Tape
-from relay_ops.errors import InputError
-from relay_ops.graph import Graph
+from bridge.relay_ops.errors import InputError
+from bridge.relay_ops.ir.graph import Graph
 
 decomposed = torch.ops.quantized_decomposed
 _QUANTIZING = (decomposed.quantize_per_tensor.default, decomposed.quantize_per_channel.default)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from bridge.comparison.cuts import Cut
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import along
 from bridge.tables import format_table, printable
-from relay_ops import qnn
-from relay_ops.quantization import along
 
 
 @dataclass(frozen=True)

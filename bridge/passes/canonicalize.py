@@ -4,10 +4,10 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes.fold_constants import constant_value, scalar_value
-from relay_ops import qnn
-from relay_ops.graph import Builder, Node
-from relay_ops.quantization import along
-from relay_ops.views import slice_axis
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.views import slice_axis
+from bridge.relay_ops.quantization import along
 
 
 def canonicalize(node: Node, builder: Builder) -> Node | relax.Expr | None:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from relay_ops import qnn
-from relay_ops.formula import evaluate, is_pointwise
-from relay_ops.graph import Builder, Node
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.elementwise import evaluate, is_pointwise
+from bridge.relay_ops.ir.graph import Builder, Node
 
 
 def constant_value(node: Node) -> np.ndarray | None:

@@ -6,12 +6,12 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes.fold_constants import scalar_value
-from bridge.passes.form_output_stage import byte_output, clamp_bounds
+from bridge.passes.form_epilogue import byte_output, clamp_bounds
 from bridge.passes.sink_dequantize import only_selects
-from relay_ops import qnn
-from relay_ops.formula import evaluate, formula_of, may_trap
-from relay_ops.graph import Builder, Node, bottom_up
-from relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.elementwise import evaluate, formula_of, may_trap
+from bridge.relay_ops.ir.graph import Builder, Node, bottom_up
+from bridge.relay_ops.quantization import BYTE_DTYPES
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes.operands import Dynamic, dequantize_totals, dynamic, quantized, require_exact
-from relay_ops import qnn
-from relay_ops.graph import Builder, Node
-from relay_ops.quantization import reach
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.quantization import reach
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from tvm import relax
 
 from bridge.passes.operands import Dynamic, activations, dequantize_totals, dynamic, require_exact, weights
-from relay_ops import qnn
-from relay_ops.graph import Builder, Node
-from relay_ops.qnn.accumulation import heaviest_filter
-from relay_ops.quantization import along
-from relay_ops.window import Window, window_of
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.qnn.accumulation import heaviest_filter
+from bridge.relay_ops.quantization import along
+from bridge.relay_ops.window import Window, window_of
 
 _INTEGER_OPS = {"nn.conv2d": qnn.Conv2d, "nn.conv3d": qnn.Conv3d}
 

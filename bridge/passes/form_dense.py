@@ -7,11 +7,11 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes.operands import Dynamic, activations, dequantize_totals, dynamic, weights
-from relay_ops import qnn
-from relay_ops.graph import Builder, Node
-from relay_ops.qnn.accumulation import INT32_MAX, heaviest_filter
-from relay_ops.quantization import Quantization, reach
-from relay_ops.views import slice_axis
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.views import slice_axis
+from bridge.relay_ops.qnn.accumulation import INT32_MAX, heaviest_filter
+from bridge.relay_ops.quantization import Quantization, reach
 
 _WIDE = 2**15 - 1
 

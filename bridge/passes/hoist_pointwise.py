@@ -3,10 +3,10 @@
 import numpy as np
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.formula import formula_of
-from relay_ops.graph import MAX_REWRITES, Builder, Node
-from relay_ops.views import inverse, order_of, ranges_of, reshape_groups, with_rank
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.elementwise import formula_of
+from bridge.relay_ops.ir.graph import MAX_REWRITES, Builder, Node
+from bridge.relay_ops.ir.views import inverse, order_of, ranges_of, reshape_groups, with_rank
 
 
 def hoist_pointwise(node: Node, builder: Builder) -> relax.Expr | None:

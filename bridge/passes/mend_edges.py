@@ -3,9 +3,9 @@
 import numpy as np
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.graph import Builder, Node
-from relay_ops.quantization import along
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.quantization import along
 
 op = relax.op
 _EXACT_IN_FLOAT32 = 2**24

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.errors import UnsupportedModelError
-from relay_ops.graph import Node
-from relay_ops.qnn.accumulation import INT32_MAX
-from relay_ops.quantization import BYTE_DTYPES, Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.qnn.accumulation import INT32_MAX
+from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization
 
 
 @dataclass(frozen=True)

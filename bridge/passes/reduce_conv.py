@@ -7,11 +7,11 @@ from tvm import relax
 
 from bridge.passes.fold_constants import constant_value
 from bridge.passes.operands import weights
-from relay_ops import qnn
-from relay_ops.graph import Builder, Node
-from relay_ops.quantization import Quantization, along
-from relay_ops.views import take_ranges
-from relay_ops.window import Window, window_of
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.views import take_ranges
+from bridge.relay_ops.quantization import Quantization, along
+from bridge.relay_ops.window import Window, window_of
 
 _TRANSPOSED = ("nn.conv1d_transpose", "nn.conv2d_transpose", "nn.conv3d_transpose")
 

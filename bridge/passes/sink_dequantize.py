@@ -6,10 +6,10 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes.fold_constants import scalar_value
-from relay_ops import qnn
-from relay_ops.graph import Builder, Node
-from relay_ops.quantization import Quantization
-from relay_ops.views import VIEWS, order_of, ranges_of, reshape_groups
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.views import VIEWS, order_of, ranges_of, reshape_groups
+from bridge.relay_ops.quantization import Quantization
 
 _SELECTIONS = (
     *VIEWS,

@@ -7,8 +7,8 @@ from bridge.relay import elementwise, products, quantized, tensors  # noqa: F401
 from bridge.relay.program import Expr, constant
 from bridge.relay.text import program_text
 from bridge.relay.writing import WRITERS, NoRelayFormError, Writer
-from relay_ops.errors import InputError
-from relay_ops.graph import Graph
+from bridge.relay_ops.errors import InputError
+from bridge.relay_ops.ir.graph import Graph
 
 __all__ = ["to_relay"]
 

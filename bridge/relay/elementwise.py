@@ -4,8 +4,8 @@ import numpy as np
 
 from bridge.relay.program import Expr, call, cast, constant
 from bridge.relay.writing import NoRelayFormError, Writer, writes
-from relay_ops.formula import Step, formula_of
-from relay_ops.graph import Node
+from bridge.relay_ops.ir.elementwise import Step, formula_of
+from bridge.relay_ops.ir.graph import Node
 
 _SAME_NAME = """
     acos acosh asin asinh atan atanh ceil cos cosh erf exp floor isnan log log10 log2 rsqrt sigmoid sin sinh

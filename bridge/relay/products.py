@@ -8,11 +8,11 @@ import numpy as np
 from bridge.passes.sink_dequantize import only_selects
 from bridge.relay.program import Expr, call, cast, constant, reshape, transpose
 from bridge.relay.writing import NoRelayFormError, Writer, writes
-from relay_ops import qnn
-from relay_ops.graph import Node
-from relay_ops.qnn.accumulation import INT32_MAX, heaviest_filter
-from relay_ops.quantization import along, reach
-from relay_ops.window import Window, window_of
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.qnn.accumulation import INT32_MAX, heaviest_filter
+from bridge.relay_ops.quantization import along, reach
+from bridge.relay_ops.window import Window, window_of
 
 
 def worst_total(product: Node) -> int:

@@ -6,10 +6,10 @@ from bridge.relay.elementwise import round_to_even
 from bridge.relay.products import worst_total
 from bridge.relay.program import Expr, call, cast, constant, reshape
 from bridge.relay.writing import Writer, writes
-from relay_ops import qnn
-from relay_ops.graph import Node
-from relay_ops.qnn.accumulation import INT32_MAX
-from relay_ops.quantization import Quantization, along
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.qnn.accumulation import INT32_MAX
+from bridge.relay_ops.quantization import Quantization, along
 
 
 def _parameters(codes: Quantization) -> tuple[Expr, Expr]:

@@ -6,9 +6,9 @@ import numpy as np
 
 from bridge.relay.program import Expr, call, cast, constant, reshape, take, transpose
 from bridge.relay.writing import NoRelayFormError, Writer, writes
-from relay_ops.graph import Node
-from relay_ops.views import axes_of, order_of, ranges_of
-from relay_ops.window import window_of
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.views import axes_of, order_of, ranges_of
+from bridge.relay_ops.window import window_of
 
 
 def _axis(node: Node) -> int:

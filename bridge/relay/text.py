@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bridge.relay.program import Expr
-from relay_ops.graph import Node
+from bridge.relay_ops.ir.graph import Node
 
 _KEYWORDS = {"let", "fn", "def", "if", "else", "type", "match", "extern", "free_var", "True", "False"}
 _KEYWORDS |= {"ref", "ref_read", "ref_write"}

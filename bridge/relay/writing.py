@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bridge.relay.program import Expr
-from relay_ops.graph import Graph, Node
+from bridge.relay_ops.ir.graph import Graph, Node
 
 
 class NoRelayFormError(Exception):

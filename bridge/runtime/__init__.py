@@ -1,1 +1,5 @@
 """Load and run compiled models. This package needs only NumPy and TVM's runtime."""
+
+from bridge.runtime.formats import old_pickles
+
+old_pickles.install()

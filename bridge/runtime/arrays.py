@@ -8,8 +8,8 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from bridge.runtime.manifest import TensorSpec
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
+from bridge.runtime.formats.manifest import TensorSpec
 
 _CUDA = 2  # DLPack's device type
 _LEGACY_DEFAULT_STREAM = 1

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from relay_ops.errors import ArtifactError
+from bridge.relay_ops.errors import ArtifactError
 
 _CALLS = 3
 # A deployed process has no torch, and TVM would import it if it were installed.

@@ -8,10 +8,10 @@ import tvm_ffi
 from tvm.support import nvcc
 from tvm_ffi.libinfo import load_lib_ctypes
 
-from bridge.runtime.artifact import LIBRARY, Artifact
-from bridge.runtime.manifest import Manifest
-from relay_ops.errors import ArtifactError, TargetError
-from targets import host
+from bridge.relay_ops.errors import ArtifactError, TargetError
+from bridge.runtime.formats.artifact import LIBRARY, Artifact
+from bridge.runtime.formats.manifest import Manifest
+from bridge.targets import host
 
 BAD_VALUE = (IndexError, ZeroDivisionError)
 """What a kernel raises for a value that it cannot take."""

@@ -11,15 +11,15 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
+from bridge.relay_ops.errors import BridgeError, InputError, TargetError
 from bridge.runtime.arrays import Port
-from bridge.runtime.artifact import Artifact
+from bridge.runtime.formats.artifact import Artifact
+from bridge.runtime.formats.manifest import Manifest
 from bridge.runtime.library import BAD_VALUE, load_library
-from bridge.runtime.manifest import Manifest
 from bridge.runtime.pool import Pool
 from bridge.runtime.threads import run_on, thread_count
 from bridge.runtime.timing import Timing
-from relay_ops.errors import BridgeError, InputError, TargetError
-from targets import host
+from bridge.targets import host
 
 _BIG_CORES = 1  # TVM's default affinity.
 _ROUNDS, _SHORTEST_CALL = 5, 1e-6

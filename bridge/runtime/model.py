@@ -10,14 +10,14 @@ import tvm
 import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
+from bridge.relay_ops.errors import ArtifactError, InputError
 from bridge.runtime import arrays, timing
-from bridge.runtime.artifact import Artifact
+from bridge.runtime.formats.artifact import Artifact
+from bridge.runtime.formats.manifest import Manifest, TensorSpec
+from bridge.runtime.formats.structure import assembler
 from bridge.runtime.library import BAD_VALUE, load_library
-from bridge.runtime.manifest import Manifest, TensorSpec
 from bridge.runtime.signature import Signature, call_problem
-from bridge.runtime.structure import assembler
 from bridge.runtime.threads import run_on, thread_count
-from relay_ops.errors import InputError
 
 
 class CompiledModel:
@@ -125,7 +125,7 @@ class CompiledModel:
         return f"<CompiledModel ({inputs}) -> ({outputs}) for {self.manifest.target!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledModel, (self._artifact, self._threads)
+        return _unpickle, (self._artifact.members(), self._threads)
 
     def _load(self) -> None:
         if self._library is None:
@@ -138,6 +138,14 @@ class CompiledModel:
         if problem := call_problem(names, names, len(args), named, "input"):
             raise InputError(f"{problem}. The model takes {', '.join(map(str, self.inputs)) or 'none'}.")
         return (*args, *[named[name] for name in names[len(args) :]])
+
+
+def _unpickle(members: dict[str, bytes], threads: int) -> CompiledModel:
+    """The one name that a pickle holds, so it must not move. The rest is in the artifact's own format."""
+    try:
+        return CompiledModel(Artifact.from_members(members), threads)
+    except ArtifactError as error:
+        raise ArtifactError(f"Cannot load a pickled model: {error}.") from None
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> CompiledModel:

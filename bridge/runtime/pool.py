@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from tvm import rpc
 from tvm.rpc.base import RPC_TRACKER_MAGIC
 
-from relay_ops.errors import InputError, TargetError
+from bridge.relay_ops.errors import InputError, TargetError
 
 DEFAULT_PORT = 9090  # As in TVM 0.19's tvmc, though a tracker's own default is 9190.
 _PATIENCE = 10

@@ -11,7 +11,7 @@ from tvm.runtime.vm import VMInstrumentReturnKind
 
 from bridge.runtime import timing
 from bridge.runtime.model import CompiledModel
-from targets.compiled import Launch
+from bridge.targets.launch import Launch
 
 _MIN_RUNS = 5
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from bridge.relay_ops.errors import InputError
 from bridge.runtime.arrays import is_torch, plain_torch
-from bridge.runtime.manifest import inputs_in
-from relay_ops.errors import InputError
+from bridge.runtime.formats.manifest import inputs_in
 
 _LONGEST_TEXT = 200
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import tvm
 
-from relay_ops.errors import InputError
-from targets import host
+from bridge.relay_ops.errors import InputError
+from bridge.targets import host
 
 _SHARE_ALL_CPUS = -3  # Pinned workers would collide with those of other callers and other processes.
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bridge.runtime.manifest import TensorSpec
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
+from bridge.runtime.formats.manifest import TensorSpec
 
 _FEWEST_ROUNDS = 5
 _SHORTEST_TURN = 0.05

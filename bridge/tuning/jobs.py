@@ -10,14 +10,14 @@ import tvm
 
 from bridge.compiler import package
 from bridge.linker import find_linker
-from bridge.runtime.artifact import Artifact
+from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.machine import Machine
 from bridge.runtime.pool import Pool
-from targets.build import backend_for, compile_lowered
-from targets.compiled import Build
-from targets.spec import parse_target
-from targets.tuning.apply import build_tuned
-from targets.tuning.records import Record
+from bridge.targets.launch import Build
+from bridge.targets.passes.generate_code import backend_for, compile_lowered
+from bridge.targets.spec import parse_target
+from bridge.targets.tuning.apply import build_tuned
+from bridge.targets.tuning.records import Record
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import os
 
 from bridge.files import check_writable
-from relay_ops.errors import ArtifactError
-from targets.tuning import records
-from targets.tuning.records import Record
+from bridge.relay_ops.errors import ArtifactError
+from bridge.targets.tuning import records
+from bridge.targets.tuning.records import Record
 
 
 class Log:

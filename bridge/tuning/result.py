@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from bridge.relay_ops.errors import InputError
 from bridge.tables import format_table
-from relay_ops.errors import InputError
-from targets.tuning import records
-from targets.tuning.records import Record
+from bridge.targets.tuning import records
+from bridge.targets.tuning.records import Record
 
 
 @dataclass(frozen=True)

@@ -13,23 +13,23 @@ import numpy as np
 import tvm
 from tvm.target import Target
 
-from bridge.cli import terminal
+from bridge import terminal
 from bridge.compiler import check_module
 from bridge.linker import find_linker
+from bridge.relay_ops.errors import InputError, TargetError
 from bridge.runtime.pool import Pool
-from bridge.tuning.contest import Contest
-from bridge.tuning.lab import Lab
+from bridge.targets import host, spec
+from bridge.targets.tuning.apply import for_target
+from bridge.targets.tuning.records import FAILED
+from bridge.targets.tuning.search import is_clearly_ahead, median_ratio
+from bridge.targets.tuning.space import Space, space_for, summary
+from bridge.targets.tuning.tasks import Task, find_tasks
 from bridge.tuning.log import Log
 from bridge.tuning.result import Records, TaskResult, TuningResult, records_in
+from bridge.tuning.runner import Lab
 from bridge.tuning.settings import Settings
+from bridge.tuning.task_tuner import Contest
 from bridge.tuning.worker import JobError, Worker
-from relay_ops.errors import InputError, TargetError
-from targets import host, spec
-from targets.tuning.apply import for_target
-from targets.tuning.records import FAILED
-from targets.tuning.search import is_clearly_ahead, median_ratio
-from targets.tuning.space import Space, space_for, summary
-from targets.tuning.tasks import Task, find_tasks
 
 _FINAL_LOADS, _FINAL_ROUNDS = 3, 10
 _FINAL_SECONDS = 6.0

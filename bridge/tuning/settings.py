@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from bridge.relay_ops.errors import InputError
 from bridge.runtime.pool import Pool
-from relay_ops.errors import InputError
 
 _MOST = 10**6
 

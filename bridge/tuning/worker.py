@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tvm.support.popen_pool import PopenWorker
 
-from relay_ops.errors import BridgeError
+from bridge.relay_ops.errors import BridgeError
 
 Result = TypeVar("Result")
 

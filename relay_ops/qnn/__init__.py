@@ -1,14 +1,19 @@
 """The `qnn.*` ops. Importing this package registers them with Relax."""
 
-from relay_ops.qnn.base import OPS, PointwiseOp, QnnOp, Type, constant
-from relay_ops.qnn.batch_matmul import BatchMatmul
-from relay_ops.qnn.binary import Add, Mul
-from relay_ops.qnn.conv import Conv, Conv2d, Conv3d
-from relay_ops.qnn.dense import Dense
-from relay_ops.qnn.dynamic import ChooseParams, DynamicDequantize, DynamicQuantize, scale_and_zero_point
-from relay_ops.qnn.lookup import Lookup, all_codes
-from relay_ops.qnn.quantize import Dequantize, Quantize
-from relay_ops.qnn.requantize import Requantize
+from bridge.relay_ops.qnn.base import OPS, PointwiseOp, QnnOp, Type, constant
+from bridge.relay_ops.qnn.batch_matmul import BatchMatmul
+from bridge.relay_ops.qnn.binary import Add, Mul
+from bridge.relay_ops.qnn.conv import Conv, Conv2d, Conv3d
+from bridge.relay_ops.qnn.dense import Dense
+from bridge.relay_ops.qnn.dynamic import (
+    ChooseParams,
+    DynamicDequantize,
+    DynamicQuantize,
+    scale_and_zero_point,
+)
+from bridge.relay_ops.qnn.lookup import Lookup, all_codes
+from bridge.relay_ops.qnn.quantize import Dequantize, Quantize
+from bridge.relay_ops.qnn.requantize import Requantize
 
 __all__ = [
     "OPS",

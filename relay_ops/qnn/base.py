@@ -14,7 +14,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx
 
-from relay_ops.quantization import Quantization
+from bridge.relay_ops.quantization import Quantization
 
 
 class Type(NamedTuple):

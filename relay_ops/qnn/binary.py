@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from relay_ops.qnn.base import PointwiseOp, Type, register
-from relay_ops.qnn.rounding import centered, code_constants, to_code
-from relay_ops.quantization import BYTE_DTYPES, Quantization
+from bridge.relay_ops.qnn.base import PointwiseOp, Type, register
+from bridge.relay_ops.qnn.rounding import centered, code_constants, to_code
+from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,11 @@ from typing import ClassVar, TypeVar
 import numpy as np
 from tvm import te, tirx
 
-from relay_ops.qnn.accumulation import exact_matmul
-from relay_ops.qnn.base import QnnOp, Type, broadcast_load, extents, register
-from relay_ops.qnn.rounding import centered
-from relay_ops.quantization import BYTE_DTYPES, along
-from relay_ops.window import Window
+from bridge.relay_ops.qnn.accumulation import exact_matmul
+from bridge.relay_ops.qnn.base import QnnOp, Type, broadcast_load, extents, register
+from bridge.relay_ops.qnn.rounding import centered
+from bridge.relay_ops.quantization import BYTE_DTYPES, along
+from bridge.relay_ops.window import Window
 
 Item = TypeVar("Item")
 

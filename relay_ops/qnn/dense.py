@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import te
 
-from relay_ops.qnn.accumulation import exact_matmul
-from relay_ops.qnn.base import QnnOp, Type, broadcast_load, register
-from relay_ops.qnn.rounding import centered
-from relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.qnn.accumulation import exact_matmul
+from bridge.relay_ops.qnn.base import QnnOp, Type, broadcast_load, register
+from bridge.relay_ops.qnn.rounding import centered
+from bridge.relay_ops.quantization import BYTE_DTYPES
 
 
 @register

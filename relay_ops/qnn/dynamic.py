@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax, te, tirx
 
-from relay_ops.qnn.base import PointwiseOp, QnnOp, Type, register
-from relay_ops.qnn.rounding import nan_to_zero, to_code
-from relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.qnn.base import PointwiseOp, QnnOp, Type, register
+from bridge.relay_ops.qnn.rounding import nan_to_zero, to_code
+from bridge.relay_ops.quantization import BYTE_DTYPES
 
 
 @register

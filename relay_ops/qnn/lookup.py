@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import te
 
-from relay_ops.qnn.base import PointwiseOp, Type, register
-from relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.qnn.base import PointwiseOp, Type, register
+from bridge.relay_ops.quantization import BYTE_DTYPES
 
 
 def all_codes(dtype: str) -> np.ndarray:

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from tvm import tirx
 
-from relay_ops.qnn.base import PointwiseOp, Type, register
-from relay_ops.qnn.rounding import centered, code_constants, nan_to_zero, to_code
-from relay_ops.quantization import Quantization, along
+from bridge.relay_ops.qnn.base import PointwiseOp, Type, register
+from bridge.relay_ops.qnn.rounding import centered, code_constants, nan_to_zero, to_code
+from bridge.relay_ops.quantization import Quantization, along
 
 
 def _fits(parameters: Quantization, shape: tuple[int, ...]) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 from tvm import tirx
 
-from relay_ops.quantization import Quantization, along
+from bridge.relay_ops.quantization import Quantization, along
 
 
 def code_constants(output: Quantization, rank: int) -> list[np.ndarray]:

@@ -5,15 +5,16 @@ import functools
 import tvm
 from tvm import tirx
 
-from relay_ops.graph import Node
-from targets import anchors
-from targets.backend import Kernel, KernelTable
-from targets.cuda import elementwise, normalize, pool, products
-from targets.cuda.fallback import schedule_for_gpu
-from targets.cuda.tiling import ChooseTiling, default_tiling
-from targets.cuda.writer import Writer
-from targets.fusion import Group
-from targets.terms import Term, is_gathered
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.backend import Kernel, KernelTable
+from bridge.targets.cuda.device.writer import Writer
+from bridge.targets.cuda.kernels import elementwise, normalize, pool
+from bridge.targets.cuda.kernels.loops import schedule_for_gpu
+from bridge.targets.cuda.product import algorithms as products
+from bridge.targets.cuda.product.tiling import ChooseTiling, default_tiling
+from bridge.targets.kernel import patterns as anchors
+from bridge.targets.kernel.terms import Term, is_gathered
+from bridge.targets.passes.fuse import Group
 
 
 class Cuda(KernelTable[Writer]):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import tvm
 from tvm import tirx
 
-from targets.backend import FINISHED
+from bridge.targets.backend import FINISHED
 
 _SWITCH = "TVM_COMPILE_FORCE_FALLBACK"
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import tvm
 from tvm.target import Target
 
-from targets import spec
-from targets.backend import Kernel
-from targets.build import build, build_with
-from targets.compiled import Build
-from targets.fusion import Group
-from targets.tuning.records import Record, key, standing
-from targets.tuning.space import Shape, Space, Tiling, key_of, space_for, summary
+from bridge.targets import spec
+from bridge.targets.backend import Kernel
+from bridge.targets.launch import Build
+from bridge.targets.passes.fuse import Group
+from bridge.targets.passes.generate_code import build, build_with
+from bridge.targets.tuning.records import Record, key, standing
+from bridge.targets.tuning.space import Shape, Space, Tiling, key_of, space_for, summary
 
 
 @dataclass

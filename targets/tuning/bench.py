@@ -10,12 +10,12 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relay_ops.graph import Graph
-from targets.backend import FINISHED
-from targets.code import ceil_div
-from targets.lower import multiply_adds
-from targets.tuning.space import Space, Tiling
-from targets.tuning.tasks import Cut
+from bridge.relay_ops.ir.graph import Graph
+from bridge.targets.backend import FINISHED
+from bridge.targets.kernel.code import ceil_div
+from bridge.targets.passes.write_kernels import multiply_adds
+from bridge.targets.tuning.space import Space, Tiling
+from bridge.targets.tuning.tasks import Cut
 
 _BEYOND_ANY_CACHE = 64 << 20
 _MOST_COPIES = 64

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from relay_ops.errors import ArtifactError
+from bridge.relay_ops.errors import ArtifactError
 
 FORMAT = "tvm-qnn-bridge-tuning"
 FORMAT_VERSION = 1

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from targets.tuning.space import Tiling
+from bridge.targets.tuning.space import Tiling
 
 MARGIN = 0.02
 """The share of the time that a tiling must save. Less is not told from where memory happened to land."""

@@ -11,13 +11,13 @@ from typing import Any
 
 from tvm.target import Target
 
-from targets.backend import Backend
-from targets.code import ceil_div
-from targets.cuda import tiling as cuda
-from targets.cuda.backend import Cuda
-from targets.x86 import tiling as x86
-from targets.x86.backend import X86
-from targets.x86.isa import isa_of
+from bridge.targets.backend import Backend
+from bridge.targets.cpu.backend import X86
+from bridge.targets.cpu.isa.x86 import isa_of
+from bridge.targets.cpu.product import tiling as x86
+from bridge.targets.cuda.backend import Cuda
+from bridge.targets.cuda.product import tiling as cuda
+from bridge.targets.kernel.code import ceil_div
 
 Shape = Any
 Tiling = Any

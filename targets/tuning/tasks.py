@@ -8,11 +8,11 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relay_ops.graph import Graph, Node
-from targets.fusion import Group
-from targets.lower import multiply_adds, steps_for
-from targets.tuning.records import key
-from targets.tuning.space import Shape, Space, Tiling, key_of
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.targets.passes.fuse import Group
+from bridge.targets.passes.write_kernels import multiply_adds, steps_for
+from bridge.targets.tuning.records import key
+from bridge.targets.tuning.space import Shape, Space, Tiling, key_of
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import tvm
 import bridge
 from benchmarks import workloads
 from bridge.frontend.pytorch import load_model
-from bridge.runtime.artifact import Artifact
-from targets import host
+from bridge.runtime.formats.artifact import Artifact
+from bridge.targets import host
 from tests.onnx_source.graphs import theirs
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch cannot trace")
@@ -29,7 +29,7 @@ def test_help_imports_neither_torch_nor_tvm():
         check=True,
     )
     imported = {line.rpartition("|")[2].strip() for line in printed.stderr.splitlines()}
-    assert "bridge.cli.terminal" in imported and not imported & {"torch", "tvm", "tvm_ffi", "onnx"}
+    assert "bridge.terminal" in imported and not imported & {"torch", "tvm", "tvm_ffi", "onnx"}
     assert all(name in printed.stdout for name in ("compile", "run", "inspect", "benchmark"))
 
 

@@ -7,9 +7,9 @@ import tvm
 from bridge.compiler import package
 from bridge.linker import find_linker
 from bridge.runtime.model import CompiledModel
-from targets.build import build_with
-from targets.cuda.backend import Cuda
-from targets.spec import parse_target
+from bridge.targets.cuda.backend import Cuda
+from bridge.targets.passes.generate_code import build_with
+from bridge.targets.spec import parse_target
 from tests.cuda.shim.card import Run
 from tests.harness import module, reference
 

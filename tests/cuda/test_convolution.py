@@ -3,7 +3,7 @@ import pytest
 import torch
 from tvm import relax
 
-from relay_ops import qnn
+from bridge.relay_ops import qnn
 from tests.cuda.harness import check_exact, each_arch, run
 from tests.harness import output_stage, random_codes, random_parameters
 from tests.kernels.test_conv import random_conv

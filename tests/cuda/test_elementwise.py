@@ -3,9 +3,9 @@ import pytest
 import torch
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.errors import InputError
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.errors import InputError
+from bridge.relay_ops.quantization import Quantization
 from tests.cuda.harness import artifact, check_exact, run
 from tests.harness import module, random_codes, random_parameters
 from tests.kernels.test_pointwise import FUNCTIONS, VIEWS

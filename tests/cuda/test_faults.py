@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.errors import TargetError
-from targets.cuda.tiling import Tiling
+from bridge.relay_ops import qnn
+from bridge.relay_ops.errors import TargetError
+from bridge.targets.cuda.product.tiling import Tiling
 from tests.cuda.harness import artifact
 from tests.cuda.shim.card import KernelFaultError
 from tests.harness import module, random_codes, reference

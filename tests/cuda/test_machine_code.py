@@ -11,8 +11,8 @@ import pytest
 import bridge
 from benchmarks import workloads
 from benchmarks.gpu.__main__ import NAMES
-from relay_ops import qnn
-from targets.cuda.tiling import shared_memory_limit
+from bridge.relay_ops import qnn
+from bridge.targets.cuda.product.tiling import shared_memory_limit
 from tests.cuda.harness import build, source_of
 from tests.harness import module, output_stage, random_codes, random_parameters
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from relay_ops import qnn
+from bridge.relay_ops import qnn
 from tests.cuda.harness import run
 from tests.harness import module, run_plainly
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
-from targets.cuda.tiling import ProductShape, Tiling, candidates, default_tiling, fits
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
+from bridge.targets.cuda.product.tiling import ProductShape, Tiling, candidates, default_tiling, fits
 from tests.cuda.harness import check_exact, each_arch, run
 from tests.harness import output_stage, random_codes, random_parameters
 from tests.kernels.test_batch_matmul import CASES, swap_last

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from relay_ops import qnn
+from bridge.relay_ops import qnn
 from tests.harness import check_exact, each_isa, module, output_stage, random_codes, run
 
 CASES = [

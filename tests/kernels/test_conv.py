@@ -3,7 +3,7 @@ import pytest
 import torch
 from tvm import relax
 
-from relay_ops import qnn
+from bridge.relay_ops import qnn
 from tests.harness import (
     build_for,
     check_exact,

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
-from targets.x86.tiling import Tiling
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
+from bridge.targets.cpu.product.tiling import Tiling
 from tests.harness import check_exact, each_isa, output_stage, random_codes, random_parameters
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
 from tests.harness import build_for, check_exact, execute, module, random_codes, reference
 
 PRODUCTS = {

@@ -7,10 +7,10 @@ import pytest
 from tvm import relax
 
 from bridge.passes import to_qnn
-from relay_ops import qnn
-from relay_ops.errors import UnsupportedModelError
-from targets.build import build, plan
-from targets.spec import parse_target
+from bridge.relay_ops import qnn
+from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.targets.passes.generate_code import build, plan
+from bridge.targets.spec import parse_target
 from tests.harness import build_for, execute, module, run_plainly
 from tests.passes.graphs import floats, rounded, weights
 

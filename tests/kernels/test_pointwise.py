@@ -3,8 +3,8 @@ import pytest
 import torch
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
 from tests.harness import check_exact, each_isa, module, random_codes, random_parameters, run
 
 op = relax.op

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
 from tests.harness import module, random_codes, run, run_plainly
 
 op, nn = relax.op, relax.op.nn

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from tvm import relax
 
-from relay_ops import qnn
+from bridge.relay_ops import qnn
 from tests.harness import build_for, execute, module, random_codes
 
 op, nn = relax.op, relax.op.nn

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from relay_ops import qnn
+from bridge.relay_ops import qnn
 from tests.harness import random_codes
 from tests.kernels.test_excess import check_on
 

@@ -10,7 +10,7 @@ from bridge.comparison.exact_onnxruntime import run_exactly
 from bridge.frontend.onnx.importer import import_model
 from bridge.frontend.onnx.reading import read_model
 from bridge.passes import to_qnn, why_float
-from relay_ops.graph import Graph
+from bridge.relay_ops.ir.graph import Graph
 
 MICROSOFT = "com.microsoft"
 node = helper.make_node

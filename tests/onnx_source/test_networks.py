@@ -11,7 +11,7 @@ from torch import nn
 
 import bridge
 from benchmarks import networks, workloads
-from relay_ops.graph import Graph
+from bridge.relay_ops.ir.graph import Graph
 from tests.onnx_source.graphs import (
     assert_agrees,
     assert_meets_the_bound,

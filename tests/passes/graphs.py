@@ -4,8 +4,8 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes import to_qnn
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
 from tests.harness import module, ops, run, run_plainly
 
 STEP = 0.05

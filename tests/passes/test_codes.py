@@ -5,8 +5,8 @@ import pytest
 from tvm import relax
 
 from bridge.passes import to_qnn
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
 from tests.harness import module, run
 from tests.passes.graphs import check, number, rounded
 

@@ -4,10 +4,10 @@ import torch
 from tvm import relax
 
 from bridge.passes import to_qnn, why_float
-from relay_ops import qnn
-from relay_ops.errors import UnsupportedModelError
-from relay_ops.graph import Graph
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.ir.graph import Graph
+from bridge.relay_ops.quantization import Quantization
 from tests.harness import module, ops, run
 from tests.passes.graphs import check, floats, rounded, rounded_dynamically, weights
 

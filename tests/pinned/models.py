@@ -3,8 +3,8 @@
 import numpy as np
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
 from tests.harness import module
 
 CODES = Quantization.of(1 / 8, 60)

@@ -1,6 +1,9 @@
 """What a release wrote must open in every later one. If a test fails, mend the code and leave the file alone."""
 
 import pickle
+import pickletools
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -8,8 +11,8 @@ import numpy as np
 import pytest
 
 import bridge
-from bridge.runtime.artifact import Artifact
-from targets import host
+from bridge.runtime.formats.artifact import Artifact
+from bridge.targets import host
 from tests.cuda.conftest import card, shim  # noqa: F401
 from tests.harness import reference
 from tests.pinned.models import IMAGE, network, small_images
@@ -42,6 +45,37 @@ def test_a_pickled_model():
     loaded = pickle.loads((HERE / "avx2-1.pickle").read_bytes())
     assert loaded.manifest == Artifact.read(HERE / "avx2-1.tar").manifest
     check(loaded(IMAGE))
+
+
+UNPICKLE = """
+import pickle, sys
+{before}
+model = pickle.load(open(sys.argv[1], "rb"))
+assert len(model.manifest.launches) == 6 and "targets.compiled" not in sys.modules
+{after}
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "before", "after"),
+    [
+        ("other.py", "", "assert 'targets' not in sys.modules"),
+        ("targets.py", "", "assert 'targets' not in sys.modules; from targets import MINE"),
+        ("targets.py", "import targets", "assert sys.modules['targets'] is targets"),
+        ("targets/compiled.py", "", "from targets.compiled import MINE"),
+    ],
+)
+def test_a_pickled_model_leaves_the_name_targets_to_the_user(tmp_path, file, before, after):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text("MINE = 1")
+    script = UNPICKLE.format(before=before, after=after)
+    subprocess.run([sys.executable, "-c", script, HERE / "avx2-1.pickle"], cwd=tmp_path, check=True)
+
+
+def test_a_new_pickle_names_no_class():
+    pickled = pickle.dumps(pickle.loads((HERE / "avx2-1.pickle").read_bytes()), protocol=2)
+    names = {name for opcode, name, _ in pickletools.genops(pickled) if opcode.name == "GLOBAL"}
+    assert names == {"bridge.runtime.model _unpickle", "_codecs encode"}
 
 
 @pytest.mark.parametrize(

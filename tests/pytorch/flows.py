@@ -11,7 +11,7 @@ from torch.ao.quantization import quantize_fx
 
 import bridge
 from benchmarks.workloads import calibrated
-from relay_ops.graph import Graph
+from bridge.relay_ops.ir.graph import Graph
 
 
 class Fn(nn.Module):

@@ -8,7 +8,7 @@ from torch.ao.quantization import quantize_fx
 
 import bridge
 from benchmarks import networks, workloads
-from relay_ops.graph import Graph
+from bridge.relay_ops.ir.graph import Graph
 from tests.pytorch import flows
 from tests.pytorch.flows import Fn, assert_within_bound, distance, float_products, ops_of, run, steps_apart
 

@@ -14,11 +14,11 @@ from torch.ao.quantization import DeQuantStub, QuantStub
 
 import bridge
 from benchmarks.workloads import settle
-from targets.build import build_with
-from targets.spec import parse_target
-from targets.x86.backend import X86
-from targets.x86.isa import isa_of
-from targets.x86.tiling import default_tiling
+from bridge.targets.cpu.backend import X86
+from bridge.targets.cpu.isa.x86 import isa_of
+from bridge.targets.cpu.product.tiling import default_tiling
+from bridge.targets.passes.generate_code import build_with
+from bridge.targets.spec import parse_target
 from tests.harness import execute
 from tests.pytorch import flows
 from tests.pytorch.flows import Fn, distance

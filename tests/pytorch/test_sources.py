@@ -15,7 +15,7 @@ import bridge
 from benchmarks.networks import EncoderLayer
 from benchmarks.workloads import settle
 from bridge.frontend.pytorch import capture_model, load_model
-from relay_ops.graph import Graph
+from bridge.relay_ops.ir.graph import Graph
 from tests.pytorch import flows
 from tests.pytorch.flows import Fn, assert_within_bound, distance, float_products, ops_of, script_function
 

@@ -10,7 +10,7 @@ import torch
 import bridge
 from benchmarks import workloads
 from bridge.cli import main
-from relay_ops.graph import Graph
+from bridge.relay_ops.ir.graph import Graph
 from tests.onnx_source.graphs import theirs
 from tests.onnx_source.test_networks import small
 

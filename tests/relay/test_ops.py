@@ -12,9 +12,9 @@ from tvm.relax import op
 
 import bridge
 from bridge.passes import to_qnn
-from relay_ops import qnn
-from relay_ops.qnn import constant
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.qnn import constant
+from bridge.relay_ops.quantization import Quantization
 from tests import harness
 
 rng = np.random.default_rng(0)

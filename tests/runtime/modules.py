@@ -8,8 +8,8 @@ from tvm import relax
 
 import bridge
 from bridge.passes import to_qnn
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
 
 WEIGHTS = (np.arange(24 * 64).reshape(24, 64) * 37 % 255 - 127).astype("int8")
 X = ((np.arange(5 * 64).reshape(5, 64) * 11 % 256 - 128) / 16).astype("float32")

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bridge
-from bridge.runtime.artifact import Artifact
-from bridge.runtime.manifest import parse_manifest, read_fields
-from targets import host
+from bridge.runtime.formats.artifact import Artifact
+from bridge.runtime.formats.manifest import parse_manifest, read_fields
+from bridge.targets import host
 from tests.runtime.modules import X, dense, dense_answer, dense_module, pair
 
 x86_only = pytest.mark.skipif(host.architecture() != "x86_64", reason="needs an x86 CPU")

@@ -9,7 +9,7 @@ import tvm
 
 import bridge
 from bridge.runtime.threads import run_on, thread_count
-from targets import host
+from bridge.targets import host
 from tests.runtime.modules import X, dense, dense_answer, module
 
 two_cpus = pytest.mark.skipif(len(host.allowed_cpus()) < 2, reason="needs two CPUs")

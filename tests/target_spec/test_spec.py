@@ -5,9 +5,9 @@ import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relay_ops.errors import TargetError
-from targets import host
-from targets.spec import architecture, cpu_features, describe, parse_target, required_features
+from bridge.relay_ops.errors import TargetError
+from bridge.targets import host
+from bridge.targets.spec import architecture, cpu_features, describe, parse_target, required_features
 
 pytestmark = pytest.mark.skipif(host.architecture() != "x86_64", reason="names x86 CPUs")
 

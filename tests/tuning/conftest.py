@@ -1,6 +1,6 @@
 import pytest
 
-from targets import host
+from bridge.targets import host
 
 
 @pytest.fixture(autouse=True)

@@ -5,12 +5,12 @@ import functools
 import numpy as np
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.quantization import Quantization
-from targets.spec import describe, parse_target
-from targets.tuning.records import CHOSEN, Record
-from targets.tuning.space import key_of, space_for
-from targets.tuning.tasks import find_tasks
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import Quantization
+from bridge.targets.spec import describe, parse_target
+from bridge.targets.tuning.records import CHOSEN, Record
+from bridge.targets.tuning.space import key_of, space_for
+from bridge.targets.tuning.tasks import find_tasks
 from tests.harness import module
 
 HASWELL = "llvm -mcpu=haswell"

@@ -10,11 +10,11 @@ from tvm import rpc
 from tvm.rpc.tracker import Tracker
 
 import bridge
-from bridge.runtime.artifact import Artifact
+from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.pool import Pool
 from bridge.runtime.timing import filled
+from bridge.targets.tuning import records
 from bridge.tuning import jobs
-from targets.tuning import records
 from tests.cli.conftest import source, tvmc  # noqa: F401
 from tests.runtime.modules import pair
 from tests.tuning.models import chain

@@ -7,15 +7,15 @@ import pytest
 import tvm
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.graph import Graph
-from targets.build import build, build_with, compile_lowered
-from targets.lower import lower
-from targets.spec import parse_target
-from targets.tuning import reference
-from targets.tuning.bench import weight_size, write_bench
-from targets.tuning.space import space_for
-from targets.tuning.tasks import find_tasks
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir import interpreter as reference
+from bridge.relay_ops.ir.graph import Graph
+from bridge.targets.passes.generate_code import build, build_with, compile_lowered
+from bridge.targets.passes.write_kernels import lower
+from bridge.targets.spec import parse_target
+from bridge.targets.tuning.bench import weight_size, write_bench
+from bridge.targets.tuning.space import space_for
+from bridge.targets.tuning.tasks import find_tasks
 from tests.harness import execute, module, random_codes, run_plainly
 from tests.tuning.models import HASWELL, X, chain, tasks_of
 

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bridge
-from targets.spec import parse_target
-from targets.tuning import records
-from targets.tuning.apply import build_tuned, checked_tiling
-from targets.tuning.records import CHOSEN, FAILED, PASSED_OVER, Record
-from targets.tuning.space import key_of, space_for
+from bridge.targets.spec import parse_target
+from bridge.targets.tuning import records
+from bridge.targets.tuning.apply import build_tuned, checked_tiling
+from bridge.targets.tuning.records import CHOSEN, FAILED, PASSED_OVER, Record
+from bridge.targets.tuning.space import key_of, space_for
 from tests.harness import reference
 from tests.tuning.models import HASWELL, X, chain, record_for, tasks_of
 

@@ -10,13 +10,14 @@ import pytest
 from tvm import relax
 
 import bridge
-from bridge.tuning import jobs, lab, session
+from bridge.targets.spec import parse_target
+from bridge.targets.tuning import records
+from bridge.targets.tuning.bench import write_bench
+from bridge.targets.tuning.search import Search, is_clearly_ahead
+from bridge.targets.tuning.space import space_for
+from bridge.tuning import jobs, session
+from bridge.tuning import runner as lab
 from bridge.tuning.worker import JobError, Worker
-from targets.spec import parse_target
-from targets.tuning import records
-from targets.tuning.bench import write_bench
-from targets.tuning.search import Search, is_clearly_ahead
-from targets.tuning.space import space_for
 from tests.harness import module, reference
 from tests.tuning.models import HASWELL, X, chain, tasks_of
 

@@ -8,8 +8,8 @@ from tvm import relax
 
 from bridge.frontend.onnx.inputs import dtype_name
 from bridge.frontend.onnx.site import MICROSOFT, Site, Value, converts, require
-from bridge.runtime.manifest import DTYPES
-from relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.dtypes import DTYPES
+from bridge.relay_ops.errors import UnsupportedModelError
 
 op = relax.op
 

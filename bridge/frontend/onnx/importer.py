@@ -15,14 +15,13 @@ from bridge.frontend import IMPORTING
 from bridge.frontend.onnx import schemas
 from bridge.frontend.onnx.converters import CONVERTERS, FROM_TVM
 from bridge.frontend.onnx.inputs import dtype_name, input_types
-from bridge.frontend.onnx.layer_norm import form_layer_norm
 from bridge.frontend.onnx.reading import needed_nodes, standard_opset
 from bridge.frontend.onnx.site import Attributes, Site, Value, require, type_of
 from bridge.refusals import Refusal, reason_for, refuse_all
-from bridge.runtime.manifest import DTYPES
-from relay_ops import qnn
-from relay_ops.errors import UnsupportedModelError
-from relay_ops.graph import Builder, Graph
+from bridge.relay_ops import qnn
+from bridge.relay_ops.dtypes import DTYPES
+from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.ir.graph import Builder, Graph
 
 _NEVER_FOLDED = (
     "DequantizeLinear",
@@ -63,7 +62,7 @@ def import_model(model: onnx.ModelProto, input_shapes: Mapping[str, Sequence[int
         mod = importer.from_onnx(model.graph, standard_opset(model))
     # TVM's builder mangles names, so bind everything again under the names of the ONNX nodes.
     graph = Graph(mod)
-    builder = Builder(graph, [form_layer_norm])
+    builder = Builder(graph)
     new = {each.expr: each.expr for each in graph.parameters}
     for node in graph.nodes:
         value = node.on(*(new.get(each.expr, each.expr) for each in node.inputs))

@@ -4,7 +4,7 @@ import numpy as np
 from tvm import relax
 
 from bridge.frontend.onnx.site import Site, Value, converts, require
-from relay_ops.views import take_ranges
+from bridge.relay_ops.ir.views import take_ranges
 
 op = relax.op
 _NO_END = (2**31 - 1, 2**63 - 1)

@@ -6,9 +6,9 @@ from numbers import Integral
 
 import onnx
 
-from bridge.runtime.manifest import DTYPES
-from relay_ops.errors import InputError, UnsupportedModelError
-from relay_ops.qnn import Type
+from bridge.relay_ops.dtypes import DTYPES
+from bridge.relay_ops.errors import InputError, UnsupportedModelError
+from bridge.relay_ops.qnn import Type
 
 
 def dtype_name(element_type: int) -> str:

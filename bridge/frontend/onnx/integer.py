@@ -10,8 +10,8 @@ from tvm import relax
 
 from bridge.frontend.onnx.site import MICROSOFT, Site, Value, converts, require, type_of
 from bridge.frontend.onnx.windows import window_of
-from relay_ops import qnn
-from relay_ops.quantization import BYTE_DTYPES, along
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import BYTE_DTYPES, along
 
 op = relax.op
 

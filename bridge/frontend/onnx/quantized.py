@@ -7,8 +7,8 @@ from tvm import relax
 
 from bridge.frontend.onnx.inputs import dtype_name
 from bridge.frontend.onnx.site import MICROSOFT, Site, Value, converts, require, type_of
-from relay_ops import qnn
-from relay_ops.quantization import BYTE_DTYPES, CODE_DTYPES, Quantization, along
+from bridge.relay_ops import qnn
+from bridge.relay_ops.quantization import BYTE_DTYPES, CODE_DTYPES, Quantization, along
 
 _NARROW = {
     "int4": ("int8", -8, 7),

@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper, inliner
 
-from relay_ops.errors import InputError, UnsupportedModelError
+from bridge.relay_ops.errors import InputError, UnsupportedModelError
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 FIRST_QUANTIZED_OPSET = 10

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from bridge.frontend.onnx.inputs import dtype_name
 from bridge.frontend.onnx.site import Value, type_of
-from relay_ops.qnn import Type
+from bridge.relay_ops.qnn import Type
 
 _LARGEST_SHAPE_TENSOR = 64
 

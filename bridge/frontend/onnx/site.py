@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tvm import relax
 
-from relay_ops import qnn
-from relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops import qnn
+from bridge.relay_ops.errors import UnsupportedModelError
 
 if TYPE_CHECKING:
     from bridge.frontend.onnx.importer import Importer

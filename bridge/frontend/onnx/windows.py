@@ -6,7 +6,7 @@ import numpy as np
 from tvm import relax
 
 from bridge.frontend.onnx.site import Site, Value, converts, require
-from relay_ops.window import Window, transposed_convolution
+from bridge.relay_ops.window import Window, transposed_convolution
 
 
 def _stated_window(site: Site, kernel: tuple[int, ...]) -> Window:

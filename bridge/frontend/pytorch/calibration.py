@@ -13,7 +13,7 @@ from bridge.frontend.pytorch.capture import Capture, capture
 from bridge.frontend.pytorch.inputs import Call, call_of_values
 from bridge.frontend.pytorch.rules.quantization import to_float
 from bridge.frontend.pytorch.values import quantization_for_range
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 
 def _missing_scales(module: fx.GraphModule) -> list[fx.Node]:

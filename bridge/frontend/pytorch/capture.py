@@ -15,7 +15,7 @@ from bridge.frontend.pytorch.recording import Outputs, Recording, prepared
 from bridge.frontend.pytorch.repetition import unrepeatable
 from bridge.frontend.pytorch.tape import Tape
 from bridge.refusals import Refusal, refuse_all
-from relay_ops.errors import InputError, UnsupportedModelError, cause_of
+from bridge.relay_ops.errors import InputError, UnsupportedModelError, cause_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Capture:
     """Takes the call's inputs, and returns a flat tuple."""
     call: Call
     structure: Any
-    """How the model nests its outputs, in the form of the "bridge.outputs" attribute."""
+    """How the model nests its outputs, as `attributes.OUTPUTS` holds it."""
     overwritten: set[str]
     """The arguments that the model writes to. The graph does not."""
 

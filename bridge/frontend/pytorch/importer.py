@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,11 +16,12 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 from bridge.frontend.pytorch.capture import Capture
 from bridge.frontend.pytorch.values import dtype_name
 from bridge.refusals import Refusal, reason_for, refuse_all
-from relay_ops import qnn
-from relay_ops.errors import UnsupportedModelError
-from relay_ops.graph import Builder, Graph
-from relay_ops.quantization import Quantization, along
-from relay_ops.window import Window, transposed_convolution
+from bridge.relay_ops import qnn
+from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.ir import attributes
+from bridge.relay_ops.ir.graph import Builder, Graph
+from bridge.relay_ops.quantization import Quantization, along
+from bridge.relay_ops.window import Window, transposed_convolution
 
 _DTYPES = ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "float64")
 
@@ -69,10 +69,11 @@ class _Importer(ExportedProgramImporter):
         parameters = list(inputs.values())
         body = parameters[0] if isinstance(captured.structure, int) else relax.Tuple(parameters)
         main = relax.Function(parameters, relax.BlockBuilder().normalize(body))
-        main = main.with_attr({"global_symbol": "main", "bridge.outputs": json.dumps(captured.structure)})
+        mod = tvm.IRModule({"main": main.with_attr("global_symbol", "main")})
+        attributes.OUTPUTS.set(mod, captured.structure)
         if captured.signature is not None:
-            main = main.with_attr("bridge.arguments", json.dumps(captured.signature))
-        self._builder = Builder(Graph(tvm.IRModule({"main": main})))
+            attributes.ARGUMENTS.set(mod, captured.signature)
+        self._builder = Builder(Graph(mod))
         self.block_builder = _Emitter(self._builder)
         self._chosen: dict[relax.Expr, relax.Expr] = {}
         """Dynamic scales and zero points, from PyTorch's dtypes back to their float32 scalars."""

@@ -13,7 +13,7 @@ from torch import fx, nn
 from torch.utils import _pytree as pytree
 
 from bridge.frontend.pytorch import torchscript
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 _FORMS = 'a tensor, a tuple, a dict by keyword, or [("name", shape)] or [("name", (shape, dtype))]'
 

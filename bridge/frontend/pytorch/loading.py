@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from bridge.frontend import IMPORTING
-from relay_ops.errors import InputError, UnsupportedModelError
+from bridge.relay_ops.errors import InputError, UnsupportedModelError
 
 _HOW_TO_SAVE = (
     "Save the whole quantized model with "

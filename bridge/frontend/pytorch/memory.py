@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from bridge.frontend.pytorch.values import Value, same_bits
-from relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.errors import UnsupportedModelError
 
 aten = torch.ops.aten
 

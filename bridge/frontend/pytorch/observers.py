@@ -14,7 +14,7 @@ from bridge.frontend.pytorch.refusals import Origin
 from bridge.frontend.pytorch.rules.quantization import fake_quantize, fake_quantize_dynamically
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.values import CODE_DTYPES
-from relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.errors import UnsupportedModelError
 
 _WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)
 Quantizer = Callable[[torch.Tensor], torch.Tensor]

@@ -24,7 +24,7 @@ from bridge.frontend.pytorch.rules import RULES, quantization
 from bridge.frontend.pytorch.rules.registry import record
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.torchscript import marked_layer
-from relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.errors import UnsupportedModelError
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]

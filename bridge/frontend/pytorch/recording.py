@@ -62,7 +62,7 @@ def prepared(model: nn.Module, call: Call, tape: Tape) -> Iterator[Prepared]:
 class Outputs(NamedTuple):
     values: list[Value]
     structure: Any
-    """How the model nests them, in the notation of `bridge.runtime.structure`."""
+    """How the model nests them, in the notation of `bridge.runtime.formats.structure`."""
 
     @property
     def nodes(self) -> set[fx.Node]:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from bridge.frontend.pytorch.holders import GLOBAL_GENERATORS, Holder, variables
 from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, Origin
 from bridge.frontend.pytorch.tape import Tape
-from relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.errors import UnsupportedModelError
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _ABSORBED = "neg pos abs invert round call setitem delitem"

@@ -14,7 +14,7 @@ from bridge.frontend.pytorch.refusals import KEEPS_STATE
 from bridge.frontend.pytorch.sealed import GlobalRandom, Sealed
 from bridge.frontend.pytorch.snapshot import Location, Snapshot
 from bridge.frontend.pytorch.tape import Tape
-from relay_ops.errors import InputError
+from bridge.relay_ops.errors import InputError
 
 
 def roots(model: nn.Module, arguments: dict[str, Any]) -> Holder:

@@ -34,8 +34,8 @@ from bridge.frontend.pytorch.values import (
     same_bits,
 )
 from bridge.refusals import Refusal
-from relay_ops.errors import UnsupportedModelError
-from relay_ops.quantization import BYTE_DTYPES, Quantization
+from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 

@@ -19,7 +19,7 @@ from torch._ops import OpOverload
 
 from bridge.frontend.pytorch import schemas
 from bridge.frontend.pytorch.tape import ACTIVE, unrecorded
-from relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.errors import UnsupportedModelError
 
 quantized = torch.ops.quantized
 Arguments = dict[str, Any]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from relay_ops.quantization import Quantization
+from bridge.relay_ops.quantization import Quantization
 
 
 @dataclass(frozen=True, eq=False)

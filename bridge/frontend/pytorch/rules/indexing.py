@@ -12,7 +12,7 @@ from torch import Tensor
 from bridge.frontend.pytorch.primitives import aten, overloads
 from bridge.frontend.pytorch.refusals import DeclinedError
 from bridge.frontend.pytorch.rules.registry import record, rule, varies
-from relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.errors import UnsupportedModelError
 
 
 @rule("index_select")

@@ -13,8 +13,8 @@ from bridge.frontend.pytorch.rules.registry import record, rule, varies
 from bridge.frontend.pytorch.schemas import find_each
 from bridge.frontend.pytorch.tape import ACTIVE, unrecorded
 from bridge.frontend.pytorch.values import CODE_DTYPES, dtype_name, quantization_of
-from relay_ops.errors import UnsupportedModelError
-from relay_ops.quantization import Quantization
+from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.quantization import Quantization
 
 _SMALLEST_SCALE = float(torch.finfo(torch.float32).tiny)
 _OUTPUT_PARAMETERS = (

@@ -1,0 +1,106 @@
+"""Join each quantize with the arithmetic before it: qnn.requantize, qnn.add, qnn.mul and their clamps."""
+
+from dataclasses import replace
+
+import numpy as np
+from tvm import relax
+
+from bridge.passes.fold_constants import constant_value
+from bridge.passes.operands import activations
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import MAX_REWRITES, Builder, Node
+from bridge.relay_ops.ir.views import with_rank
+from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization, along
+
+
+def byte_output(node: Node) -> Quantization | None:
+    """The parameters of a quantize to 8 bits with one scale."""
+    if isinstance(node.qnn, qnn.Quantize) and node.qnn.uniform and node.dtype in BYTE_DTYPES:
+        return node.qnn.output
+    return None
+
+
+def clamp_bounds(node: Node) -> tuple[float, float] | None:
+    if node.op == "clip":
+        low, high = (float(each.value) for each in node.call.args[1:])
+        return (low, high) if low <= high else None
+    return (0.0, np.inf) if node.op == "nn.relu" else None
+
+
+def fold_clamp_before(node: Node, builder: Builder) -> relax.Expr | None:
+    """A clamp of the values to be quantized is a narrower range of codes."""
+    if (output := byte_output(node)) and (bounds := clamp_bounds(node.inputs[0])):
+        with np.errstate(over="ignore"):
+            low, high = qnn.Quantize(output).reference(np.array(bounds).astype("float32"))
+        return qnn.Quantize(replace(output, low=int(low), high=int(high)))(node.inputs[0].inputs[0].expr)
+    return None
+
+
+def fold_clamp_after(node: Node, builder: Builder) -> Node | relax.Expr | None:
+    """So is a clamp of the codes, if nothing else reads them."""
+    if node.op != "clip" or not (bounds := clamp_bounds(node)):
+        return None
+    source = node.inputs[0]
+    if source.op == "reshape" and source.uses == 1 and source.dtype in BYTE_DTYPES:
+        return source.on(node.on(source.inputs[0].expr))
+    rounding = source.qnn
+    if source.uses > 1 or not isinstance(rounding, qnn.Quantize | qnn.Requantize | qnn.Add | qnn.Mul):
+        return None
+    low, high = np.clip([rounding.output.low, rounding.output.high], *bounds)
+    narrowed = replace(rounding, output=replace(rounding.output, low=int(low), high=int(high)))
+    return builder.emit(narrowed(*(each.expr for each in source.inputs)), source.layer)
+
+
+def form_requantize(node: Node, builder: Builder) -> Node | None:
+    """Totals, then any per-channel gains and shifts (a bias, a batch norm), then a quantize."""
+    if (output := byte_output(node)) is None:
+        return None
+    rank, source = len(node.shape), node.inputs[0]
+    gain, shift = np.ones((1,) * rank, "float32"), np.zeros((1,) * rank, "float32")
+    for _ in range(MAX_REWRITES):
+        if (step := _affine_step(source)) is None:
+            break
+        source, times, plus = step
+        gain, shift = gain * times, shift + gain * plus
+    if not isinstance(source.qnn, qnn.Dequantize) or source.qnn.input.dtype != "int32":
+        return None
+    totals = source.qnn.input
+    scale = with_rank(gain * along(totals.scale, totals.axis, rank), rank)
+    varying = [axis for axis in range(rank) if scale.shape[axis] > 1 or shift.shape[axis] > 1]
+    if len(varying) > 1 or totals.zero_point.any() or rank == 0:
+        return None
+    scale, shift = (each.reshape(() if each.size == 1 else -1) for each in (scale, shift))
+    stage = qnn.Requantize(scale, shift, varying[0] if varying else rank - 1, output)
+    with np.errstate(all="ignore"):
+        if not all(np.isfinite(each).all() for each in stage.constants(rank)):
+            return None
+    return builder.emit(stage(source.inputs[0].expr), source.layer)
+
+
+def _affine_step(node: Node) -> tuple[Node, np.ndarray | float, np.ndarray | float] | None:
+    """(x, a, b) if the node is a * x + b for constants that run along one axis at most."""
+    if node.op not in ("add", "subtract", "multiply", "divide"):
+        return None
+    for data, other in [node.inputs, node.inputs[::-1]][: 2 if node.op in ("add", "multiply") else 1]:
+        value = constant_value(other)
+        if value is None or data.shape != node.shape or value.size not in (1, *value.shape):
+            continue
+        if node.op in ("add", "subtract"):
+            return data, 1.0, value if node.op == "add" else -value
+        if value.all():
+            return data, value if node.op == "multiply" else 1 / value, 0.0
+    return None
+
+
+def form_binary(node: Node, builder: Builder) -> Node | None:
+    output, source = byte_output(node), node.inputs[0] if node.inputs else node
+    if output is None or source.op not in ("add", "multiply"):
+        return None
+    lhs, rhs = map(activations, source.inputs)
+    if lhs is None or rhs is None:
+        return None
+    op = (qnn.Add if source.op == "add" else qnn.Mul)(lhs.parameters, rhs.parameters, output)
+    with np.errstate(over="ignore"):
+        if max(op.multipliers()) > 2**20:
+            return None
+    return builder.emit(op(lhs.codes.expr, rhs.codes.expr), source.layer)

@@ -1,0 +1,1 @@
+"""What is stored: the artifact and its manifest."""

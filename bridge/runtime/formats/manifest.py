@@ -1,0 +1,121 @@
+"""What an artifact says about its library. docs/formats.md describes each field."""
+
+import dataclasses
+import json
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.relay_ops.dtypes import DTYPES
+from bridge.relay_ops.errors import ArtifactError
+from bridge.runtime.formats.structure import assembler
+from bridge.targets.launch import Launch
+
+FORMAT = "tvm-qnn-bridge"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.name!r} {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    structure: Any
+    """How the flat outputs nest, in the notation of `bridge.runtime.formats.structure`."""
+    target: str
+    architecture: str
+    cpu_features: tuple[str, ...]
+    cuda_arch: int
+    """90 for sm_90, or 0 if the model runs on the CPU."""
+    tvm_version: str
+    launches: tuple[Launch, ...]
+    arguments: Any = None
+    """How the source took the flat inputs, in the notation of `bridge.runtime.signature`, if in another way."""
+
+    def to_json(self) -> bytes:
+        fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return json.dumps(fields, indent=1).encode()
+
+
+def read_fields(text: bytes) -> dict[str, Any]:
+    """A manifest's JSON, if it is of the format and version that we read."""
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        raise ArtifactError("its manifest is not valid JSON, so the file is damaged") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise ArtifactError(f"its manifest was not written by {FORMAT}")
+    version = fields.get("format_version")
+    if type(version) is not int or version != FORMAT_VERSION:
+        raise ArtifactError(
+            f"it has format version {version!r}, and this release reads version {FORMAT_VERSION}. "
+            f"Upgrade {FORMAT}, or compile the model again"
+        )
+    return fields
+
+
+def parse_manifest(fields: dict[str, Any]) -> Manifest:
+    manifest: Manifest = _decode(Manifest, fields, "manifest")
+    for spec in (*manifest.inputs, *manifest.outputs):
+        if spec.dtype not in DTYPES:
+            raise ArtifactError(f"its manifest gives {spec.name!r} the unknown type {spec.dtype!r}")
+    if len({spec.name for spec in manifest.inputs}) < len(manifest.inputs):
+        raise ArtifactError("its manifest gives two inputs the same name")
+    try:
+        assembler(manifest.structure, len(manifest.outputs))
+    except (ValueError, RecursionError) as error:
+        raise ArtifactError(f"its manifest has a malformed output structure ({error})") from None
+    try:
+        if manifest.arguments is not None:
+            found = sorted(inputs_in({"object": manifest.arguments}))
+            if found != list(range(len(manifest.inputs))):
+                raise ValueError(f"they hold the inputs {found}")
+    except (ValueError, RecursionError) as error:
+        raise ArtifactError(f"its manifest has malformed arguments ({error})") from None
+    return manifest
+
+
+def inputs_in(entry: Any) -> Iterator[int]:
+    """The flat inputs in an entry of `arguments`. Raises ValueError if it is malformed."""
+    if type(entry) is int:
+        yield entry
+        return
+    if not isinstance(entry, dict) or len(entry) != 1:
+        raise ValueError(f"unexpected {entry!r:.60}")
+    [(kind, content)] = entry.items()
+    if kind == "overwritten":
+        yield from inputs_in(content)
+    elif (kind, type(content)) in (("list", list), ("dict", dict), ("object", dict)):
+        for each in content if kind == "list" else content.values():
+            yield from inputs_in(each)
+    elif (kind, type(content)) != ("constant", str):
+        raise ValueError(f"unexpected {entry!r:.60}")
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    """JSON as the annotated type. Unknown fields are left out, so that later releases may add some."""
+    if kind is Any:
+        return value
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
+        for field in dataclasses.fields(kind):
+            if field.name not in value and field.default is dataclasses.MISSING:
+                raise ArtifactError(f"{where}.{field.name} is missing")
+        hints = typing.get_type_hints(kind)
+        return kind(
+            **{key: _decode(hints[key], value[key], f"{where}.{key}") for key in hints if key in value}
+        )
+    if typing.get_origin(kind) is tuple and isinstance(value, list):
+        return tuple(_decode(typing.get_args(kind)[0], each, f"{where}[]") for each in value)
+    if type(value) is not kind or (kind is int and value < 0):
+        raise ArtifactError(f"{where} cannot be {value!r:.60}")
+    return value

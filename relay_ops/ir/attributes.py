@@ -1,0 +1,29 @@
+"""What a module's `main` says beyond its ops. Pickled modules hold these names, so they must not change."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """Held as JSON, which keeps a user's names text."""
+
+    name: str
+
+    def get(self, mod: tvm.IRModule, default: Any = None) -> Any:
+        attributes = mod["main"].attrs or {}
+        return json.loads(attributes[self.name]) if self.name in attributes else default
+
+    def set(self, mod: tvm.IRModule, value: Any) -> None:
+        mod["main"] = mod["main"].with_attr(self.name, json.dumps(value))
+
+
+OUTPUTS = Attribute("bridge.outputs")
+"""How the source nests its outputs: the `structure` of docs/formats.md."""
+ARGUMENTS = Attribute("bridge.arguments")
+"""How the source takes its inputs: the `arguments` of docs/formats.md."""
+DECLINED = Attribute("bridge.declined")
+"""By pass and then by layer, why the pass left something as it was."""

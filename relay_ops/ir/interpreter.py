@@ -1,0 +1,79 @@
+"""What a fused product should compute, by NumPy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bridge.relay_ops.ir import elementwise as formula
+from bridge.relay_ops.ir import views
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.targets.kernel.patterns import geometry
+
+_ROUNDING = 1e-4
+"""Of the largest result: what another order of float sums, or another sine, may change."""
+_STEP = 0.02
+"""Of the largest result: one step of a code, after it has been turned back into a float."""
+
+
+def evaluate(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The outputs of a graph of QNN ops, float products, elementwise ops and views."""
+    values = dict(zip(graph.parameters, inputs, strict=True))
+    for node in graph.nodes:
+        values[node] = _apply(
+            node, *(each.data if each.is_constant else values[each] for each in node.inputs)
+        )
+    return [values[each] for each in graph.outputs]
+
+
+def _apply(node: Node, *arrays: np.ndarray) -> np.ndarray:
+    match node.op:
+        case "reshape":
+            return arrays[0].reshape(node.shape)
+        case "permute_dims":
+            return arrays[0].transpose(views.order_of(node))
+        case "strided_slice":
+            return arrays[0][np.ix_(*views.ranges_of(node))]
+        case "broadcast_to":
+            return np.broadcast_to(arrays[0], node.shape)
+        case "concat":
+            return np.concatenate(arrays, int(node.attrs.axis))
+        case "matmul":
+            return np.matmul(*(each.astype("float64") for each in arrays)).astype(node.dtype)
+        case "nn.conv2d":
+            return _convolve(node, *arrays)
+    return formula.evaluate(node, *arrays)
+
+
+def _convolve(node: Node, image: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """In float, with channels last."""
+    window, groups = geometry(node)
+    padded = np.pad(image.astype("float64"), [(0, 0), *zip(window.before, window.after, strict=True), (0, 0)])
+    seen = np.lib.stride_tricks.sliding_window_view(padded, window.spans, axis=(1, 2))
+    seen = seen[
+        :, :: window.strides[0], :: window.strides[1], :, :: window.dilation[0], :: window.dilation[1]
+    ]
+    seen = seen.reshape(-1, groups, weights[0].size).transpose(1, 0, 2)
+    totals = seen @ weights.reshape(groups, -1, weights[0].size).transpose(0, 2, 1)
+    return totals.transpose(1, 0, 2).reshape(node.shape).astype(node.dtype)
+
+
+def agrees(graph: Graph, found: np.ndarray, expected: np.ndarray) -> bool:
+    """QNN ops must give the reference's bits. Float ops may round otherwise, and so move a few later codes."""
+    if np.array_equal(found, expected, equal_nan=True):
+        return True
+    inexact: set[Node] = set()
+    for node in graph.nodes:
+        is_float = node.dtype.startswith("float") and not node.qnn and node.op not in views.VIEWS
+        if is_float or inexact.intersection(node.inputs):
+            inexact.add(node)
+    if not inexact or found.shape != expected.shape:
+        return False
+    ours, theirs = found.astype("float64"), expected.astype("float64")
+    largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+    close = np.isclose(ours, theirs, rtol=0, atol=_ROUNDING * largest, equal_nan=True)
+    if all(node.dtype.startswith("float") for node in inexact):
+        return bool(close.all())
+    step = _STEP * largest if found.dtype.kind == "f" else 1
+    return bool(
+        (~close).sum() <= 1 + close.size // 100 and (np.abs(ours[~close] - theirs[~close]) <= step).all()
+    )

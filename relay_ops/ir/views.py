@@ -1,0 +1,114 @@
+"""Ops that only rearrange elements, and the rules that keep them few and in four forms.
+
+After `simplify_views`, a view is a reshape, a permute_dims, a strided_slice or a broadcast_to.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax
+
+from bridge.relay_ops.ir.graph import Builder, Node
+
+VIEWS = ("reshape", "permute_dims", "strided_slice", "broadcast_to")
+_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
+
+
+def order_of(permute: Node) -> tuple[int, ...]:
+    rank, axes = len(permute.shape), permute.attrs.axes
+    return tuple(reversed(range(rank))) if axes is None else tuple(int(axis) % rank for axis in axes)
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(int(axis) for axis in np.argsort(order))
+
+
+def axes_of(reduction: Node) -> tuple[int, ...]:
+    rank, axes = len(reduction.inputs[0].shape), reduction.attrs.axis
+    return tuple(range(rank)) if axes is None else tuple(sorted(int(axis) % rank for axis in axes))
+
+
+def ranges_of(strided_slice: Node) -> list[range]:
+    """The source positions that a slice takes, on every axis."""
+    ranges = [range(extent) for extent in strided_slice.inputs[0].shape]
+    axes, *bounds = ([int(each) for each in arg.fields] for arg in strided_slice.call.args[1:])
+    for axis, *bound in zip(axes, *bounds, strict=True):
+        ranges[axis] = ranges[axis][slice(*bound)]
+    return ranges
+
+
+def take_ranges(data: relax.Expr, ranges: Sequence[range]) -> relax.Expr:
+    # A descending range that reaches position 0 stops at -1, which a slice would count from the end.
+    stops = [each.stop if each.stop >= 0 else -(2**62) for each in ranges]
+    starts, steps = [each.start for each in ranges], [each.step for each in ranges]
+    return relax.op.strided_slice(data, list(range(len(ranges))), starts, stops, steps)
+
+
+def slice_axis(data: Node, axis: int, start: int, stop: int) -> relax.Expr:
+    return relax.op.strided_slice(data.expr, [axis], [start], [stop])
+
+
+def reshape_groups(source: Sequence[int], result: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+    """Pair up the shortest runs of axes that hold the same elements. Axes of extent 1 are left out."""
+    ours, theirs = ([axis for axis, extent in enumerate(shape) if extent != 1] for shape in (source, result))
+    groups: list[tuple[list[int], list[int]]] = []
+    before = after = 1
+    while ours or theirs:
+        if before == after:
+            groups.append(([], []))
+        if before <= after and ours:
+            groups[-1][0].append(ours.pop(0))
+            before *= source[groups[-1][0][-1]]
+        else:
+            groups[-1][1].append(theirs.pop(0))
+            after *= result[groups[-1][1][-1]]
+    return groups
+
+
+def with_rank(array: np.ndarray, rank: int) -> np.ndarray:
+    return array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+def simplify_views(node: Node, builder: Builder) -> Node | relax.Expr | np.ndarray | None:
+    if node.op == "item" and node.inputs[0].op == "split":
+        split = node.inputs[0]
+        axis = int(split.attrs.axis) % len(node.shape)
+        start = sum(int(part.shape[axis]) for part in list(split.expr.ty.fields)[: node.call.index])
+        return slice_axis(split.inputs[0], axis, start, start + node.shape[axis])
+    if node.op not in (*VIEWS, *_RESHAPES):
+        return None
+    source = node.inputs[0]
+    if node.op == "permute_dims":
+        return _simplify_permute(node, source)
+    if node.op == "strided_slice":
+        ranges = ranges_of(node)
+        if source.is_constant:
+            return source.data[np.ix_(*ranges)]
+        return source if ranges == [range(extent) for extent in source.shape] else None
+    if node.size != source.size:
+        return None
+    if node.shape == source.shape:
+        return source
+    if source.is_constant:
+        return source.data.reshape(node.shape)
+    if source.op == "reshape":
+        return relax.op.reshape(source.inputs[0].expr, node.shape)
+    return None if node.op == "reshape" else relax.op.reshape(source.expr, node.shape)
+
+
+def _simplify_permute(node: Node, source: Node) -> Node | relax.Expr | np.ndarray | None:
+    order = order_of(node)
+    if list(order) == sorted(order):
+        return source
+    if source.is_constant:
+        return source.data.transpose(order)
+    if source.op == "permute_dims":
+        return relax.op.permute_dims(source.inputs[0].expr, [order_of(source)[axis] for axis in order])
+    return None
+
+
+def behind_views(node: Node) -> Node:
+    """The op that computed the elements which this one shows."""
+    while node.op in VIEWS:
+        node = node.inputs[0]
+    return node

@@ -1,0 +1,1 @@
+"""The CPU backend. Only `isa` and `product.microkernels` name an instruction."""

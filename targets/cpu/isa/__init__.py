@@ -1,0 +1,1 @@
+"""The instruction sets, each an implementation of `vector.isa.Isa`."""

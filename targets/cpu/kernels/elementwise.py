@@ -1,0 +1,124 @@
+"""Kernels that only move and map elements: fused elementwise ops, transposes, concatenation and gathers."""
+
+import math
+
+from tvm import tirx
+
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.cpu.vector.expressions import bits_as, cast, deinterleave, part, size_of
+from bridge.targets.cpu.vector.writer import Place, Writer
+from bridge.targets.kernel.checks import index_into
+from bridge.targets.kernel.code import Expr, Index, ceil_div
+from bridge.targets.kernel.terms import Term, is_gathered, loads, permuted, walk
+
+
+def instructions(writer: Writer, size: int) -> int:
+    """Roughly how many vector instructions the fused terms take on this many elements."""
+    terms = sum(1 for term in (*writer.group.operands, writer.group.result) for _ in walk(term))
+    return size * terms // writer.isa.lanes
+
+
+def _longest_run(term: Term, size: int) -> int:
+    return math.gcd(size, *(each.layout.innermost[0] for each in loads(term) if each.layout.modes))
+
+
+def write_elementwise(writer: Writer) -> str:
+    term, size, width = writer.group.result, writer.group.root.size, writer.isa.width
+    if is_gathered(term) and _write_transposed(writer, term, size):
+        return "transpose"
+    run = _longest_run(term, size)
+    shape = (size // run, run)
+    with writer.threads(instructions(writer, size)):
+        if shape[0] >= 16:
+            with writer.tasks(shape[0]) as row:
+                for place in writer.places(shape, row):
+                    writer.emit(place)
+        else:
+            with writer.tasks(shape[0], ceil_div(run, width)) as (row, number):
+                for start, count in writer.code.piece(number, run, width):
+                    writer.emit(Place(shape, (row, start), count, width))
+    return "elementwise"
+
+
+def _write_transposed(writer: Writer, term: Term, size: int) -> bool:
+    """Compute square tiles along the axis that is contiguous in the source, and transpose them in registers."""
+    code, lanes = writer.code, writer.isa.lanes
+    modes = next(each.layout.modes for each in loads(term) if is_gathered(each))
+    along = next((number for number, (_, stride) in enumerate(modes) if stride == 1), None)
+    if along is None or size_of(term.dtype) > 4:
+        return False
+    rows, columns = modes[along][0], math.prod(extent for extent, _ in modes[along + 1 :])
+    shape = (size // (rows * columns), rows, columns)
+    source = permuted(term, shape, (0, 2, 1))
+    if source is None or is_gathered(source):
+        return False
+
+    def widened(vector: Expr) -> Expr:
+        return bits_as("int32", vector) if term.dtype == "float32" else cast("int32", vector)
+
+    extents = (shape[0], ceil_div(rows, lanes), ceil_div(columns, lanes))
+    with writer.threads(instructions(writer, 2 * size)):
+        tile = writer.scratch(lanes * writer.isa.width)
+        with writer.tasks(*extents) as (batch, down, across):
+            for row, height in code.piece(down, rows, lanes):
+                for column, width in code.piece(across, columns, lanes):
+                    with code.loop(width, "column") as i:
+                        place = Place((shape[0], columns, rows), (batch, column + i, row), height, lanes)
+                        (tile + i * writer.isa.width).store(
+                            widened(*writer.evaluate(source, place).vectors())
+                        )
+                    loaded = [
+                        (tile + min(i, width - 1) * writer.isa.width).load("int32", lanes)
+                        for i in range(lanes)
+                    ]
+                    for i, vector in enumerate(deinterleave(code, loaded)[:height]):
+                        narrowed = (bits_as if term.dtype == "float32" else cast)(term.dtype, vector)
+                        offset = Place(shape, (batch, row + i, column), width).flat
+                        (writer.output + offset * size_of(term.dtype)).store(part(narrowed, 0, width))
+    return True
+
+
+def write_concat(writer: Writer, anchor: Node) -> str:
+    rows = math.prod(anchor.shape[: int(anchor.attrs.axis)])
+    whole, width = (rows, anchor.size // rows), writer.isa.width
+    with (
+        writer.threads(instructions(writer, anchor.size) // len(anchor.inputs)),
+        writer.tasks(rows) as (row,),
+    ):
+        offset = 0
+        for source, term in zip(anchor.inputs, writer.group.operands, strict=True):
+            for place in writer.places((rows, source.size // rows), (row,)):
+                target = Place(
+                    whole, (row, offset + place.position[-1]), place.count, math.gcd(offset, width)
+                )
+                writer.emit(target, writer.evaluate(term, place))
+            offset += source.size // rows
+    return "concatenate"
+
+
+def write_take(writer: Writer, anchor: Node) -> str:
+    (data, indices), (table, keys) = anchor.inputs, writer.group.operands
+    axis = int(anchor.attrs.axis) % len(data.shape)
+    outer, entries, inner = math.prod(data.shape[:axis]), data.shape[axis], math.prod(data.shape[axis + 1 :])
+
+    def key_at(number: Index) -> Expr:
+        (vector,) = writer.evaluate(keys, Place((indices.size,), (number,), 1)).vectors()
+        return writer.code.let(cast("int64", part(vector, 0, 1)))
+
+    if anchor.attrs.mode == "fast":
+        with writer.code.loop(indices.size, "key") as number:
+            writer.code.require_index(key_at(number), index_into(entries))
+    with (
+        writer.threads(instructions(writer, anchor.size)),
+        writer.tasks(outer, indices.size) as (before, number),
+    ):
+        key = writer.code.let(tirx.max(tirx.min(key_at(number), entries - 1), 0))
+        for place in writer.places((outer, entries, inner), (before, key)):
+            target = Place(
+                (outer, indices.size, inner),
+                (before, number, place.position[-1]),
+                place.count,
+                place.multiple,
+            )
+            writer.emit(target, writer.evaluate(table, place))
+    return "gather"

@@ -1,0 +1,176 @@
+"""Kernels that reduce along the last axis: softmax, layer norm, plain reductions, and dynamic ranges.
+
+Each pass over a row ends in a long chain of dependent steps. Rows are therefore taken in blocks, one pass at
+a time, so that the CPU can overlap the chains of neighbouring rows.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.cpu.kernels.elementwise import instructions
+from bridge.targets.cpu.vector import functions
+from bridge.targets.cpu.vector.chunks import Uniform, Vectors
+from bridge.targets.cpu.vector.expressions import fma, intrinsic, library_call, nan_to_zero, splat
+from bridge.targets.cpu.vector.memory import Pointer
+from bridge.targets.cpu.vector.reduction import (
+    BY_NAME,
+    MAX_OF_NUMBERS,
+    MIN_OF_NUMBERS,
+    SUM,
+    Reduction,
+    Running,
+)
+from bridge.targets.cpu.vector.writer import Place, Writer
+from bridge.targets.kernel.code import Expr, Index, ceil_div, least, round_up
+
+_BLOCK_SIZE = 2**14
+
+
+class _Block:
+    """Some rows of the first operand, copied to scratch memory as floats, and two scalars for each."""
+
+    def __init__(self, writer: Writer, shape: tuple[int, int]) -> None:
+        self.writer, self.shape = writer, shape
+        self.pitch = 4 * round_up(shape[1], writer.isa.lanes)
+        self.height = max(min(_BLOCK_SIZE // self.pitch, 8, shape[0] // 2), 1)
+
+    @contextlib.contextmanager
+    def each(self, passes: int) -> Iterator[None]:
+        writer, rows = self.writer, self.shape[0]
+        with writer.threads(instructions(writer, passes * math.prod(self.shape))):
+            self._values, self._scalars = (
+                writer.scratch(self.height * self.pitch),
+                writer.scratch(8 * self.height),
+            )
+            with writer.tasks(ceil_div(rows, self.height)) as (block,):
+                self._first = writer.code.let(block * self.height)
+                self._count = least(rows - self._first, self.height) if rows % self.height else self.height
+                yield
+
+    @contextlib.contextmanager
+    def rows(self) -> Iterator[None]:
+        with self.writer.code.loop(self._count, "row") as row:
+            self._row: Index = row
+            yield
+
+    def places(self) -> Iterator[Place]:
+        return self.writer.places(self.shape, (self._first + self._row,))
+
+    def running(self, reduction: Reduction) -> Running:
+        return Running(self.writer.code, reduction, self.writer.isa.lanes)
+
+    def scalar(self, number: int) -> Pointer:
+        return self._scalars + (8 * self._row + 4 * number)
+
+    def spread(self, number: int) -> Expr:
+        return self.writer.code.let(splat(self.scalar(number).load("float32"), self.writer.isa.lanes))
+
+    def _vector(self, place: Place, number: int) -> Pointer:
+        return self._values + (
+            self._row * self.pitch + 4 * place.position[-1] + number * self.writer.isa.width
+        )
+
+    def load(self, place: Place) -> list[Expr]:
+        lanes = self.writer.isa.lanes
+        return [self._vector(place, i).load("float32", lanes) for i in range(ceil_div(place.count, lanes))]
+
+    def store(self, place: Place, vectors: list[Expr]) -> None:
+        for number, vector in enumerate(vectors):
+            self._vector(place, number).store(vector)
+
+    def fill(self, reduction: Reduction) -> Expr:
+        """Copy in the current row, and reduce it on the way."""
+        running = self.running(reduction)
+        for place in self.places():
+            chunk = self.writer.evaluate(self.writer.group.operands[0], place)
+            vectors = chunk.vectors()
+            self.store(place, vectors)
+            running.add(chunk.lanes, vectors)
+        return running.scalar()
+
+    def emit(self, place: Place, vectors: list[Expr]) -> None:
+        lanes = self.writer.lanes(place.count)
+        self.writer.emit(place, Vectors(lanes, "float32", [lanes.code.let(each) for each in vectors]))
+
+
+def write_softmax(writer: Writer, anchor: Node) -> str:
+    block = _Block(writer, (anchor.size // anchor.shape[-1], anchor.shape[-1]))
+    is_log = anchor.op == "nn.log_softmax"
+    with block.each(passes=4):
+        with block.rows():
+            block.scalar(0).store(block.fill(MAX_OF_NUMBERS))
+        with block.rows():
+            peak, total = block.spread(0), block.running(SUM)
+            for place in block.places():
+                shifted = [writer.code.let(x - peak) for x in block.load(place)]
+                powers = [functions.exp(writer.code, x) for x in shifted]
+                block.store(place, shifted if is_log else powers)
+                total.add(writer.lanes(place.count), powers)
+            block.scalar(1).store(library_call(tirx.log(total.scalar())) if is_log else 1.0 / total.scalar())
+        with block.rows():
+            norm = block.spread(1)
+            for place in block.places():
+                block.emit(place, [x - norm if is_log else x * norm for x in block.load(place)])
+    return "softmax"
+
+
+def write_layer_norm(writer: Writer, anchor: Node) -> str:
+    length = anchor.inputs[1].size
+    block = _Block(writer, (anchor.size // length, length))
+    with block.each(passes=2):
+        with block.rows():
+            block.scalar(0).store(block.fill(SUM) / float(length))
+        with block.rows():
+            mean, squares = block.spread(0), block.running(SUM)
+            for place in block.places():
+                deviations = [writer.code.let(x - mean) for x in block.load(place)]
+                squares.add(writer.lanes(place.count), [writer.code.let(x * x) for x in deviations])
+            epsilon = writer.scalar(anchor.attrs.epsilon, "float32").load("float32")
+            block.scalar(1).store(
+                1.0 / intrinsic("float32", "sqrt", squares.scalar() / float(length) + epsilon)
+            )
+        with block.rows():
+            mean, inverse = block.spread(0), block.spread(1)
+            for place in block.places():
+                channels = Place((length,), place.position[1:], place.count, place.multiple)
+                affine = (writer.evaluate(term, channels).vectors() for term in writer.group.operands[1:])
+                columns = zip(block.load(place), *affine, strict=True)
+                block.emit(place, [fma((x - mean) * inverse, gain, shift) for x, gain, shift in columns])
+    return "layer norm"
+
+
+def write_row_reduction(writer: Writer, anchor: Node) -> str:
+    shape = (anchor.size, anchor.inputs[0].size // anchor.size)
+    with writer.threads(instructions(writer, math.prod(shape))), writer.tasks(shape[0]) as row:
+        running = Running(writer.code, BY_NAME[anchor.op], writer.isa.lanes)
+        for place in writer.places(shape, row):
+            chunk = writer.evaluate(writer.group.operands[0], place)
+            running.add(chunk.lanes, chunk.vectors())
+        value = running.scalar() / float(shape[1]) if anchor.op == "mean" else running.scalar()
+        writer.emit(
+            Place(shape[:1], tuple(row), 1), Uniform(writer.lanes(1), "float32", writer.code.let(value))
+        )
+    return "row reduction"
+
+
+def write_choose_params(writer: Writer, anchor: Node) -> str:
+    assert isinstance(anchor.qnn, qnn.ChooseParams)
+    code, term, size = writer.code, writer.group.operands[0], anchor.inputs[0].size
+    extremes = [Running(code, each, writer.isa.lanes) for each in (MIN_OF_NUMBERS, MAX_OF_NUMBERS)]
+    for place in writer.places((size,), ()):
+        chunk = writer.evaluate(term, place)
+        numbers = chunk.lanes.map(nan_to_zero, chunk.vectors())
+        for running in extremes:
+            running.add(chunk.lanes, numbers)
+    zero = tirx.const(0, "float32")
+    lowest, highest = tirx.Min(extremes[0].scalar(), zero), tirx.Max(extremes[1].scalar(), zero)
+    for number, value in enumerate(anchor.qnn.from_range(lowest, highest)):
+        writer.emit(
+            Place((2,), (number,), 1), Uniform(writer.lanes(1), "float32", code.let(library_call(value)))
+        )
+    return "range"

@@ -1,0 +1,175 @@
+"""Depthwise convolution.
+
+Channels lie along the lanes. The taps of one column of the window are interleaved into words, so that one dot
+does up to four of them. Each column is read once, and added to the totals of all the outputs that see it.
+
+For a dot on 16 bits, a whole register of codes is widened by shuffles within its 128-bit blocks. That leaves the
+channels in another order, which the weights follow and the finished totals undo.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bridge.targets.cpu.product.lhs.image import Band
+from bridge.targets.cpu.product.operands import Weights
+from bridge.targets.cpu.product.panels import load_weights, pack_words, zero_point_terms
+from bridge.targets.cpu.product.tiling import enough_blocks
+from bridge.targets.cpu.vector.chunks import Vectors
+from bridge.targets.cpu.vector.expressions import cast, filled, interleave, kind_of, shuffle
+from bridge.targets.cpu.vector.memory import Pointer
+from bridge.targets.cpu.vector.writer import Place
+from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, share
+
+_BAND_SIZE = 2**16
+
+
+def write_depthwise(band: Band, weights: Weights) -> str:
+    kernel = _Depthwise(band, weights)
+    kernel.write()
+    return f"depthwise in {weights.dot.element}, {kernel.width} channels at a time"
+
+
+def _block_order(width: int) -> np.ndarray:
+    """The first four elements of each 128-bit block, then the second four of each, and so on."""
+    return np.arange(width).reshape(-1, 4, 4).transpose(1, 0, 2).reshape(-1)
+
+
+def _unpack(code: Code, first: Expr, second: Expr) -> list[Expr]:
+    """Interleave the low halves of two byte registers' 128-bit blocks, then their high halves."""
+    count = kind_of(first)[1]
+    halves = np.arange(count).reshape(-1, 2, 8).transpose(1, 0, 2).reshape(2, -1)
+    return [
+        code.let(shuffle([first, second], np.stack([each, each + count], 1).reshape(-1).tolist()))
+        for each in halves
+    ]
+
+
+class _Depthwise:
+    def __init__(self, band: Band, weights: Weights) -> None:
+        self.band, self.dot, self.writer, self.code = band, weights.dot, band.writer, band.writer.code
+        self.channels, (self.rows, self.columns) = band.shape[3], band.window.kernel
+        self.words = ceil_div(self.rows, self.dot.depth)
+        """Words in one column of the window."""
+        isa = self.dot.isa
+        needed = ceil_div(self.channels, isa.lanes)
+        self.width = ceil_div(needed, ceil_div(needed, 4)) * isa.lanes
+
+        order = np.arange(self.channels)
+        if self._reorders(self.width):
+            whole = self.channels // isa.width * isa.width
+            order[:whole] = order[:whole].reshape(-1, isa.width)[:, _block_order(isa.width)].reshape(-1)
+        by_column = weights.values[order, 0].transpose(0, 2, 1)[None]
+        if self.dot.element == "int16":
+            by_column = by_column.astype("int16")  # They are few, and would be widened at every use.
+        packed = pack_words(self.dot, by_column, isa.lanes)
+        self.weights, self.dtype = self.writer.constants.add(packed), packed.dtype.name
+        self.vector_size = packed[0, 0, 0].nbytes
+        self.terms = None
+        if self.dot.total == "int32":
+            self.terms = self.writer.constants.add(zero_point_terms(weights, band.operand.zero_point)[order])
+
+    def _reorders(self, channels: int) -> bool:
+        return self.dot.element == "int16" and channels == self.dot.isa.width
+
+    def write(self) -> None:
+        band, code, writer = self.band, self.code, self.writer
+        lines, stride = band.shape[0] * band.output[0], band.window.strides[0]
+        blocks = ceil_div(lines, max(_BAND_SIZE // (band.pitch * stride), 4))
+        blocks = enough_blocks(blocks, lines, 1, writer.cores)
+        vectors = lines * band.output[1] * ceil_div(self.channels, self.dot.isa.lanes)
+        with writer.threads(vectors * (self.words * self.columns + 6)):
+            self.block_lines = ceil_div(lines, blocks)
+            band.allocate(self.block_lines)
+            with writer.tasks(blocks) as (block,):
+                first, end = (code.let(share(number, lines, blocks)) for number in (block, block + 1))
+                band.stage(first, end - 1)
+                for channel, count in code.pieces(self.channels, self.width, "channel"):
+                    with code.loop(end - first, "line") as line:
+                        down = band.top(first + line) - band.top(first)
+                        start = band.start + down * band.pitch
+                        self._write_line(start.pinned(), first + line, channel, count)
+
+    def _write_line(self, start: Pointer, line: Index, channel: Index, count: int) -> None:
+        code, band, lanes = self.code, self.band, self.writer.lanes(count)
+        stride, gap = band.window.strides[1], band.window.dilation[1]
+        # The columns of one window that the next also sees.
+        shared = max(self.columns - stride, 0) if gap == 1 else 0
+        channels = [channel + number * self.dot.isa.lanes for number in range(len(lanes.counts))]
+
+        def add_columns(totals: list[list[Expr]], x: Index, columns: range) -> list[list[Expr]]:
+            """`totals` are, for each vector of channels, those of the output at x and of the ones after it."""
+            for column in columns:
+                top = start + (
+                    channel * band.dot.element_size + (x * stride + column * gap) * band.pixel_size
+                )
+                for first, each, words in zip(channels, totals, self._column(top, count), strict=True):
+                    for later in range(min(len(each), column // stride + 1)):
+                        each[later] = self._add(each[later], words, first, column - later * stride)
+            return totals
+
+        begun = [[self._initial(first)] * ceil_div(shared, stride) for first in channels]
+        carried = [
+            [code.register(each) for each in totals] for totals in add_columns(begun, 0, range(shared))
+        ]
+        with code.loop(band.output[1], "x") as x:
+            self._prefetch(line + self.block_lines, x, channel, count)
+            totals = [
+                [*(code.let(each.value) for each in registers), self._initial(first)]
+                for first, registers in zip(channels, carried, strict=True)
+            ]
+            finished = []
+            for registers, (done, *pending) in zip(
+                carried, add_columns(totals, x, range(shared, self.columns)), strict=True
+            ):
+                finished.append(done)
+                for register, total in zip(registers, pending, strict=True):
+                    register.set(total)
+            if self._reorders(count):
+                places = np.argsort(_block_order(count)).reshape(4, -1).tolist()
+                finished = [code.let(shuffle(finished, each)) for each in places]
+            shape = (band.shape[0] * band.output[0], band.output[1], self.channels)
+            place = Place(shape, (line, x, channel), count, self.width)
+            self.writer.emit(place, Vectors(lanes, self.dot.total, finished))
+
+    def _prefetch(self, line: Index, x: Index, channel: Index, count: int) -> None:
+        """The input under an output pixel of the next block, or near it, so that staging need not wait."""
+        (batches, height, width, channels), (down, across) = self.band.shape, self.band.window.strides
+        for dy, dx in np.ndindex(down, across):
+            position = (line * down + dy, x * across + dx, channel)
+            self.writer.prefetch(
+                self.band.operand.term, Place((batches * height, width, channels), position, count)
+            )
+
+    def _initial(self, channel: Index) -> Expr:
+        lanes = self.dot.isa.lanes
+        if self.terms is None:
+            return filled(0, self.dot.total, lanes)
+        return (self.terms + 4 * channel).load("int32", lanes)
+
+    def _column(self, top: Pointer, count: int) -> Iterator[list[Expr]]:
+        """The words of one column of the window, for each vector of these channels."""
+        code, dot, band = self.code, self.dot, self.band
+        rows = [top + row * band.window.dilation[0] * band.pitch for row in range(self.rows)]
+        if self._reorders(count):
+            zeros = filled(0, "uint8", count)
+            taps = [row.load("uint8", count) for row in rows] + [zeros] * (self.rows % 2)
+            pairs = [_unpack(code, *taps[i : i + 2]) for i in range(0, len(taps), 2)]
+            for half, quarter in np.ndindex(2, 2):
+                yield [_unpack(code, each[half], zeros)[quarter] for each in pairs]
+            return
+        for first in range(0, count, dot.isa.lanes):
+            places = (row + first * band.dot.element_size for row in rows)
+            taps = [place.load(band.dot.element, dot.isa.lanes) for place in places]
+            taps += taps[-1:] * (-self.rows % dot.depth)  # Their weights are zero.
+            words = (interleave(taps[i : i + dot.depth]) for i in range(0, len(taps), dot.depth))
+            yield [code.let(cast(dot.element, each)) for each in words]
+
+    def _add(self, total: Expr, words: list[Expr], channel: Index, column: int) -> Expr:
+        dot, size = self.dot, self.vector_size
+        weights = self.weights + channel * (self.columns * self.words * size // dot.isa.lanes)
+        for number, word in enumerate(words, column * self.words):
+            total = self.code.let(
+                dot.accumulate(total, word, load_weights(dot, weights + number * size, self.dtype))
+            )
+        return total

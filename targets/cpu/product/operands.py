@@ -1,0 +1,87 @@
+"""Turn a product's operands into the elements that its dot instruction takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.cpu.isa.x86 import Dot, Isa
+from bridge.targets.cpu.product.microkernels.byte_pairs import may_have_small_pairs
+from bridge.targets.cpu.vector.chunks import Chunk, Packed, Vectors
+from bridge.targets.cpu.vector.expressions import bits_as, cast, like, splat
+from bridge.targets.cpu.vector.writer import Place, Writer
+from bridge.targets.kernel.code import Expr
+from bridge.targets.kernel.terms import Term
+
+
+class Operand:
+    """An activation tensor, re-encoded as `element`s as it is read."""
+
+    def __init__(self, writer: Writer, term: Term, zero_point: int, element: str) -> None:
+        self.writer, self.term, self.element = writer, term, element
+        self.flips = {term.dtype, element} == {"uint8", "int8"}
+        """Flipping the top bit moves a code, and its zero point, between the signed and the unsigned range."""
+        self.shifts = element == "int16" and (term.dtype != "int16" or zero_point != 0)
+        self._given_zero = writer.scalar(zero_point, "int16")
+        moved = (128 if element == "uint8" else -128) if self.flips else 0
+        self.zero_point = 0 if element == "int16" else zero_point + moved
+        """The element that stands for a real zero."""
+        self._zero = writer.scalar(self.zero_point, element)
+
+    @property
+    def is_unchanged(self) -> bool:
+        return not (self.flips or self.shifts)
+
+    def zeros(self, count: int) -> Expr:
+        return splat(self._zero.load(self.element), count)
+
+    def read(self, place: Place, term: Term | None = None) -> Chunk:
+        """`term` may be a view of the operand."""
+        chunk = self.writer.evaluate(term or self.term, place)
+        lanes = chunk.lanes
+        if self.flips:
+            raw = bits_as("uint8", chunk.packed())
+            return Packed(lanes, self.element, raw ^ like(raw, 128))
+        if self.shifts:
+            zero = splat(self._given_zero.load("int16"), lanes.isa.lanes)
+            return Vectors(
+                lanes, "int16", lanes.map(lambda x: tirx.Sub(cast("int16", x), zero), chunk.vectors())
+            )
+        return chunk
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Constant weights as the dot takes them, with output channels first."""
+
+    dot: Dot
+    values: np.ndarray
+    """int8 if they fit, else int16; or float32."""
+    zero_points: np.ndarray | None = None
+    """One a channel, where they could not be taken off the values. The product then needs row sums."""
+
+
+def takes_bytes(isa: Isa, product: Node, splits_excess: bool = True) -> bool:
+    """Whether the dot on bytes is the fastest exact one for this product's activations."""
+    return product.inputs[0].dtype != "int16" and (
+        isa.vnni or (splits_excess and may_have_small_pairs(product))
+    )
+
+
+def prepare_weights(isa: Isa, anchor: Node, sums_rows: bool, splits_excess: bool) -> Weights:
+    """Choose the fastest exact dot. The flags say what the kernel can do."""
+    op, codes = anchor.qnn, anchor.inputs[1].data
+    if not isinstance(op, qnn.Dense | qnn.Conv):
+        return Weights(Dot(isa, "float32"), codes.T if anchor.op == "matmul" else codes)
+    centered = op.centered_weights(codes)
+    fits = centered.min() >= -128 and centered.max() <= 127
+    if takes_bytes(isa, anchor, splits_excess):
+        if fits:
+            return Weights(Dot(isa, "uint8"), centered.astype("int8"))
+        if sums_rows and op.kernel_zero_point.shape[1:] in ((), (1,)):
+            shift = 128 if codes.dtype == "uint8" else 0
+            zeros = np.broadcast_to(op.kernel_zero_point.reshape(-1) - shift, len(codes)).astype("int32")
+            return Weights(Dot(isa, "uint8"), (codes.astype("int16") - shift).astype("int8"), zeros)
+    return Weights(Dot(isa, "int16"), centered.astype("int8" if fits else "int16"))

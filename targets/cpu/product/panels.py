@@ -1,0 +1,173 @@
+"""The right side of a product: panels of columns, each laid out in the order that a tile reads it.
+
+A panel is (word, vector, lane), where a word holds the dot's depth of one column.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bridge.targets.cpu.isa.x86 import Dot
+from bridge.targets.cpu.product.lhs.matrix import stage_row
+from bridge.targets.cpu.product.operands import Operand, Weights
+from bridge.targets.cpu.vector.expressions import cast, deinterleave, filled, interleave, splat
+from bridge.targets.cpu.vector.memory import Pointer
+from bridge.targets.cpu.vector.writer import Place, Writer
+from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, round_up
+from bridge.targets.kernel.terms import is_gathered, permuted
+
+
+def pack_words(dot: Dot, values: np.ndarray, width: int) -> np.ndarray:
+    """(group, column, run, element) to (group, panel, run and word, column of the panel, element of the word)."""
+    groups, columns, _, length = values.shape
+    padded = np.pad(values, ((0, 0), (0, -columns % width), (0, 0), (0, -length % dot.depth)))
+    words = padded.reshape(groups, ceil_div(columns, width), width, -1, dot.depth)
+    return np.ascontiguousarray(words.transpose(0, 1, 3, 2, 4))
+
+
+def zero_point_terms(weights: Weights, input_zero_point: int) -> np.ndarray:
+    """What the input's zero point adds to each channel's total; totals start from its negative. It may wrap."""
+    filters = weights.values.reshape(len(weights.values), -1)
+    sums = filters.sum(1, dtype="int64")
+    if weights.zero_points is not None:
+        sums -= filters.shape[1] * weights.zero_points.astype("int64")
+    return (-input_zero_point * sums).astype("int32")
+
+
+def load_weights(dot: Dot, place: Pointer, dtype: str) -> Expr:
+    """One vector. Weights that fit 8 bits are stored so even for a 16-bit dot, and widened here."""
+    vector = place.load(dtype, dot.isa.lanes * dot.depth)
+    return place.code.let(cast("int16", vector)) if dot.element == "int16" else vector
+
+
+class ConstantPanels:
+    """Weights, packed when compiling."""
+
+    def __init__(
+        self, left: Operand, weights: Weights, runs: np.ndarray, variants: Sequence[Weights] = ()
+    ) -> None:
+        """`runs` is the values as (group, column, run, element). `variants` are the parts that tiles use."""
+        self.writer, self.dot, self.runs = left.writer, weights.dot, runs
+        self.dtype = runs.dtype.name
+        self.vector_size = self.dot.isa.lanes * self.dot.depth * runs.itemsize
+        self.variants = variants or [weights]
+        self.terms = None
+        if self.dot.element == "uint8":
+            self.terms = np.array([zero_point_terms(each, left.zero_point) for each in self.variants])
+        self.zero_points = None if weights.zero_points is None else -weights.zero_points
+
+    def allocate(self, vectors: int) -> None:
+        self.start = self.writer.constants.add(pack_words(self.dot, self.runs, vectors * self.dot.isa.lanes))
+
+    def pack(self, batch: Index) -> None:
+        pass
+
+    def initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
+        lanes, constants = self.dot.isa.lanes, self.writer.constants
+        if self.terms is None:
+            return filled(0, self.dot.total, lanes)
+        start = (constants.add(self.terms) + 4 * (variant * self.terms.shape[1] + column)).load(
+            "int32", lanes
+        )
+        if self.zero_points is None:
+            return start
+        return start + splat(row_sum, lanes) * (constants.add(self.zero_points) + 4 * column).load(
+            "int32", lanes
+        )
+
+
+class ActivationPanels:
+    """A (batch, depth, column) tensor, packed by each thread when it comes to a new batch."""
+
+    def __init__(self, left: Operand, right: Operand, dot: Dot, shape: tuple[int, int, int]) -> None:
+        self.writer: Writer = right.writer
+        self.right, self.dot, self.shape = right, dot, shape
+        self.dtype, self.vector_size = right.element, dot.isa.width
+        self.words = ceil_div(shape[1], dot.depth)
+        self.has_terms = dot.element == "uint8"
+        zeros = [-left.zero_point, shape[1] * left.zero_point * right.zero_point]
+        self.factors = self.writer.constants.add(np.array(zeros).astype("int32"))
+        by_column = permuted(right.term, shape, (0, 2, 1)) if is_gathered(right.term) else None
+        self.by_column = None if by_column is None or is_gathered(by_column) else by_column
+        """The operand as (batch, column, depth), if that is how it lies in memory."""
+
+    def allocate(self, vectors: int) -> None:
+        self.vectors, lanes = vectors, self.dot.isa.lanes
+        columns = round_up(self.shape[2], vectors * lanes)
+        self.start = self.writer.scratch(4 * self.words * columns)
+        if self.has_terms:
+            self.terms = self.writer.scratch(4 * columns)
+        if self.by_column is not None:
+            self.span = min(1 << (self.words - 1).bit_length(), lanes)
+            """Words that are transposed together."""
+            self.pitch = 4 * round_up(self.words, self.span)
+            self.columns = self.writer.scratch(self.pitch * columns)
+
+    def pack(self, batch: Index) -> None:
+        if self.by_column is None:
+            self._interleave_rows(batch)
+        else:
+            self._transpose_columns(batch)
+        if self.has_terms:
+            self._sum_columns()
+
+    def initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
+        lanes = self.dot.isa.lanes
+        if not self.has_terms:
+            return filled(0, self.dot.total, lanes)
+        return (self.terms + 4 * column).load("int32", lanes) + splat(row_sum, lanes)
+
+    def _vector(self, number: Index) -> Pointer:
+        """The first word of a vector of columns. Its next is a panel's width further."""
+        panel, within = self.writer.code.digits(number, self.shape[2], self.vectors)
+        return (self.start + (panel * (self.words * self.vectors) + within) * self.vector_size).pinned()
+
+    def _interleave_rows(self, batch: Index) -> None:
+        code, dot, (_, depth, columns) = self.writer.code, self.dot, self.shape
+        for start, count in code.pieces(columns, dot.isa.width):
+            first = divide(start, dot.isa.lanes)
+            targets = [self._vector(first + i) for i in range(ceil_div(count, dot.isa.lanes))]
+            for row, rows in code.pieces(depth, dot.depth, "word"):
+                places = [
+                    Place(self.shape, (batch, row + i, start), count, dot.isa.width) for i in range(rows)
+                ]
+                chunks = [self.right.read(place) for place in places]
+                vectors = [each.vectors() for each in chunks]
+                blank = [filled(0, self.dtype, dot.isa.lanes)] * (dot.depth - rows)
+                for target, *word in zip(targets, *vectors, strict=True):
+                    (target + divide(row, dot.depth) * (self.vectors * self.vector_size)).store(
+                        interleave(word + blank)
+                    )
+
+    def _transpose_columns(self, batch: Index) -> None:
+        assert self.by_column is not None
+        code, lanes, (batches, depth, columns) = self.writer.code, self.dot.isa.lanes, self.shape
+        with code.loop(columns, "column") as column:
+            to = (self.columns + column * self.pitch).pinned()
+            stage_row(self.right, self.by_column, (batches, columns, depth), (batch, column), to, self.dot)
+        with code.loop(ceil_div(columns, lanes), "vector") as number:
+            target, source = self._vector(number), self.columns + number * (lanes * self.pitch)
+            for word, count in code.pieces(self.words, self.span, "word"):
+                if self.pitch == 4 * self.span:
+                    block = [(source + i * self.vector_size).load("int32", lanes) for i in range(self.span)]
+                else:
+                    block = [(source + i * self.pitch + 4 * word).load("int32", lanes) for i in range(lanes)]
+                for i, vector in enumerate(deinterleave(code, block)[:count]):
+                    (target + (word + i) * (self.vectors * self.vector_size)).store(vector)
+
+    def _sum_columns(self) -> None:
+        code, isa = self.writer.code, self.dot.isa
+        by_sum, constant = (splat((self.factors + offset).load("int32"), isa.lanes) for offset in (0, 4))
+        ones = filled(1, "uint8", isa.width)
+        with code.loop(ceil_div(self.shape[2], self.vectors * isa.lanes), "panel") as panel:
+            totals = [code.register(filled(0, "int32", isa.lanes)) for _ in range(self.vectors)]
+            with code.loop(self.words, "word") as word:
+                source = self.start + (panel * self.words + word) * (self.vectors * self.vector_size)
+                for i, total in enumerate(totals):
+                    total.set(
+                        self.dot.accumulate(
+                            total.value, ones, (source + i * isa.width).load("int8", isa.width)
+                        )
+                    )
+            for i, total in enumerate(totals):
+                (self.terms + (panel * self.vectors + i) * isa.width).store(total.value * by_sum + constant)

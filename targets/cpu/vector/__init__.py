@@ -1,0 +1,1 @@
+"""Vector code that serves any instruction set."""

@@ -1,0 +1,205 @@
+"""Up to one register of bytes' worth of neighbouring elements, in whichever form is at hand.
+
+Codes are cheapest to store, clamp and look up as packed bytes, and to do arithmetic on as 32-bit lanes.
+A chunk converts only when asked, so that a chain of ops pays for no form that it does not use.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from bridge.relay_ops.quantization import BYTE_DTYPES
+from bridge.targets.cpu.isa.x86 import Isa
+from bridge.targets.cpu.vector.expressions import (
+    bits_as,
+    cast,
+    concat,
+    filled,
+    intrinsic,
+    part,
+    shuffle,
+    size_of,
+    splat,
+    widen,
+)
+from bridge.targets.cpu.vector.memory import Pointer
+from bridge.targets.kernel.code import Code, Expr, ceil_div
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """What all chunks at one position have in common."""
+
+    code: Code
+    isa: Isa
+    count: int
+
+    @property
+    def counts(self) -> list[int]:
+        """How many lanes of each vector are in use."""
+        lanes = self.isa.lanes
+        return [min(lanes, self.count - i * lanes) for i in range(ceil_div(self.count, lanes))]
+
+    def map(self, function: Callable[..., Expr], *operands: list[Expr]) -> list[Expr]:
+        return [self.code.let(function(*each)) for each in zip(*operands, strict=True)]
+
+
+class Chunk:
+    def __init__(self, lanes: Lanes, dtype: str) -> None:
+        self.lanes, self.dtype = lanes, dtype
+        self.code, self.isa = lanes.code, lanes.isa
+
+    def vectors(self) -> list[Expr]:
+        """In the chunk's own dtype, with as many lanes each as a register has 32-bit ones."""
+        raise NotImplementedError
+
+    def ints(self) -> list[Expr]:
+        return self.lanes.map(lambda each: cast("int32", each), self.vectors())
+
+    def packed(self) -> Expr:
+        """8-bit codes, in one register."""
+        return self.code.let(widen(concat(self.vectors()), self.isa.width))
+
+    def centered(self, zero_point: "Chunk", known: np.ndarray | None) -> list[Expr]:
+        """Codes less a zero point, as floats. `known` is the zero point's value."""
+        if known is not None and not known.any() and self.dtype == "int32":
+            return self.lanes.map(lambda code: cast("float32", code), self.ints())
+        return self.lanes.map(lambda code, zero: cast("float32", code - zero), self.ints(), zero_point.ints())
+
+    def store(self, place: Pointer) -> None:
+        if self.dtype in BYTE_DTYPES:
+            place.store(part(self.packed(), 0, self.lanes.count))
+            return
+        for number, (vector, count) in enumerate(zip(self.vectors(), self.lanes.counts, strict=True)):
+            (place + number * self.isa.lanes * size_of(self.dtype)).store(part(vector, 0, count))
+
+
+class Vectors(Chunk):
+    def __init__(self, lanes: Lanes, dtype: str, vectors: list[Expr]) -> None:
+        super().__init__(lanes, dtype)
+        self._vectors = vectors
+
+    def vectors(self) -> list[Expr]:
+        return self._vectors
+
+
+class Packed(Chunk):
+    def __init__(self, lanes: Lanes, dtype: str, register: Expr) -> None:
+        super().__init__(lanes, dtype)
+        self._register = lanes.code.let(bits_as(dtype, register))
+
+    def packed(self) -> Expr:
+        return self._register
+
+    def vectors(self) -> list[Expr]:
+        lanes = self.isa.lanes
+        return [part(self._register, number * lanes, lanes) for number in range(len(self.lanes.counts))]
+
+
+class Uniform(Chunk):
+    """One value in every lane."""
+
+    def __init__(self, lanes: Lanes, dtype: str, scalar: Expr) -> None:
+        super().__init__(lanes, dtype)
+        self.scalar = scalar
+
+    def vectors(self) -> list[Expr]:
+        return [splat(self.scalar, self.isa.lanes)] * len(self.lanes.counts)
+
+
+class Stored(Chunk):
+    """Elements in memory. `read(start, count)` loads some, and may give more."""
+
+    def __init__(self, lanes: Lanes, dtype: str, read: Callable[[int, int], Expr]) -> None:
+        super().__init__(lanes, dtype)
+        self._read = read
+
+    def vectors(self) -> list[Expr]:
+        lanes = self.isa.lanes
+        pieces = [self._read(number * lanes, count) for number, count in enumerate(self.lanes.counts)]
+        return self.lanes.map(lambda piece: widen(piece, lanes), pieces)
+
+    def packed(self) -> Expr:
+        return self.code.let(widen(self._read(0, self.lanes.count), self.isa.width))
+
+
+@dataclass(frozen=True)
+class CodeRange:
+    """The zero point and the bounds measured from it, as floats; and what is known of them when compiling."""
+
+    zero: Chunk
+    low: Chunk
+    high: Chunk
+    known_zero: np.ndarray | None
+    codes: tuple[int, int]
+
+
+class Rounded(Chunk):
+    """The codes clip(rint(steps) + zero point), not yet computed. No step is NaN."""
+
+    def __init__(
+        self, lanes: Lanes, dtype: str, steps: list[Expr], bounds: CodeRange, fits_int32: bool
+    ) -> None:
+        super().__init__(lanes, dtype)
+        self.steps, self.bounds, self.fits_int32 = steps, bounds, fits_int32
+
+    def _clipped(self) -> list[Expr]:
+        low, high = self.bounds.low.vectors(), self.bounds.high.vectors()
+        return self.lanes.map(lambda x, a, b: tirx.Min(tirx.Max(x, a), b), self.steps, low, high)
+
+    def _to_int32(self, value: Expr) -> Expr:
+        if self.isa.lanes == 8:
+            return self.isa.call("round_to_int32", value)
+        all_lanes, current_rounding = tirx.const(-1, "int16"), tirx.const(4, "int32")
+        return self.isa.call("round_to_int32", value, filled(0, "int32", 16), all_lanes, current_rounding)
+
+    def ints(self) -> list[Expr]:
+        return self.lanes.map(
+            lambda x, zero: self._to_int32(x) + zero, self._clipped(), self.bounds.zero.ints()
+        )
+
+    def vectors(self) -> list[Expr]:
+        return self.lanes.map(lambda each: cast(self.dtype, each), self.ints())
+
+    def centered(self, zero_point: Chunk, known: np.ndarray | None) -> list[Expr]:
+        own = self.bounds.known_zero
+        if known is None or own is None or own.size > 1 or (known != own).any():
+            return super().centered(zero_point, known)
+        return self.lanes.map(lambda x: intrinsic(str(x.ty), "rint", x), self._clipped())
+
+    def packed(self) -> Expr:
+        """The saturating packs do the clipping, on four vectors at once."""
+        zero, isa, let = self.bounds.zero, self.isa, self.code.let
+        if not isinstance(zero, Uniform):
+            return super().packed()
+        steps = (
+            self.steps
+            if self.fits_int32
+            else self.lanes.map(tirx.Min, self.steps, self.bounds.high.vectors())
+        )
+        ints = self.lanes.map(self._to_int32, steps)
+        shift = splat(cast("int16", zero.scalar), 2 * isa.lanes)
+        pairs = [
+            isa.call("pack_to_int16", ints[i], ints[min(i + 1, len(ints) - 1)])
+            for i in range(0, len(ints), 2)
+        ]
+        words = [let(intrinsic(str(shift.ty), "sadd.sat", pair, shift)) for pair in pairs]
+        codes = let(isa.call(f"pack_to_{self.dtype}", words[0], words[-1]))
+        limits = np.iinfo(self.dtype)
+        for clip, bound, code, limit in (
+            (tirx.Max, self.bounds.low, self.bounds.codes[0], limits.min),
+            (tirx.Min, self.bounds.high, self.bounds.codes[1], limits.max),
+        ):
+            if code != limit:
+                assert isinstance(bound, Uniform)
+                codes = let(
+                    clip(codes, splat(cast(self.dtype, cast("int32", bound.scalar + zero.scalar)), isa.width))
+                )
+        # Packs work within 128-bit blocks, which leaves groups of four codes transposed.
+        blocks = isa.lanes // 4
+        in_order = shuffle(
+            [bits_as("int32", codes)], (4 * block + i for i in range(4) for block in range(blocks))
+        )
+        return let(bits_as(self.dtype, in_order))

@@ -1,0 +1,77 @@
+"""The memory that a kernel touches: its tensors, its constants and its scratch space, all as bytes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from bridge.targets.cpu.vector.expressions import bits_as, cast, kind_of, size_of
+from bridge.targets.kernel.code import Code, Expr, Index, index, round_up
+
+CACHE_LINE = 64
+
+
+def byte_buffer(size: int, name: str) -> tirx.Var:
+    return tirx.decl_buffer((index(size),), "uint8", name, data_alignment=1, layout=None)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A place in a buffer. Adding moves it by bytes."""
+
+    code: Code
+    buffer: tirx.Var
+    offset: Index = 0
+
+    def __add__(self, size: Index) -> Pointer:
+        return Pointer(self.code, self.buffer, self.offset + size)
+
+    def pinned(self) -> Pointer:
+        """The same place, with its offset computed here and once."""
+        return Pointer(self.code, self.buffer, self.code.let(self.offset))
+
+    def _span(self, size: int) -> list[Expr]:
+        return [index(self.offset) if size == 1 else tirx.Ramp(index(self.offset), index(1), size)]
+
+    def load(self, dtype: str, count: int = 1) -> Expr:
+        raw = tirx.BufferLoad(self.buffer, self._span(count * size_of(dtype)))
+        return self.code.let(cast(dtype, raw) if dtype == "bool" else bits_as(dtype, raw))
+
+    def store(self, value: Expr) -> None:
+        dtype, count = kind_of(value)
+        raw = cast("uint8", value) if dtype == "bool" else bits_as("uint8", value)
+        self.code.add(tirx.BufferStore(self.buffer, raw, self._span(count * size_of(dtype))))
+
+    def prefetch(self) -> None:
+        """Ask for this line in the second-level cache. The place need not exist."""
+        address = tirx.address_of(tirx.BufferLoad(self.buffer, self._span(1)))
+        read, second_level, data = (tirx.const(each, "int32") for each in (0, 2, 1))
+        self.code.add(
+            tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, second_level, data))
+        )
+
+
+class Constants:
+    """All of a kernel's numbers, in one argument. With none in its code, equal layers share the kernel."""
+
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self.buffer = byte_buffer(2**40, "constants")
+        self._placed: dict[int, tuple[np.ndarray, int]] = {}
+        self._size = 0
+
+    def add(self, array: np.ndarray) -> Pointer:
+        if id(array) not in self._placed:
+            offset = round_up(self._size, CACHE_LINE if array.size > 1 else 8)
+            self._placed[id(array)] = array, offset
+            self._size = offset + array.nbytes
+        return Pointer(self.code, self.buffer, self._placed[id(array)][1])
+
+    def to_array(self) -> np.ndarray:
+        """With a line to spare, so that a whole vector can be read at the end of any constant."""
+        whole = np.zeros(round_up(self._size, CACHE_LINE) + CACHE_LINE, "uint8")
+        for array, offset in self._placed.values():
+            whole[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view("uint8")
+        return whole

@@ -1,0 +1,69 @@
+"""Combine vectors into one, and a vector's lanes into a scalar."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from bridge.targets.cpu.vector.chunks import Lanes
+from bridge.targets.cpu.vector.expressions import filled, kind_of, like, part, shuffle
+from bridge.targets.kernel.code import Code, Expr
+
+
+@dataclass(frozen=True)
+class Reduction:
+    combine: Callable[[Expr, Expr], Expr]
+    """Takes the new value, then the running one."""
+    identity: float
+
+    def start(self, dtype: str, lanes: int) -> Expr:
+        if dtype == "float32" or not self.identity:
+            return filled(self.identity if dtype == "float32" else 0, dtype, lanes)
+        limits = np.iinfo(dtype)
+        return filled(int(limits.max if self.identity > 0 else limits.min), dtype, lanes)
+
+
+def _keeping_nan(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    def combine(new: Expr, running: Expr) -> Expr:
+        chosen = choose(new, running)  # Gives `running` if either is NaN.
+        return tirx.Select(tirx.isnan(new), new, chosen) if kind_of(new)[0] == "float32" else chosen
+
+    return combine
+
+
+SUM = Reduction(tirx.Add, 0.0)
+MAX = Reduction(_keeping_nan(tirx.Max), -math.inf)
+MIN = Reduction(_keeping_nan(tirx.Min), math.inf)
+MAX_OF_NUMBERS = Reduction(tirx.Max, -math.inf)
+MIN_OF_NUMBERS = Reduction(tirx.Min, math.inf)
+BY_NAME = {"sum": SUM, "mean": SUM, "max": MAX, "min": MIN}
+
+
+class Running:
+    """A reduction of float32 chunks that is under way."""
+
+    def __init__(self, code: Code, reduction: Reduction, lanes: int) -> None:
+        self.code, self.reduction, self.lanes = code, reduction, lanes
+        self._register = code.register(reduction.start("float32", lanes))
+
+    def add(self, lanes: Lanes, vectors: list[Expr]) -> None:
+        used = lanes.counts[-1]
+        if used < self.lanes:
+            blank = like(vectors[-1], self.reduction.identity)
+            masked = shuffle(
+                [vectors[-1], blank], (i if i < used else self.lanes + i for i in range(self.lanes))
+            )
+            vectors = [*vectors[:-1], self.code.let(masked)]
+        while len(vectors) > 1:  # As a tree, so that only one step waits for the running value.
+            vectors = [*vectors[2:], self.code.let(self.reduction.combine(*vectors[:2]))]
+        self._register.set(self.reduction.combine(vectors[0], self._register.value))
+
+    def scalar(self) -> Expr:
+        value, lanes = self.code.let(self._register.value), self.lanes
+        while lanes > 1:
+            lanes //= 2
+            halves = [self.code.let(part(value, start, lanes)) for start in (0, lanes)]
+            value = self.code.let(self.reduction.combine(*halves))
+        return value

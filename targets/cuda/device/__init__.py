@@ -1,0 +1,1 @@
+"""Device code: instructions, thread grids, memory accesses and fused elementwise ops."""

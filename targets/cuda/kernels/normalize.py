@@ -1,0 +1,154 @@
+"""Kernels that reduce along the last axis: softmax, layer norm, plain reductions, and dynamic ranges."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.cuda.device import ptx, runs
+from bridge.targets.cuda.device.formulas import exactly, extreme, fma, number
+from bridge.targets.cuda.device.grid import int32
+from bridge.targets.cuda.device.row_groups import Combine, Team, teams
+from bridge.targets.cuda.device.runs import Run
+from bridge.targets.cuda.device.writer import Place, Writer, vector_count
+from bridge.targets.kernel.code import Expr, Index, ceil_div
+
+COMBINE: dict[str, tuple[Combine, float]] = {
+    "sum": (operator.add, 0),
+    "mean": (operator.add, 0),
+    "max": (functools.partial(extreme, "Max"), -math.inf),
+    "min": (functools.partial(extreme, "Min"), math.inf),
+}
+"""How each reduction takes in a value, and where it starts."""
+_RANGE_SHARE = 2**14
+"""The elements whose range one block finds."""
+
+
+class _Row:
+    """A team's row of the first operand. It stays in registers if it fits, and is otherwise read on each pass."""
+
+    def __init__(self, writer: Writer, team: Team, rows: int) -> None:
+        self.writer, self.code, self.team, self.shape = writer, writer.code, team, (rows, team.length)
+        self._changes: list[Callable[[Expr], Expr]] = []
+        self._held = None
+        if team.is_unrolled:
+            held = self.code.array(team.turns * team.run, "float32", "row")
+            with self.runs() as (turn, _, values), self.code.unrolled(team.run) as i:
+                held[turn * team.run + i] = values(i)
+            self._held = held
+
+    @contextmanager
+    def runs(self) -> Iterator[tuple[Index, Place, Run]]:
+        with self.team.runs() as (turn, start):
+            place = Place(self.shape, (self.team.row, start), self.team.run)
+            if self._held is not None:
+                yield turn, place, (self._held + turn * self.team.run).__getitem__
+            else:
+                given = self.writer.read(self.writer.group.operands[0], place)
+                yield (
+                    turn,
+                    place,
+                    lambda i: functools.reduce(lambda x, change: change(x), self._changes, given(i)),
+                )
+
+    def change(self, function: Callable[[Expr], Expr]) -> None:
+        self._changes.append(function)
+        if self._held is not None:
+            with self.runs() as (turn, _, values), self.code.unrolled(self.team.run) as i:
+                self._held[turn * self.team.run + i] = function(values(i))
+
+    def reduce(self, how: Combine, start: float = 0, of: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+        running = self.code.filled(1, number(start), "running")
+        with self.runs() as (_, _, values), self.code.unrolled(self.team.run) as i:
+            running[0] = how(running[0], of(self.code.let(values(i))))
+        return self.team.combine(running[0], how)
+
+    def mean(self, of: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+        return self.code.let(exactly(self.reduce(operator.add, of=of) / number(self.team.length)))
+
+
+@contextmanager
+def _rows(writer: Writer, rows: int, length: int) -> Iterator[_Row]:
+    run = min(vector_count(length, writer.group.root.dtype), 8)
+    with teams(writer.code, rows, length, run) as team:
+        yield _Row(writer, team, rows)
+
+
+def _exp(value: Expr) -> Expr:
+    """Of a number that is not positive, where the error of the product is lost in the smallness of the result."""
+    return ptx.scalar("ex2.approx.ftz.f32", value * number(math.log2(math.e)))
+
+
+def write_softmax(writer: Writer, anchor: Node) -> str:
+    with _rows(writer, anchor.size // anchor.shape[-1], anchor.shape[-1]) as row:
+        peak = row.reduce(tirx.Max, -math.inf)
+        row.change(lambda x: x - peak)
+        if anchor.op == "nn.log_softmax":
+            norm = writer.code.let(ptx.library("log", row.reduce(operator.add, of=_exp)))
+            row.change(lambda x: x - norm)
+        else:
+            row.change(_exp)
+            inverse = writer.code.let(exactly(number(1) / row.reduce(operator.add)))
+            row.change(lambda x: x * inverse)
+        with row.runs() as (_, place, values):
+            writer.emit(place, values, row.team.is_real)
+    return "softmax"
+
+
+def write_layer_norm(writer: Writer, anchor: Node) -> str:
+    length = anchor.inputs[1].size
+    with _rows(writer, anchor.size // length, length) as row:
+        mean = row.mean()
+        row.change(lambda x: x - mean)
+        variance = row.mean(of=lambda x: x * x) + writer.scalar(anchor.attrs.epsilon, "float32")
+        inverse = writer.code.let(exactly(tirx.rsqrt(variance)))
+        with row.runs() as (_, place, values):
+            channels = Place((length,), place.position[1:], place.count)
+            gain, shift = (writer.read(term, channels) for term in writer.group.operands[1:])
+            writer.emit(place, lambda i: fma(values(i) * inverse, gain(i), shift(i)), row.team.is_real)
+    return "layer norm"
+
+
+def write_row_reduction(writer: Writer, anchor: Node) -> str:
+    with _rows(writer, anchor.size, anchor.inputs[0].size // anchor.size) as row:
+        value = row.mean() if anchor.op == "mean" else row.reduce(*COMBINE[anchor.op])
+        writer.emit(Place((anchor.size,), (row.team.row,)), lambda i: value, row.team.is_leader)
+    return "row reduction"
+
+
+def write_choose_params(writer: Writer, anchor: Node) -> str:
+    """Each block finds the range of its share, and one more launch joins them. CUDA's min and max pass over NaN."""
+    assert isinstance(anchor.qnn, qnn.ChooseParams)
+    code, size = writer.code, anchor.inputs[0].size
+    shares, run = ceil_div(size, _RANGE_SHARE), vector_count(size, "float32")
+    ranges = code.array(2 * shares, "float32", "ranges", "global")
+
+    def range_of(team: Team, read: Callable[[Index], Run]) -> list[Expr]:
+        ends = code.filled(2, number(0), "ends")
+        with team.runs() as (_, start):
+            values = read(start)
+            with code.unrolled(team.run) as i:
+                value = code.let(values(i))
+                ends[0], ends[1] = tirx.Min(ends[0], value), tirx.Max(ends[1], value)
+        return [team.combine(ends[0], tirx.Min), team.combine(ends[1], tirx.Max)]
+
+    with teams(code, shares, min(size, _RANGE_SHARE), run) as team:
+
+        def share(start: Index) -> Run:
+            position = tirx.min(int32(team.row * _RANGE_SHARE + start), size - run)
+            return writer.read(writer.group.operands[0], Place((size,), (position,), run))
+
+        ends = range_of(team, share)
+        runs.store(
+            ranges + 2 * team.row, lambda i: tirx.Select(int32(i) < 1, *ends), "float32", 2, team.is_leader
+        )
+    with teams(code, 1, 2 * shares, 2) as team:
+        ends = range_of(team, lambda start: (ranges + start).__getitem__)
+        chosen = [code.let(exactly(each)) for each in anchor.qnn.from_range(*ends)]
+        writer.emit(Place((2,), (0,), 2), lambda i: tirx.Select(int32(i) < 1, *chosen), team.is_leader)
+    return "range"

@@ -1,0 +1,67 @@
+"""Constant weights as the dot instructions take them, and the terms that the zero points add to a total.
+
+With z the activations' zero point and y the weights', sum((a - z)(w - y)) = sum(aw) - y sum(a) - z sum(w - y).
+The last term is a constant. The one before goes away where w - y fits a byte.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.cuda.device.writer import Writer
+from bridge.targets.cuda.product.operands import Matrix
+from bridge.targets.kernel.code import round_up
+from bridge.targets.kernel.patterns import input_zero_point
+from bridge.targets.kernel.strided import Layout
+from bridge.targets.kernel.terms import Load
+
+
+@dataclass(frozen=True)
+class Weights:
+    digits: list[np.ndarray]
+    """Each is (groups, columns, depth). With two, the weights are the first plus 256 times the second."""
+    terms: np.ndarray | None = None
+    """What to add to each column's totals."""
+    zero_points: np.ndarray | None = None
+    """One a column, where they could not be taken off the values."""
+
+    def packed(self, writer: Writer, step: int) -> list[Matrix]:
+        """Laid out so that what a block takes in one step, of this many bytes, is one unbroken run."""
+        found = []
+        for digit in self.digits:
+            (groups, columns, depth), width = digit.shape, step // digit.itemsize
+            steps = round_up(depth, width) // width
+            padded = np.zeros((groups, columns, steps * width), digit.dtype)
+            if self.zero_points is not None:
+                padded[:] = self.zero_points.reshape(groups, columns, 1)
+            padded[..., :depth] = digit
+            array = np.ascontiguousarray(padded.reshape(groups, columns, steps, width).swapaxes(1, 2))
+            modes = [(groups, array[0].size), (columns, width), (steps, columns * width), (width, 1)]
+            found.append(Matrix(writer, Load(array, Layout.of(modes)), padded.shape))
+        return found
+
+
+def centered_weights(anchor: Node) -> np.ndarray:
+    """Output channels first, less their zero points: int16, or float32."""
+    op, codes = anchor.qnn, anchor.inputs[1].data
+    if isinstance(op, qnn.Dense | qnn.Conv):
+        return op.centered_weights(codes)
+    return codes.T if anchor.op == "matmul" else codes
+
+
+def prepare_weights(anchor: Node, centered: np.ndarray) -> Weights:
+    """`centered` is `centered_weights` as (groups, columns, depth)."""
+    op, dtype = anchor.qnn, anchor.inputs[1].dtype
+    if not isinstance(op, qnn.Dense | qnn.Conv):
+        return Weights([centered])
+    zero_point = input_zero_point(anchor) + (2**15 if anchor.inputs[0].dtype == "int16" else 0)
+    terms = (-zero_point * centered.sum(2, dtype="int64")).astype("int32").ravel()
+    low = centered.astype("int8")
+    if (low == centered).all():
+        return Weights([low], terms)
+    if op.kernel_zero_point.shape[-1:] in ((), (1,)) or isinstance(op, qnn.Conv):
+        zeros = np.array(np.broadcast_to(op.kernel_zero_point.ravel(), terms.size), "int32")
+        return Weights([(centered + zeros.reshape(*centered.shape[:2], 1)).astype(dtype)], terms, zeros)
+    return Weights([low, ((centered - low) // 256).astype("int8")], terms)

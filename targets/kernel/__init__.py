@@ -1,0 +1,1 @@
+"""What the kernels of every backend are made from."""

@@ -1,0 +1,171 @@
+"""Write the statements of a TIR function in order, as a kernel generator thinks of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import tvm
+from tvm import tirx
+
+from bridge.targets.kernel.checks import Check
+
+Expr: TypeAlias = Any
+"""A TIR expression."""
+Index: TypeAlias = Any
+"""A Python int or a TIR expression that is not negative: int64 on a CPU, and int32 on a GPU."""
+
+MAX_ELEMENTS = 2**31 - 1
+"""The most elements in one tensor. Positions are divided in 32 bits."""
+
+
+def index(value: Index) -> Expr:
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def _in_32_bits(operation: type, position: Index, divisor: int) -> Expr:
+    return operation(position.astype("int32"), tirx.IntImm("int32", divisor)).astype(str(position.ty))
+
+
+def divide(position: Index, divisor: int) -> Index:
+    if divisor == 1:
+        return position
+    return position // divisor if isinstance(position, int) else _in_32_bits(tirx.Div, position, divisor)
+
+
+def modulo(position: Index, divisor: int) -> Index:
+    if divisor == 1:
+        return 0
+    return position % divisor if isinstance(position, int) else _in_32_bits(tirx.Mod, position, divisor)
+
+
+def share(number: Index, count: int, shares: int) -> Index:
+    """Where one of `shares` nearly equal shares of `count` things begins."""
+    if isinstance(number, int):
+        return number * count // shares
+    return tirx.Div(number * count, index(shares))
+
+
+def row_major(shape: Sequence[int], position: Sequence[Index]) -> Index:
+    total: Index = 0
+    for extent, at in zip(shape, position, strict=True):
+        total = total * extent + at
+    return total
+
+
+def least(a: Index, b: Index) -> Index:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Min(index(a), index(b))
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+class Register:
+    """A variable that can be assigned again. LLVM keeps it in a machine register."""
+
+    def __init__(self, code: Code, initial: Expr) -> None:
+        self._code = code
+        self._cell = tirx.decl_buffer((1,), str(initial.ty), "register", scope="local", layout=None)
+        code.add(tirx.AllocBuffer(self._cell, {"disable_lower_builtin": index(1)}))
+        self.value = tirx.BufferLoad(self._cell, [0])
+        """Reads the register where this expression is used."""
+        self.set(initial)
+
+    def set(self, value: Expr) -> None:
+        self._code.add(tirx.BufferStore(self._cell, value, [0]))
+
+
+class Code:
+    def __init__(self) -> None:
+        self._scopes: list[list[tirx.Stmt]] = [[]]
+
+    def add(self, statement: tirx.Stmt) -> None:
+        self._scopes[-1].append(statement)
+
+    def let(self, value: Expr) -> Expr:
+        """Compute a value here, once. TIR expressions are trees, so every use would repeat it."""
+        if isinstance(value, int | tirx.Var):
+            return value
+        # TVM simplifies whatever a variable is bound to, and fails on some comparisons of vectors.
+        if isinstance(value, tirx.Select):
+            return Register(self, value).value
+        if str(value.ty).startswith("boolx"):
+            stored = Register(self, tirx.Cast(str(value.ty).replace("bool", "int8"), value))
+            return tirx.Cast(str(value.ty), stored.value)
+        variable = tirx.Var("v", value.ty)
+        self.add(tirx.Bind(variable, value))
+        return variable
+
+    def register(self, initial: Expr) -> Register:
+        return Register(self, index(initial))
+
+    def require_index(self, key: Expr, check: Check) -> None:
+        """Raise for a key out of range. Not inside threads: TVM's pool can lose a worker's error."""
+        error, message = tvm.ir.StringImm(check.error), tvm.ir.StringImm(check.message)
+        self.add(tirx.AssertStmt(tirx.all(key >= 0, key < check.entries), error, [message]))
+
+    def close(self) -> tirx.Stmt:
+        statements = self._scopes.pop()
+        return tirx.SeqStmt(statements) if len(statements) > 1 else (statements or [tirx.Evaluate(0)])[0]
+
+    @contextmanager
+    def loop(self, extent: Index, name: str, *, parallel: bool = False) -> Iterator[Index]:
+        if isinstance(extent, int) and extent == 1 and not parallel:
+            yield 0
+            return
+        variable = tirx.Var(name, "int64")
+        self._scopes.append([])
+        yield variable
+        body, kind = self.close(), tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
+        self.add(tirx.For(variable, index(0), index(extent), kind, body))
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        self._scopes.append([])
+        yield
+        body = self.close()
+        self.add(
+            tirx.IfThenElse(tirx.const(condition) if isinstance(condition, bool) else condition, body, None)
+        )
+
+    @contextmanager
+    def on_each_thread(self) -> Iterator[None]:
+        """Every thread runs the body, and takes one unbroken share of the parallel loop in it."""
+        self._scopes.append([])
+        yield
+        body = self.close()
+        self.add(tirx.AttrStmt(0, "pragma_parallel_launch_point", tirx.const(1, "int32"), body))
+
+    def pieces(self, extent: int, width: int, name: str = "piece") -> Iterator[tuple[Index, int]]:
+        """(start, count) for a loop over whole pieces, then for the remainder. Iterate to the end."""
+        whole, rest = divmod(extent, width)
+        if whole:
+            with self.loop(whole, name) as number:
+                yield self.let(number * width), width
+        if rest:
+            yield whole * width, rest
+
+    def piece(self, number: Index, extent: int, width: int) -> Iterator[tuple[Index, int]]:
+        """(start, count) of the piece with this number, once for each count that it can have."""
+        whole, rest = divmod(extent, width)
+        if not whole or not rest:
+            yield (self.let(number * width), width) if whole else (0, rest)
+            return
+        with self.when(number < whole):
+            yield self.let(number * width), width
+        with self.when(number >= whole):
+            yield whole * width, rest
+
+    def digits(self, position: Index, *extents: int) -> list[Index]:
+        """A row-major position as an index on each axis."""
+        found = []
+        for extent in reversed(extents[1:]):
+            found.append(self.let(modulo(position, extent)))
+            position = self.let(divide(position, extent))
+        return [0 if extents[0] == 1 else position, *reversed(found)]

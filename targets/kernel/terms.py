@@ -1,0 +1,87 @@
+"""The elementwise work that a kernel does around its main op, as a function of row-major position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.kernel.strided import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """Elements of a tensor in memory, or of a constant."""
+
+    source: Node | np.ndarray
+    layout: Layout
+
+    @staticmethod
+    def whole(source: Node | np.ndarray) -> Load:
+        if isinstance(source, Node) and source.is_constant:
+            source = source.data
+        return Load(source, Layout.contiguous(source.size))
+
+    @property
+    def dtype(self) -> str:
+        return str(self.source.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    """An elementwise op. The operands of a QNN op other than a lookup are followed by its `constants`."""
+
+    node: Node
+    operands: tuple[Term, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.node.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What the kernel's main op computed for this position."""
+
+    dtype: str
+
+
+Term = Load | Apply | Result
+
+
+def walk(term: Term, seen: set[Term] | None = None) -> Iterator[Term]:
+    """Each distinct term once, operands first."""
+    seen = set() if seen is None else seen
+    if term not in seen:
+        seen.add(term)
+        for operand in term.operands if isinstance(term, Apply) else ():
+            yield from walk(operand, seen)
+        yield term
+
+
+def loads(term: Term) -> list[Load]:
+    return [each for each in walk(term) if isinstance(each, Load)]
+
+
+def viewed(term: Term, view: Callable[[Layout], Layout | None]) -> Term | None:
+    """A view of an elementwise result is the same work on that view of everything that it loads."""
+    moved: dict[Term, Term] = {}
+    for each in walk(term):
+        if isinstance(each, Apply):
+            moved[each] = replace(each, operands=tuple(moved[operand] for operand in each.operands))
+        elif isinstance(each, Load) and (layout := view(each.layout)) is not None:
+            moved[each] = replace(each, layout=layout)
+        else:
+            return None
+    return moved[term]
+
+
+def permuted(term: Term, shape: Sequence[int], order: Sequence[int]) -> Term | None:
+    return viewed(term, lambda layout: layout.permuted(shape, order))
+
+
+def is_gathered(term: Term) -> bool:
+    """Whether neighbouring positions read some tensor at offsets that are not neighbours."""
+    return any(each.layout.innermost[1] not in (0, 1) for each in loads(term))

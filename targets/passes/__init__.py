@@ -1,0 +1,1 @@
+"""The passes from a module of ops to machine code. They know a target only through its `Backend`."""

@@ -1,0 +1,53 @@
+"""A 3-D convolution as a 2-D one: the frames that a window spans become more channels."""
+
+import numpy as np
+from tvm import relax
+
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.views import take_ranges
+from bridge.relay_ops.window import Window
+from bridge.targets.kernel.patterns import geometry, input_zero_point
+
+
+def flatten_conv3d(node: Node, builder: Builder) -> relax.Expr | None:
+    op = node.qnn
+    is_float = node.op == "nn.conv3d" and (node.attrs.data_layout, node.attrs.kernel_layout) == (
+        "NDHWC",
+        "OIDHW",
+    )
+    if not (is_float or (isinstance(op, qnn.Conv3d) and op.channels_last)) or not node.inputs[1].is_constant:
+        return None
+    window, groups = geometry(node)
+    data = _stack_frames(node, window, groups, builder)
+    weight = np.swapaxes(node.inputs[1].data, 1, 2)
+    kernel = qnn.constant(weight.reshape(len(weight), -1, *window.kernel[1:]))
+    plane = (window.strides[1:], window.before[1:] + window.after[1:], window.dilation[1:], groups)
+    if isinstance(op, qnn.Conv3d):
+        result = qnn.Conv2d(op.input_zero_point, op.kernel_zero_point, *plane, channels_last=True)(
+            data, kernel
+        )
+    else:
+        result = relax.op.nn.conv2d(data, kernel, *plane, data_layout="NHWC")
+    return relax.op.reshape(result, node.shape)
+
+
+def _stack_frames(conv: Node, window: Window, groups: int, builder: Builder) -> relax.Expr:
+    """(batch and output frame, row, column, group and tap and channel)."""
+    video = conv.inputs[0]
+    batches, _, height, width, channels = video.shape
+    if window.before[0] or window.after[0]:
+        widths = [0, 0, window.before[0], window.after[0], *[0] * 6]
+        video = builder.emit(relax.op.nn.pad(video.expr, widths, "constant", input_zero_point(conv)))
+    grouped = builder.emit(
+        relax.op.reshape(video.expr, (batches, video.shape[1], height * width * groups, channels // groups))
+    )
+    frames, stride = conv.shape[1], window.strides[0]
+    whole = [range(extent) for extent in grouped.shape]
+    taps = [
+        take_ranges(
+            grouped.expr, [whole[0], range(first, first + (frames - 1) * stride + 1, stride), *whole[2:]]
+        )
+        for first in range(0, window.spans[0], window.dilation[0])
+    ]
+    return relax.op.reshape(relax.op.concat(taps, 3), (batches * frames, height, width, channels * len(taps)))

@@ -1,0 +1,182 @@
+"""Decide which ops share a kernel.
+
+A kernel has at most one main op, its anchor. The elementwise ops after it join its output stage. Views and
+elementwise ops before it are done as it reads. Whatever remains of those makes kernels with no anchor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.elementwise import formula_of
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.views import VIEWS, order_of, ranges_of
+from bridge.targets.kernel.strided import Layout
+from bridge.targets.kernel.terms import Apply, Load, Result, Term, loads, viewed, walk
+
+MAX_FUSED = 48
+"""The most ops in an output stage, and in an operand. LLVM's time grows faster than a kernel's length."""
+
+
+class Abilities(Protocol):
+    def anchors(self, node: Node) -> bool:
+        """Whether the target has a kernel for this op."""
+
+    def computes(self, node: Node) -> bool:
+        """Whether this is an elementwise op that any of the target's kernels can do."""
+
+    def reads(self, anchor: Node, position: int, operand: Term) -> bool:
+        """Whether the anchor's kernel should compute this input itself. It must take a whole tensor."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """One kernel. It stores `result` as the tensor `root`."""
+
+    root: Node
+    result: Term
+    anchor: Node | None = None
+    operands: tuple[Term, ...] = ()
+    """The anchor's inputs."""
+
+    @property
+    def inputs(self) -> list[Node]:
+        found = (load.source for term in (*self.operands, self.result) for load in loads(term))
+        return list(dict.fromkeys(each for each in found if isinstance(each, Node)))
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The fused ops, the anchor first."""
+        terms = (each for term in (*self.operands, self.result) for each in walk(term))
+        applied = [each.node for each in terms if isinstance(each, Apply)]
+        return list(dict.fromkeys([self.anchor, *applied] if self.anchor else applied or [self.root]))
+
+    @property
+    def is_reshape(self) -> bool:
+        """Whether the result is all of a stored tensor, in order, so that it needs no kernel."""
+        load = self.result
+        if self.anchor or not isinstance(load, Load) or not isinstance(load.source, Node):
+            return False
+        return load.layout == Layout.contiguous(load.source.size)
+
+
+def fuse(graph: Graph, target: Abilities) -> list[Group | Node]:
+    """The steps that compute the outputs, in order. A bare node is an op that the target has no kernel for."""
+    fuser = _Fuser(graph, target)
+    needed, steps = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if node in needed:
+            step = fuser.step(node)
+            needed.update(step.inputs)
+            steps.append(step)
+    return steps[::-1]
+
+
+def _widens(node: Node) -> bool:
+    """Whether it is cheaper to do this op again in each reader than to store its result."""
+    return node.op in ("qnn.dequantize", "qnn.dynamic_dequantize") and node.inputs[0].dtype != "int32"
+
+
+def _is_cheap_scalar(node: Node) -> bool:
+    """A reader computes it once, outside its loops, for less than a kernel of its own would cost."""
+    # With one variable input, so that sharing among scalars cannot multiply the terms.
+    variables = {each for each in node.inputs if not each.is_constant}
+    formula = formula_of(node) if node.size == 1 and len(variables) == 1 else None
+    return formula is not None and formula.is_cheap
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, target: Abilities) -> None:
+        self.graph, self.target = graph, target
+        self.order = {node: number for number, node in enumerate(graph.nodes)}
+        self.stages: dict[Node, list[Node]] = {}
+        """An anchor and its output stage, under the last op of that stage."""
+        self.claimed: set[Node] = set()
+        self.outputs = set(graph.outputs)
+        self.room = MAX_FUSED
+        """How many more ops the term that is being built may take."""
+        for node in graph.nodes:
+            if target.anchors(node):
+                stage = self._output_stage(node)
+                self.stages[stage[-1]] = stage
+                self.claimed.update(stage)
+
+    def step(self, root: Node) -> Group | Node:
+        self.room = MAX_FUSED
+        if root in self.stages:
+            anchor, *rest = self.stages[root]
+            known: dict[Node, Term] = {anchor: Result(anchor.dtype)}
+            for node in rest:
+                known[node] = self._compute(node, known)
+            operands = [self._operand(anchor, position) for position in range(len(anchor.inputs))]
+            return Group(root, known[root], anchor, tuple(operands))
+        return Group(root, self._compute(root, {})) if self._is_light(root) else root
+
+    def _is_light(self, node: Node) -> bool:
+        return (node.op in VIEWS and node.size > 0) or self.target.computes(node)
+
+    def _output_stage(self, anchor: Node) -> list[Node]:
+        """The longest run of elementwise ops after the anchor from which only the last value escapes."""
+        stage, length = [anchor], 1
+        waiting = set(self.graph.users[anchor])
+        while waiting and stage[-1] not in self.outputs and len(stage) <= MAX_FUSED:
+            node = min(waiting, key=self.order.__getitem__)
+            fits = (node.op == "reshape" or self.target.computes(node)) and node.size == anchor.size
+            if not fits or node in self.claimed:
+                break
+            waiting.remove(node)
+            stage.append(node)
+            if not waiting and (node in self.outputs or not (node.op == "reshape" or _widens(node))):
+                length = len(stage)
+            waiting.update(self.graph.users[node])
+        return stage[:length]
+
+    def _operand(self, anchor: Node, position: int) -> Term:
+        source, self.room = anchor.inputs[position], MAX_FUSED
+        term = self._inline(source, {})
+        return term if self.target.reads(anchor, position, term) else Load.whole(source)
+
+    def _inline(self, node: Node, known: dict[Node, Term], repeated: bool = False) -> Term:
+        """The node's value in its reader. It is computed there if no work is thereby done twice."""
+        if node in known:
+            return known[node]
+        if not self.room or node not in self.order or node in self.claimed or not self._is_light(node):
+            return Load.whole(node)
+        repeated |= node.uses > 1
+        if repeated and not (node.op in VIEWS or _widens(node) or _is_cheap_scalar(node)):
+            return Load.whole(node)
+        self.room -= 1
+        return self._compute(node, known, repeated)
+
+    def _compute(self, node: Node, known: dict[Node, Term], repeated: bool = False) -> Term:
+        def read(source: Node, view: Callable[[Layout], Layout | None]) -> Term:
+            term = self._inline(source, known, repeated or source.size < node.size)
+            found = viewed(term, view) or viewed(Load.whole(source), view)
+            assert found is not None
+            return found
+
+        def spread(source: Node) -> Term:
+            if source.size == node.size:
+                return self._inline(source, known, repeated)
+            return read(source, lambda layout: layout.broadcast(source.shape, node.shape))
+
+        first = node.inputs[0]
+        if node.op in ("reshape", "broadcast_to"):
+            return spread(first)
+        if node.op == "permute_dims":
+            return read(first, lambda layout: layout.permuted(first.shape, order_of(node)))
+        if node.op == "strided_slice":
+            return read(first, lambda layout: layout.sliced(first.shape, ranges_of(node)))
+        operands = {source: spread(source) for source in dict.fromkeys(node.inputs)}
+        arrays = (
+            node.qnn.constants(len(node.shape)) if node.qnn and not isinstance(node.qnn, qnn.Lookup) else []
+        )
+        constants = []
+        for array in arrays:
+            layout = Layout.contiguous(array.size).broadcast(array.shape, node.shape)
+            assert layout is not None
+            constants.append(Load(array, layout))
+        return Apply(node, (*(operands[source] for source in node.inputs), *constants))

@@ -1,0 +1,159 @@
+"""Put channels last through the whole network, with transposes only where it meets other layouts.
+
+Each convolution and pool is wrapped in a transpose and its inverse. The inverse then sinks through the ops
+that follow until it meets the next transpose, and the two cancel.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.elementwise import is_pointwise
+from bridge.relay_ops.ir.graph import Builder, Node, rewrite
+from bridge.relay_ops.ir.views import (
+    axes_of,
+    inverse,
+    order_of,
+    ranges_of,
+    reshape_groups,
+    simplify_views,
+    take_ranges,
+)
+
+POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))
+REDUCTIONS = ("sum", "mean", "max", "min")
+_SOFTMAXES = ("nn.softmax", "nn.log_softmax")
+
+
+def put_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, simplify_views, _ChannelsLast())
+
+
+def _with_attrs(node: Node, inputs: list[relax.Expr], **changes: Any) -> relax.Call:
+    call, attrs = node.on(*inputs), node.attrs
+    fields = {field.name: getattr(attrs, field.name) for field in type(attrs).__tvm_ffi_type_info__.fields}
+    key = type(attrs).__tvm_ffi_type_info__.type_key
+    return relax.Call(call.op, call.args, tvm.ir.make_node(key, **fields | changes))
+
+
+class _ChannelsLast:
+    def __init__(self) -> None:
+        self.restored: set[Node] = set()
+        """The tensors that a sinking transpose reads."""
+        self.is_moving = False
+        """What a move emits stays where it is. Two operands in different orders would trade places for ever."""
+
+    def __call__(self, node: Node, builder: Builder) -> Node | None:
+        if self.is_moving or not node.inputs or not all(each.is_tensor for each in (node, *node.inputs)):
+            return None
+        found = self._wrap(node) or self._sink(node)
+        if found is None:
+            return None
+        self.is_moving = True
+        result = self._restore(node, builder.emit(found[0]), found[1], builder)
+        self.is_moving = False
+        return result
+
+    def _restore(self, node: Node, result: Node, order: tuple[int, ...], builder: Builder) -> Node:
+        moved = [axis for axis in order if result.shape[axis] > 1]
+        if moved == sorted(moved):
+            return builder.emit(relax.op.reshape(result.expr, node.shape))
+        self.restored.add(result)
+        return builder.emit(relax.op.permute_dims(result.expr, order))
+
+    def _wrap(self, node: Node) -> tuple[relax.Expr, tuple[int, ...]] | None:
+        """An op that wants a certain axis last, on transposed data, and the transpose that undoes it."""
+        rank, axis = len(node.shape), 1
+        if node.op in _SOFTMAXES:
+            axis = int(node.attrs.axis) % rank
+        order = (*(each for each in range(rank) if each != axis), axis)
+        layout = "N" + "DHW"[5 - rank :] + "C"
+        others = [each.expr for each in node.inputs[1:]]
+
+        def data() -> relax.Expr:
+            return _transposed(node.inputs[0], order)
+
+        if isinstance(node.qnn, qnn.Conv) and not node.qnn.channels_last:
+            return replace(node.qnn, channels_last=True)(data(), *others), inverse(order)
+        if node.op in ("nn.conv2d", "nn.conv3d") and node.attrs.data_layout[1] == "C":
+            return _with_attrs(node, [data(), *others], data_layout=layout, out_layout=layout), inverse(order)
+        if node.op in POOLS and node.attrs.layout[1] == "C":
+            return _with_attrs(node, [data()], layout=layout, out_layout=layout), inverse(order)
+        if node.op == "image.resize2d" and node.attrs.layout == "NCHW" and self._is_sinking(node.inputs[0]):
+            return _with_attrs(node, [data()], layout=layout), inverse(order)
+        if node.op in _SOFTMAXES and axis != rank - 1:
+            return _with_attrs(node, [data()], axis=-1), inverse(order)
+        return None
+
+    def _is_sinking(self, node: Node) -> bool:
+        return node.op == "permute_dims" and node.inputs[0] in self.restored
+
+    def _sink(self, node: Node) -> tuple[relax.Expr, tuple[int, ...]] | None:
+        """The same op before the transpose that feeds it, and the transpose to put after."""
+        rank = len(node.inputs[0].shape if node.op in ("reshape", *REDUCTIONS) else node.shape)
+        sinking = [each for each in node.inputs if self._is_sinking(each) and len(each.shape) == rank]
+        if not sinking:
+            return None
+        order, source = order_of(sinking[0]), sinking[0].inputs[0]
+        back = inverse(order)
+        if node.op == "reshape":
+            return _sink_through_reshape(source, order, node.shape)
+        if node.op == "strided_slice":
+            return take_ranges(source.expr, [ranges_of(node)[axis] for axis in back]), order
+        if node.op == "concat":
+            return relax.op.concat(
+                [_transposed(each, back) for each in node.inputs], order[node.attrs.axis]
+            ), order
+        if node.op == "take" and sinking == node.inputs[:1] and len(node.inputs[1].shape) == 1:
+            inputs = [source.expr, node.inputs[1].expr]
+            return (
+                None
+                if node.attrs.axis is None
+                else (_with_attrs(node, inputs, axis=order[node.attrs.axis]), order)
+            )
+        if node.op == "nn.pad":
+            widths = np.reshape([int(each) for each in node.attrs.pad_width], (-1, 2))[list(back)]
+            return _with_attrs(node, [source.expr], pad_width=widths.ravel().tolist()), order
+        if node.op in REDUCTIONS:
+            axes = [order[axis] for axis in axes_of(node)]
+            kept = order if node.attrs.keepdims else inverse(inverse([a for a in order if a not in axes]))
+            return _with_attrs(node, [source.expr], axis=sorted(axes)), kept
+        if is_pointwise(node):
+            operation = node.qnn.permuted(back) if isinstance(node.qnn, qnn.PointwiseOp) else node.on
+            return operation(*(_transposed(each, back) for each in node.inputs)), order
+        return None
+
+
+def _transposed(node: Node, order: tuple[int, ...]) -> relax.Expr:
+    """The node, broadcast to the order's rank and transposed; by a reshape if no element moves."""
+    if not node.shape:
+        return node.expr
+    shape = (1,) * (len(order) - len(node.shape)) + node.shape
+    moved = [axis for axis in order if shape[axis] > 1]
+    if moved == sorted(moved) and node.op != "permute_dims":
+        return relax.op.reshape(node.expr, [shape[axis] for axis in order])
+    return relax.op.permute_dims(
+        node.expr if shape == node.shape else relax.op.reshape(node.expr, shape), order
+    )
+
+
+def _sink_through_reshape(
+    source: Node, order: tuple[int, ...], shape: tuple[int, ...]
+) -> tuple[relax.Expr, tuple[int, ...]] | None:
+    """Keep the axes that the reshape merges or splits together, and otherwise in the source's order."""
+    groups = reshape_groups([source.shape[axis] for axis in order], shape)
+    ranked = sorted(groups, key=lambda group: max(order[axis] for axis in group[0]))
+    gathered = [order[axis] for before, _ in ranked for axis in before]
+    if ranked == groups and gathered != sorted(gathered):
+        return None
+    axes = [axis for axis, extent in enumerate(shape) if extent == 1]
+    axes += [axis for _, after in ranked for axis in after]
+    units = [axis for axis, extent in enumerate(source.shape) if extent == 1]
+    data = (
+        source.expr if gathered == sorted(gathered) else relax.op.permute_dims(source.expr, units + gathered)
+    )
+    return relax.op.reshape(data, [shape[axis] for axis in axes]), inverse(axes)

@@ -1,0 +1,1 @@
+"""The backend with no kernels of its own: TVM's loops, threaded."""

@@ -1,0 +1,64 @@
+"""Threads for the loops that TVM writes for ops that have no kernel of ours. LLVM vectorizes them."""
+
+import math
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.kernel.checks import Check
+from bridge.targets.kernel.code import Code
+
+_WORTH_THREADS = 2**14
+"""Iterations below which starting the threads costs more than they save."""
+
+
+def schedule_for_cpu(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    # TVM's scatters leave a pragma that its own code generator warns of.
+    function = tvm_ffi.structural_map(
+        function, (tirx.AttrStmt, lambda each: each.body if each.attr_key == "pragma_scope" else each)
+    )
+    if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
+        return _unaligned(function)
+    schedule = s_tir.Schedule(function)
+    for block in schedule.get_child_blocks(schedule.get_sblock("root")):
+        _thread(schedule, block)
+    return _unaligned(schedule.mod["main"])
+
+
+def _thread(schedule: s_tir.Schedule, block: object) -> None:
+    axes, loops = schedule.get(block).iter_vars, schedule.get_loops(block)
+    extents = [schedule.get(loop).extent for loop in loops]
+    if len(axes) != len(loops) or not all(isinstance(extent, tirx.IntImm) for extent in extents):
+        return
+    spatial = [loop for loop, axis in zip(loops, axes, strict=True) if axis.iter_type == tirx.IterVar.DataPar]
+    if math.prod(map(int, extents)) < _WORTH_THREADS or not spatial or spatial != list(loops[: len(spatial)]):
+        return
+    # As few outer loops as give the threads enough shares, so that the inner ones stay simple.
+    outer = 1
+    while outer < len(spatial) - 1 and math.prod(map(int, extents[:outer])) < 32:
+        outer += 1
+    schedule.parallel(schedule.fuse(*spatial[:outer]))
+
+
+def index_check(indices: Node, check: Check) -> tirx.PrimFunc:
+    """Copies indices, and raises if one is out of range. TVM's own take would read past the table."""
+    given, checked = (tirx.decl_buffer(indices.shape, indices.dtype, name) for name in ("given", "checked"))
+    code = Code()
+    with code.loop(indices.size, "key") as number:
+        at = code.digits(number, *indices.shape) if indices.shape else []
+        key = tirx.BufferLoad(given, at)
+        code.require_index(key.astype("int64"), check)
+        code.add(tirx.BufferStore(checked, key, at))
+    return tirx.PrimFunc([given, checked], code.close())
+
+
+def _unaligned(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM assumes 64-byte alignment of every argument, which a caller's array need not have."""
+    relaxed = {
+        each: tirx.decl_buffer(each.shape, each.dtype, each.name, data_alignment=1, layout=each.ty.layout)
+        for each in function.params
+        if isinstance(each.ty, tirx.BufferType)
+    }
+    return tvm_ffi.structural_map(function, (tvm.ir.Var, lambda each: relaxed.get(each, each)))
