@@ -13,10 +13,11 @@ from tvm import relax, tirx
 import bridge
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
-from bridge.targets.backend import FINISHED
-from bridge.targets.cpu.isa.x86 import Dot, Isa, isa_of
+from bridge.targets.cpu.isa import isa_of
+from bridge.targets.cpu.vector.isa import Dot, Isa
 from bridge.targets.cpu.vector.memory import Pointer, byte_buffer
 from bridge.targets.kernel.code import Code
+from bridge.targets.kernel.writer import FINISHED
 from bridge.targets.passes.generate_code import TIR_PIPELINE
 from bridge.targets.spec import parse_target
 
@@ -52,7 +53,7 @@ def dense_layer(rng: np.random.Generator) -> tvm.IRModule:
 def main() -> None:
     target, rng = parse_target("llvm"), np.random.default_rng(0)
     isa = isa_of(target)
-    if isa is None or not isa.vnni:
+    if isa is None or not isa.has_byte_dot:
         raise SystemExit("This CPU has no VNNI instructions to measure.")
     loop = tvm.compile(dot_loop(isa), target, tir_pipeline=TIR_PIPELINE).jit()["main"]
     memory = rng.integers(0, 256, isa.width * (_TOTALS + 2), "uint8")

@@ -79,12 +79,6 @@ class Quantization:
         """The parameters of the tensor transposed by `order`."""
         return self if self.axis is None else replace(self, axis=order.index(self.axis))
 
-    def round_steps(self, steps: np.ndarray) -> np.ndarray:
-        """Codes for real numbers measured in steps of the scale. NaN becomes the zero point."""
-        rounded = np.rint(np.where(np.isnan(steps), 0, steps)).astype("float64")
-        codes = rounded + along(self.zero_point, self.axis, steps.ndim)
-        return np.asarray(np.clip(codes, self.low, self.high)).astype(self.dtype)
-
 
 def along(values: np.ndarray, axis: int | None, rank: int) -> np.ndarray:
     """Shape a per-channel vector to broadcast along `axis` of a tensor of this rank."""

@@ -1,30 +1,16 @@
 """What a target gives to `targets.build`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-import numpy as np
 import tvm
 from tvm import tirx
 
 from bridge.relay_ops.ir.graph import Node
+from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.patterns import is_plain
-from bridge.targets.passes.fuse import Abilities, Group
-
-FINISHED = "bridge.finished"
-"""Marks a TIR function that is already flat and vectorized, and calls only LLVM's intrinsics.
-
-It skips TVM's lowering, which would take most of the compile time to change nothing.
-"""
-
-
-@dataclass(frozen=True)
-class Kernel:
-    function: tirx.PrimFunc
-    """Its parameters are the group's inputs, the constants, and the group's root."""
-    constants: list[np.ndarray]
-    description: str
+from bridge.targets.kernel.writer import Kernel
+from bridge.targets.passes.fuse import Abilities
 
 
 class Backend(Abilities, Protocol):

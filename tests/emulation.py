@@ -3,11 +3,11 @@
 import functools
 import operator
 
-from bridge.targets.cpu.isa.x86 import AVX2, Isa
+from bridge.targets.cpu.isa.x86 import AVX2, X86
 from bridge.targets.cpu.vector.expressions import bits_as, concat, filled, intrinsic, kind_of, like, part
 
 
-class Emulated(Isa):
+class Emulated(X86):
     def call(self, instruction, *operands):
         if instruction in ("dot_bytes", "dot_words", "permute_two_tables"):
             return getattr(self, instruction)(*operands)

@@ -10,7 +10,7 @@ from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.interpreter import evaluate
 from bridge.relay_ops.quantization import Quantization
 from bridge.targets import host
-from bridge.targets.cpu.backend import X86
+from bridge.targets.cpu.backend import CpuBackend
 from bridge.targets.cpu.isa import x86 as isas
 from bridge.targets.passes.generate_code import build_with
 from bridge.targets.spec import parse_target, required_features
@@ -67,7 +67,9 @@ def build_for(isa, mod, **options):
         target, description = native_target("avx2"), Emulated(**vars(description))
     else:
         pytest.skip(f"this CPU cannot run {isa}")
-    return build_with(mod, description and X86(target, description, **options), target, lambda step: None)
+    return build_with(
+        mod, description and CpuBackend(target, description, **options), target, lambda step: None
+    )
 
 
 def execute(executable, *inputs):

@@ -9,7 +9,7 @@ from bridge.passes.fold_constants import scalar_value
 from bridge.passes.form_epilogue import byte_output, clamp_bounds
 from bridge.passes.sink_dequantize import only_selects
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.elementwise import evaluate, formula_of, may_trap
+from bridge.relay_ops.ir.elementwise import evaluate, may_trap, relax_formula
 from bridge.relay_ops.ir.graph import Builder, Node, bottom_up
 from bridge.relay_ops.quantization import BYTE_DTYPES
 
@@ -64,14 +64,14 @@ def _operand(node: Node) -> _Table | None:
 def _is_uniform(node: Node) -> bool:
     if isinstance(node.qnn, qnn.PointwiseOp):
         return node.qnn.uniform
-    return formula_of(node) is not None and not may_trap(node)  # A table could not raise the error.
+    return relax_formula(node) is not None and not may_trap(node)  # A table could not raise the error.
 
 
 @bottom_up(lambda node: node.inputs if _is_uniform(node) else ())
 def _tabulate(node: Node) -> _Table | None:
     if not _is_uniform(node):
         return None
-    formula, operands = formula_of(node), []
+    formula, operands = relax_formula(node), []
     for each in node.inputs:
         if (operand := _operand(each)) is None:
             return None

@@ -72,7 +72,7 @@ def form_requantize(node: Node, builder: Builder) -> Node | None:
     scale, shift = (each.reshape(() if each.size == 1 else -1) for each in (scale, shift))
     stage = qnn.Requantize(scale, shift, varying[0] if varying else rank - 1, output)
     with np.errstate(all="ignore"):
-        if not all(np.isfinite(each).all() for each in stage.constants(rank)):
+        if not (np.isfinite(stage.offset).all() and np.isfinite(stage.multiplier).all()):
             return None
     return builder.emit(stage(source.inputs[0].expr), source.layer)
 

@@ -4,7 +4,7 @@ import numpy as np
 from tvm import relax
 
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.elementwise import formula_of
+from bridge.relay_ops.ir.elementwise import relax_formula
 from bridge.relay_ops.ir.graph import MAX_REWRITES, Builder, Node
 from bridge.relay_ops.ir.views import inverse, order_of, ranges_of, reshape_groups, with_rank
 
@@ -12,7 +12,7 @@ from bridge.relay_ops.ir.views import inverse, order_of, ranges_of, reshape_grou
 def hoist_pointwise(node: Node, builder: Builder) -> relax.Expr | None:
     is_quantize = isinstance(node.qnn, qnn.Quantize) and node.qnn.uniform
     variables = [each for each in node.inputs if not each.is_constant]
-    if len(variables) != 1 or not (is_quantize or formula_of(node)):
+    if len(variables) != 1 or not (is_quantize or relax_formula(node)):
         return None
     view = variables[0]
     if view.uses > 1 or view.shape != node.shape or view.dtype != "float32":
@@ -35,7 +35,7 @@ def hoist_pointwise(node: Node, builder: Builder) -> relax.Expr | None:
 
 def _ends_product(node: Node) -> bool:
     for _ in range(MAX_REWRITES):
-        if node.uses == 1 and (node.op in ("reshape", "permute_dims") or formula_of(node)):
+        if node.uses == 1 and (node.op in ("reshape", "permute_dims") or relax_formula(node)):
             node = next((each for each in node.inputs if not each.is_constant), node)
     return node.uses == 1 and isinstance(node.qnn, qnn.Dequantize) and node.qnn.input.dtype == "int32"
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from bridge.relay.program import Expr, call, cast, constant
 from bridge.relay.writing import NoRelayFormError, Writer, writes
-from bridge.relay_ops.ir.elementwise import Step, formula_of
+from bridge.relay_ops.formula import Step
+from bridge.relay_ops.ir.elementwise import relax_formula
 from bridge.relay_ops.ir.graph import Node
 
 _SAME_NAME = """
@@ -51,7 +52,7 @@ def round_to_even(value: Expr, dtype: str = "float32") -> Expr:
 
 def _step(step: Step, values: list[Expr]) -> Expr:
     if step.kind == "number":
-        return constant(step.number, step.dtype)
+        return constant(step.value, step.dtype)
     if step.kind == "Cast":
         return cast(values[0], step.dtype)
     if step.kind == "nearbyint":
@@ -63,16 +64,11 @@ def _step(step: Step, values: list[Expr]) -> Expr:
 
 
 def by_formula(node: Node, writer: Writer) -> Expr:
-    formula = formula_of(node)
+    formula = relax_formula(node)
     if formula is None:
         raise NoRelayFormError("it has no Relay form")
-    result = formula.evaluate(writer.operands(node), _step)
-    read = {index for step in formula.steps for index in step.sources} | {len(formula.steps) - 1}
-    shapes = [
-        node.inputs[step.number].shape
-        for i, step in enumerate(formula.steps)
-        if step.kind == "operand" and i in read
-    ]
+    result = formula.evaluate(writer.operands(node), [], _step)
+    shapes = [node.inputs[step.value].shape for step in formula.steps if step.kind == "operand"]
     return (
         result
         if np.broadcast_shapes(*shapes) == node.shape

@@ -1,4 +1,4 @@
-"""The scalar formula of any elementwise Relax op, read from TVM's own lowering of it.
+"""The formula of any elementwise op. That of one of Relax's own is read from TVM's lowering of it.
 
 There is no list of elementwise ops. An op is one if the code that TVM writes for it reads each tensor at
 the position that it writes, and uses that position for nothing else.
@@ -6,10 +6,8 @@ the position that it writes, and uses that position for nothing else.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tvm
@@ -17,119 +15,9 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from bridge.relay_ops import qnn
+from bridge.relay_ops.formula import Formula, Step
 from bridge.relay_ops.ir.graph import Node
-
-Value = TypeVar("Value")
-
-
-class Step(NamedTuple):
-    kind: str
-    """Either "operand", "number", a TIR node such as "Add", or an intrinsic such as "exp"."""
-    dtype: str
-    sources: tuple[int, ...] = ()
-    """Earlier steps."""
-    number: Any = None
-    """The value of a number, or the position of an operand."""
-
-
-@dataclass(frozen=True)
-class Formula:
-    steps: tuple[Step, ...]
-
-    def evaluate(self, operands: Sequence[Value], apply: Callable[[Step, list[Value]], Value]) -> Value:
-        values: list[Value] = []
-        for step in self.steps:
-            is_operand = step.kind == "operand"
-            values.append(
-                operands[step.number] if is_operand else apply(step, [values[i] for i in step.sources])
-            )
-        return values[-1]
-
-    def reference(self, *operands: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return self.evaluate(operands, _apply_numpy)
-
-    def element(self, *operands: tirx.Expr) -> tirx.Expr:
-        return self.evaluate(operands, apply_scalar)
-
-    @property
-    def is_cheap(self) -> bool:
-        """Whether it calls no intrinsic and does not divide."""
-        return all(step.kind in ("operand", "number") or step.kind in _CHEAP for step in self.steps)
-
-
-_CHEAP = (
-    "Add",
-    "Sub",
-    "Mul",
-    "Min",
-    "Max",
-    "Cast",
-    "Select",
-    "EQ",
-    "NE",
-    "LT",
-    "LE",
-    "GT",
-    "GE",
-    "And",
-    "Or",
-    "Not",
-)
-
-
-def _truncated_division(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
-
-
-# TIR's names for what NumPy names otherwise.
-_NUMPY: dict[str, Callable[..., np.ndarray]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": _truncated_division,
-    "Mod": np.fmod,
-    "FloorDiv": np.floor_divide,
-    "FloorMod": np.mod,
-    "Min": np.minimum,
-    "Max": np.maximum,
-    "EQ": np.equal,
-    "NE": np.not_equal,
-    "LT": np.less,
-    "LE": np.less_equal,
-    "GT": np.greater,
-    "GE": np.greater_equal,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-    "Not": np.logical_not,
-    "BitwiseAnd": np.bitwise_and,
-    "BitwiseOr": np.bitwise_or,
-    "BitwiseXor": np.bitwise_xor,
-    "BitwiseNot": np.invert,
-    "Select": np.where,
-    "Cast": np.asarray,
-    "nearbyint": np.rint,
-    "erf": np.vectorize(math.erf, otypes=["float64"]),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-}
-
-
-def _numpy_function(kind: str) -> Callable[..., np.ndarray] | None:
-    return _NUMPY.get(kind) or (getattr(np, kind) if isinstance(getattr(np, kind, None), np.ufunc) else None)
-
-
-def _apply_numpy(step: Step, values: list[np.ndarray]) -> np.ndarray:
-    function = _numpy_function(step.kind)
-    return np.asarray(step.number if function is None else function(*values)).astype(step.dtype)
-
-
-def apply_scalar(step: Step, values: list[tirx.Expr]) -> tirx.Expr:
-    if step.kind == "number":
-        return tirx.const(step.number, step.dtype)
-    if step.kind == "Cast":
-        return tirx.Cast(step.dtype, *values)
-    return getattr(tirx, "abs" if step.kind == "fabs" else step.kind)(*values)
+from bridge.relay_ops.scalar import in_numpy, numpy_function
 
 
 class _NotElementwiseError(Exception):
@@ -141,7 +29,14 @@ _formulas: dict[tuple[Any, ...], Formula | None] = {}
 
 
 def formula_of(node: Node) -> Formula | None:
-    """The formula of a call to one of Relax's own ops, or None if it is not elementwise."""
+    """None if the op is not elementwise."""
+    if isinstance(node.qnn, qnn.PointwiseOp):
+        return node.qnn.traced([qnn.Type(operand.shape, operand.dtype) for operand in node.inputs])
+    return relax_formula(node)
+
+
+def relax_formula(node: Node) -> Formula | None:
+    """None unless the node is a call to one of Relax's own elementwise ops."""
     call = node.value
     if not isinstance(call, relax.Call) or node.qnn or not node.is_tensor or not node.inputs:
         return None
@@ -189,12 +84,7 @@ def _names_an_axis(call: relax.Call) -> bool:
 
 
 def _read(function: tirx.PrimFunc, operands: list[tirx.Var | None]) -> Formula:
-    steps: list[Step] = []
-    stored: dict[tirx.Var, int] = {}
-
-    def add(step: Step) -> int:
-        steps.append(step)
-        return len(steps) - 1
+    stored: dict[tirx.Var, Step] = {}
 
     def require_position(buffer: tirx.Var, indices: Sequence[tirx.Expr], position: list[tirx.Var]) -> None:
         in_place = len(indices) == len(position) and all(
@@ -203,10 +93,10 @@ def _read(function: tirx.PrimFunc, operands: list[tirx.Var | None]) -> Formula:
         if not in_place or tuple(map(int, buffer.shape)) != _PROBE_SHAPE:
             raise _NotElementwiseError
 
-    def visit(expr: tirx.Expr, position: list[tirx.Var]) -> int:
+    def visit(expr: tirx.Expr, position: list[tirx.Var]) -> Step:
         kind, dtype = type(expr).__name__, str(expr.ty)
         if isinstance(expr, tirx.IntImm | tirx.FloatImm):
-            return add(Step("number", dtype, number=expr.value))
+            return Step("number", dtype, value=expr.value)
         if isinstance(expr, tvm.ir.TensorLoad):
             require_position(expr.source, expr.indices, position)
             return stored[expr.source]
@@ -217,13 +107,13 @@ def _read(function: tirx.PrimFunc, operands: list[tirx.Var | None]) -> Formula:
                 kind, "ab"
             )
             parts = [getattr(expr, field) for field in fields if hasattr(expr, field)]
-        if _numpy_function(kind) is None:
+        if numpy_function(kind) is None:
             raise _NotElementwiseError
-        return add(Step(kind, dtype, tuple(visit(part, position) for part in parts)))
+        return Step(kind, dtype, tuple(visit(part, position) for part in parts))
 
     for index, buffer in enumerate(operands):
         if buffer is not None:
-            stored[buffer] = add(Step("operand", str(buffer.dtype), number=index))
+            stored[buffer] = Step("operand", str(buffer.dtype), value=index)
     body = function.body.block.body
     for statement in body if isinstance(body, tirx.SeqStmt) else [body]:
         while isinstance(statement, tirx.For):
@@ -234,7 +124,7 @@ def _read(function: tirx.PrimFunc, operands: list[tirx.Var | None]) -> Formula:
         position = [axis.var for axis in statement.block.iter_vars]
         require_position(store.buffer, store.indices, position)
         stored[store.buffer] = visit(store.value, position)
-    return Formula(tuple(steps[: stored[function.params[-1]] + 1]))
+    return Formula.of(stored[function.params[-1]])
 
 
 def divides_integers(node: Node) -> bool:
@@ -250,11 +140,13 @@ def may_trap(node: Node) -> bool:
 
 
 def is_pointwise(node: Node) -> bool:
-    return isinstance(node.qnn, qnn.PointwiseOp) or formula_of(node) is not None
+    return isinstance(node.qnn, qnn.PointwiseOp) or relax_formula(node) is not None
 
 
 def evaluate(node: Node, *operands: np.ndarray) -> np.ndarray:
     """A QNN op or an elementwise op, on arrays."""
-    definition = node.qnn or formula_of(node)
-    assert definition is not None
-    return definition.reference(*operands)
+    if node.qnn:
+        return node.qnn.reference(*operands)
+    formula = relax_formula(node)
+    assert formula is not None
+    return in_numpy(formula, *operands)

@@ -1,6 +1,6 @@
 """The `qnn.*` ops. Importing this package registers them with Relax."""
 
-from bridge.relay_ops.qnn.base import OPS, PointwiseOp, QnnOp, Type, constant
+from bridge.relay_ops.qnn.base import OPS, QnnOp, Type, constant, register
 from bridge.relay_ops.qnn.batch_matmul import BatchMatmul
 from bridge.relay_ops.qnn.binary import Add, Mul
 from bridge.relay_ops.qnn.conv import Conv, Conv2d, Conv3d
@@ -12,6 +12,7 @@ from bridge.relay_ops.qnn.dynamic import (
     scale_and_zero_point,
 )
 from bridge.relay_ops.qnn.lookup import Lookup, all_codes
+from bridge.relay_ops.qnn.pointwise import PointwiseOp
 from bridge.relay_ops.qnn.quantize import Dequantize, Quantize
 from bridge.relay_ops.qnn.requantize import Requantize
 
@@ -36,5 +37,6 @@ __all__ = [
     "Type",
     "all_codes",
     "constant",
+    "register",
     "scale_and_zero_point",
 ]

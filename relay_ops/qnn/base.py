@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm import relax, te, tirx
 
 from bridge.relay_ops.quantization import Quantization
+from bridge.relay_ops.traits import TRAITS, Trait
 
 
 class Type(NamedTuple):
@@ -35,10 +36,19 @@ class QnnOp:
     """The NumPy definition, whose bits every target gives."""
     lower: ClassVar[Callable[..., te.Tensor]]
     """The portable lowering: operands, then `constants`, to a tensor expression."""
+    traits: ClassVar[Trait] = Trait.NONE
 
-    def constants(self, rank: int) -> list[np.ndarray]:
+    @property
+    def symbol(self) -> str:
+        return self.name.replace(".", "_")
+
+    def constants(self) -> list[np.ndarray]:
         """What the lowering reads besides operands. Passed as arguments, so that layers share code."""
         return []
+
+    def legalize(self, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        arguments = [*call.args, *map(constant, self.constants())]
+        return builder.call_te(self.lower, *arguments, primfunc_name_hint=self.symbol)
 
     def __call__(self, *operands: relax.Expr) -> relax.Call:
         attrs: dict[str, Any] = {}
@@ -70,31 +80,6 @@ class QnnOp:
             raise TypeError(f"{self.name} takes {what}")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class PointwiseOp(QnnOp):
-    """An op whose every element depends on that element of its broadcast operands and constants."""
-
-    element: ClassVar[Callable[..., tirx.Expr]]
-    """One element of the result, from one element of each operand and constant."""
-
-    def permuted(self, order: tuple[int, ...]) -> Self:
-        """The same op on operands transposed by `order`."""
-        return self
-
-    @property
-    def uniform(self) -> bool:
-        """Whether the op treats all positions alike, having no per-channel parameter."""
-        return True
-
-    def lower(self, *tensors: te.Tensor) -> te.Tensor:
-        shape = np.broadcast_shapes(*(extents(tensor) for tensor in tensors))
-        return te.compute(
-            shape,
-            lambda *index: self.element(*(broadcast_load(each, index) for each in tensors)),
-            "pointwise",
-        )
-
-
 OPS: dict[str, type[QnnOp]] = {}
 OpClass = TypeVar("OpClass", bound=type[QnnOp])
 
@@ -104,18 +89,14 @@ def register(cls: OpClass) -> OpClass:
         return relax.TensorType(*cls.from_call(call).result_type(*map(Type.of, call.args)))
 
     def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-        op = cls.from_call(call)
-        constants = [constant(each) for each in op.constants(call.ty.ndim)]
-        return builder.call_te(
-            op.lower, *call.args, *constants, primfunc_name_hint=cls.name.replace(".", "_")
-        )
+        return cls.from_call(call).legalize(builder, call)
 
     tvm_ffi.get_global_func("ir.RegisterOp")(cls.name, cls.__doc__)
     op = tvm.ir.Op.get(cls.name)
     op.set_attr("FPurity", True)
     op.set_attr("FInferType", infer_type)
     op.set_attr("FLegalize", legalize)
-    OPS[cls.name] = cls
+    OPS[cls.name], TRAITS[cls.name] = cls, cls.traits
     return cls
 
 

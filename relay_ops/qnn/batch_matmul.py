@@ -7,8 +7,9 @@ from tvm import te, tirx
 
 from bridge.relay_ops.qnn.accumulation import exact_matmul
 from bridge.relay_ops.qnn.base import QnnOp, Type, broadcast_load, extents, register
-from bridge.relay_ops.qnn.rounding import centered
 from bridge.relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.scalar import centered
+from bridge.relay_ops.traits import Trait
 
 
 def _result_shape(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
@@ -21,6 +22,7 @@ class BatchMatmul(QnnOp):
     """(..., rows, depth) codes times (..., depth, columns) codes, less their zero points, in int32."""
 
     name = "qnn.batch_matmul"
+    traits = Trait.MATMUL
     lhs_zero_point: int
     rhs_zero_point: int
 
@@ -35,7 +37,7 @@ class BatchMatmul(QnnOp):
             lhs.astype("int32") - self.lhs_zero_point, rhs.astype("int32") - self.rhs_zero_point
         )
 
-    def constants(self, rank: int) -> list[np.ndarray]:
+    def constants(self) -> list[np.ndarray]:
         return [np.array([self.lhs_zero_point, self.rhs_zero_point], "int32")]
 
     def lower(self, lhs: te.Tensor, rhs: te.Tensor, zeros: te.Tensor) -> te.Tensor:

@@ -1,12 +1,14 @@
 """Sum and product of two quantized tensors: equations (5) and (6) of docs/arithmetic.md."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import tirx
 
-from bridge.relay_ops.qnn.base import PointwiseOp, Type, register
-from bridge.relay_ops.qnn.rounding import centered, code_constants, to_code
+from bridge.relay_ops.formula import Step, center, fma, round_to_code
+from bridge.relay_ops.qnn.base import Type, register
+from bridge.relay_ops.qnn.pointwise import PointwiseOp
 from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization
 
 
@@ -16,26 +18,11 @@ class Binary(PointwiseOp):
     rhs: Quantization
     output: Quantization
 
-    def result_type(self, lhs: Type, rhs: Type) -> Type:
-        plain = all(
-            each.per_tensor and each.dtype in BYTE_DTYPES for each in (self.lhs, self.rhs, self.output)
-        )
-        self.require(plain, "8-bit codes with one scale a tensor")
+    def check(self, lhs: Type, rhs: Type) -> None:
+        sides = (self.lhs, self.rhs, self.output)
+        is_plain = all(side.per_tensor and side.dtype in BYTE_DTYPES for side in sides)
+        self.require(is_plain, "8-bit codes with one scale a tensor")
         self.require((lhs.dtype, rhs.dtype) == (self.lhs.dtype, self.rhs.dtype), "codes of the stated dtypes")
-        return Type(np.broadcast_shapes(lhs.shape, rhs.shape), self.output.dtype)
-
-    def multipliers(self) -> list[np.ndarray]:
-        raise NotImplementedError
-
-    def constants(self, rank: int) -> list[np.ndarray]:
-        multipliers = [np.asarray(each, "float32") for each in self.multipliers()]
-        return [self.lhs.zero_point, self.rhs.zero_point, *multipliers, *code_constants(self.output, rank)]
-
-    def _centered(self, lhs: np.ndarray, rhs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return (
-            (lhs.astype("int32") - self.lhs.zero_point).astype("float32"),
-            (rhs.astype("int32") - self.rhs.zero_point).astype("float32"),
-        )
 
 
 @register
@@ -45,21 +32,12 @@ class Add(Binary):
     name = "qnn.add"
 
     def multipliers(self) -> list[np.ndarray]:
-        return [each.scale / self.output.scale for each in (self.lhs, self.rhs)]
+        return [side.scale / self.output.scale for side in (self.lhs, self.rhs)]
 
-    def reference(self, lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
-        left, right = self._centered(lhs, rhs)
-        by_left, by_right = self.constants(0)[2:4]
-        fused = (
-            left.astype("float64") * by_left + right * by_right
-        )  # float64 stands in for a fused multiply-add
-        return self.output.round_steps(fused.astype("float32"))
-
-    def element(self, lhs: tirx.Expr, rhs: tirx.Expr, *constants: tirx.Expr) -> tirx.Expr:
-        lhs_zero, rhs_zero, by_left, by_right, *code = constants
-        left, right = centered(lhs, lhs_zero).astype("float32"), centered(rhs, rhs_zero).astype("float32")
-        fused = left.astype("float64") * by_left.astype("float64") + (right * by_right).astype("float64")
-        return to_code(self.output.dtype, fused.astype("float32"), *code)
+    def formula(self, lhs: Step, rhs: Step) -> Step:
+        by_lhs, by_rhs = self.multipliers()
+        real = fma(center(lhs, self.lhs.zero_point), by_lhs, center(rhs, self.rhs.zero_point) * by_rhs)
+        return round_to_code(real, self.output)
 
 
 @register
@@ -71,11 +49,6 @@ class Mul(Binary):
     def multipliers(self) -> list[np.ndarray]:
         return [self.lhs.scale * self.rhs.scale * (np.float32(1) / self.output.scale)]
 
-    def reference(self, lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray:
-        left, right = self._centered(lhs, rhs)
-        return self.output.round_steps(left * right * self.constants(0)[2])
-
-    def element(self, lhs: tirx.Expr, rhs: tirx.Expr, *constants: tirx.Expr) -> tirx.Expr:
-        lhs_zero, rhs_zero, multiplier, *code = constants
-        product = centered(lhs, lhs_zero) * centered(rhs, rhs_zero)
-        return to_code(self.output.dtype, product.astype("float32") * multiplier, *code)
+    def formula(self, lhs: Step, rhs: Step) -> Step:
+        product = center(lhs, self.lhs.zero_point) * center(rhs, self.rhs.zero_point)
+        return round_to_code(product * self.multipliers()[0], self.output)

@@ -8,8 +8,9 @@ from tvm import te, tirx
 
 from bridge.relay_ops.qnn.accumulation import exact_matmul
 from bridge.relay_ops.qnn.base import QnnOp, Type, broadcast_load, extents, register
-from bridge.relay_ops.qnn.rounding import centered
 from bridge.relay_ops.quantization import BYTE_DTYPES, along
+from bridge.relay_ops.scalar import centered
+from bridge.relay_ops.traits import Trait
 from bridge.relay_ops.window import Window
 
 Item = TypeVar("Item")
@@ -20,6 +21,7 @@ class Conv(QnnOp):
     """Weights are (outputs, inputs of a group, *kernel), whichever way the data lies."""
 
     spatial_axes: ClassVar[int]
+    traits = Trait.CONVOLUTION
     input_zero_point: int
     kernel_zero_point: np.ndarray
     """int32: a scalar, or one for each output channel."""
@@ -80,7 +82,7 @@ class Conv(QnnOp):
         result = total.reshape(len(image), -1, *size)
         return np.moveaxis(result, 1, -1) if self.channels_last else result
 
-    def constants(self, rank: int) -> list[np.ndarray]:
+    def constants(self) -> list[np.ndarray]:
         return [np.array(self.input_zero_point, "int32"), self.kernel_zero_point.astype("int32")]
 
     def lower(self, data: te.Tensor, weight: te.Tensor, zero: te.Tensor, kernel_zero: te.Tensor) -> te.Tensor:

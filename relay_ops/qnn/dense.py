@@ -7,8 +7,9 @@ from tvm import te
 
 from bridge.relay_ops.qnn.accumulation import exact_matmul
 from bridge.relay_ops.qnn.base import QnnOp, Type, broadcast_load, register
-from bridge.relay_ops.qnn.rounding import centered
 from bridge.relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.scalar import centered
+from bridge.relay_ops.traits import Trait
 
 
 @register
@@ -17,6 +18,7 @@ class Dense(QnnOp):
     """(rows, depth) codes times the transpose of (units, depth) codes, less their zero points, in int32."""
 
     name = "qnn.dense"
+    traits = Trait.MATMUL
     input_zero_point: int
     kernel_zero_point: np.ndarray
     """int32, broadcast against the weights: a scalar, (units, 1) or (1, depth)."""
@@ -33,7 +35,7 @@ class Dense(QnnOp):
     def reference(self, data: np.ndarray, weight: np.ndarray) -> np.ndarray:
         return exact_matmul(data.astype("int32") - self.input_zero_point, self.centered_weights(weight).T)
 
-    def constants(self, rank: int) -> list[np.ndarray]:
+    def constants(self) -> list[np.ndarray]:
         return [np.array(self.input_zero_point, "int32"), self.kernel_zero_point.astype("int32")]
 
     def lower(self, data: te.Tensor, weight: te.Tensor, zero: te.Tensor, kernel_zero: te.Tensor) -> te.Tensor:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax, te, tirx
 
-from bridge.relay_ops.qnn.base import PointwiseOp, QnnOp, Type, register
-from bridge.relay_ops.qnn.rounding import nan_to_zero, to_code
+from bridge.relay_ops.formula import Step, center, number, round_around
+from bridge.relay_ops.qnn.base import QnnOp, Type, register
+from bridge.relay_ops.qnn.pointwise import PointwiseOp
 from bridge.relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.traits import Trait
 
 
 @register
@@ -19,6 +21,7 @@ class ChooseParams(QnnOp):
     """
 
     name = "qnn.choose_params"
+    traits = Trait.FINDS_RANGE
     low: int
     high: int
     min_scale: float = float(np.finfo("float32").tiny)
@@ -39,11 +42,13 @@ class ChooseParams(QnnOp):
         return scale, tirx.min(low - tirx.nearbyint(least / scale), high)
 
     def lower(self, data: te.Tensor) -> te.Tensor:
+        zero = tirx.const(0, "float32")
+
         def extreme(reduce: tirx.CommReducer, name: str) -> te.Tensor:
             axes = [te.reduce_axis((0, extent)) for extent in data.shape]
-            return te.compute((), lambda: reduce(nan_to_zero(data(*axes)), axes), name)
+            value = data(*axes)
+            return te.compute((), lambda: reduce(tirx.Select(tirx.isnan(value), zero, value), axes), name)
 
-        zero = tirx.const(0, "float32")
         least, most = tirx.min(extreme(te.min, "least")(), zero), tirx.max(extreme(te.max, "most")(), zero)
         return te.compute((2,), lambda i: tirx.Select(i == 0, *self.from_range(least, most)), "params")
 
@@ -60,21 +65,16 @@ class DynamicQuantize(PointwiseOp):
     """`qnn.quantize` with the scale and zero point as float32 operands."""
 
     name = "qnn.dynamic_quantize"
+    traits = Trait.QUANTIZES
     dtype: str
     low: int
     high: int
 
-    def result_type(self, data: Type, scale: Type, zero_point: Type) -> Type:
+    def formula(self, data: Step, scale: Step, zero_point: Step) -> Step:
+        return round_around(data * (number(1) / scale), zero_point, self.dtype, self.low, self.high)
+
+    def check(self, data: Type, scale: Type, zero_point: Type) -> None:
         self.require({data.dtype, scale.dtype, zero_point.dtype} == {"float32"}, "float32 operands")
-        return Type(np.broadcast_shapes(data.shape, scale.shape, zero_point.shape), self.dtype)
-
-    def reference(self, data: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
-        steps = np.nan_to_num(data * (np.float32(1) / scale))
-        return np.asarray(np.clip(np.rint(steps) + zero_point, self.low, self.high)).astype(self.dtype)
-
-    def element(self, value: tirx.Expr, scale: tirx.Expr, zero: tirx.Expr) -> tirx.Expr:
-        one, low, high = (tirx.const(each, "float32") for each in (1, self.low, self.high))
-        return to_code(self.dtype, nan_to_zero(value * (one / scale)), zero, low - zero, high - zero)
 
 
 @register
@@ -83,14 +83,11 @@ class DynamicDequantize(PointwiseOp):
     """`qnn.dequantize` with the scale and zero point as float32 operands."""
 
     name = "qnn.dynamic_dequantize"
+    traits = Trait.DEQUANTIZES
 
-    def result_type(self, data: Type, scale: Type, zero_point: Type) -> Type:
+    def formula(self, codes: Step, scale: Step, zero_point: Step) -> Step:
+        return center(codes, zero_point) * scale
+
+    def check(self, data: Type, scale: Type, zero_point: Type) -> None:
         self.require(data.dtype in BYTE_DTYPES, "8-bit codes")
         self.require(scale.dtype == zero_point.dtype == "float32", "a float32 scale and zero point")
-        return Type(np.broadcast_shapes(data.shape, scale.shape, zero_point.shape), "float32")
-
-    def reference(self, data: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
-        return np.asarray((data.astype("float32") - zero_point) * scale)
-
-    def element(self, code: tirx.Expr, scale: tirx.Expr, zero_point: tirx.Expr) -> tirx.Expr:
-        return (code.astype("float32") - zero_point) * scale

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import te
 
-from bridge.relay_ops.qnn.base import PointwiseOp, Type, register
+from bridge.relay_ops.formula import Step, lookup
+from bridge.relay_ops.qnn.base import Type, register
+from bridge.relay_ops.qnn.pointwise import PointwiseOp
 from bridge.relay_ops.quantization import BYTE_DTYPES
 
 
@@ -22,17 +23,13 @@ class Lookup(PointwiseOp):
     name = "qnn.lookup"
     table: np.ndarray
 
-    def result_type(self, data: Type) -> Type:
+    def formula(self, codes: Step) -> Step:
+        return lookup(self.table, codes)
+
+    def check(self, data: Type) -> None:
         self.require(data.dtype in BYTE_DTYPES and self.table.shape == (256,), "8-bit codes and 256 entries")
         self.require(self.table.dtype.name in (*BYTE_DTYPES, "float32"), "a table of 8-bit codes or float32")
-        return Type(data.shape, self.table.dtype.name)
 
-    def reference(self, data: np.ndarray) -> np.ndarray:
-        return np.asarray(self.table[data])
-
-    def constants(self, rank: int) -> list[np.ndarray]:
-        return [self.table]
-
-    def lower(self, *tensors: te.Tensor) -> te.Tensor:
-        data, table = tensors
-        return te.compute(data.shape, lambda *index: table[data(*index).astype("int32") & 255], "lookup")
+    @property
+    def uniform(self) -> bool:
+        return True

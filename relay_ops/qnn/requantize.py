@@ -1,20 +1,22 @@
-"""The output stage of a product: equation (4) of docs/arithmetic.md."""
+"""The usual epilogue of a product: equation (4) of docs/arithmetic.md."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from tvm import tirx
 
-from bridge.relay_ops.qnn.base import PointwiseOp, Type, register
-from bridge.relay_ops.qnn.rounding import code_constants, to_code
-from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization, along
+from bridge.relay_ops.formula import Step, constant, round_to_code, to_float
+from bridge.relay_ops.qnn.base import Type, register
+from bridge.relay_ops.qnn.pointwise import PointwiseOp
+from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization
 
 
 @register
 @dataclass(frozen=True, eq=False)
 class Requantize(PointwiseOp):
-    """int32 totals to the codes of `total * input_scale + bias`. A fused ReLU narrows the output range."""
+    """int32 accumulators to the codes of `accumulator * input_scale + bias`. A fused ReLU narrows the range."""
 
     name = "qnn.requantize"
     input_scale: np.ndarray
@@ -23,30 +25,29 @@ class Requantize(PointwiseOp):
     axis: int
     output: Quantization
 
-    def result_type(self, total: Type) -> Type:
-        self.require(total.dtype == "int32", "int32 totals")
+    @property
+    def offset(self) -> np.ndarray:
+        """The bias, in units of the accumulator."""
+        return np.asarray(self.bias / self.input_scale, "float32")
+
+    @property
+    def multiplier(self) -> np.ndarray:
+        return np.asarray(self.input_scale / self.output.scale, "float32")
+
+    def formula(self, accumulator: Step) -> Step:
+        real = to_float(accumulator)
+        if self.bias.any():
+            real += constant(self.offset, self.axis, accumulator)
+        return round_to_code(real * constant(self.multiplier, self.axis, accumulator), self.output)
+
+    def check(self, accumulator: Type) -> None:
+        self.require(accumulator.dtype == "int32", "int32 accumulators")
         self.require(self.output.per_tensor and self.output.dtype in BYTE_DTYPES, "one 8-bit output scale")
-        shapes = {self.input_scale.shape, self.bias.shape}
-        self.require(shapes <= {(), total.shape[self.axis : self.axis + 1]}, "one scale and bias a channel")
-        return Type(total.shape, self.output.dtype)
-
-    def reference(self, total: np.ndarray) -> np.ndarray:
-        offset, multiplier = self.constants(total.ndim)[:2]
-        return self.output.round_steps((total.astype("float32") + offset) * multiplier)
-
-    def constants(self, rank: int) -> list[np.ndarray]:
-        stage = (self.bias / self.input_scale, self.input_scale / self.output.scale)
-        shaped = [along(np.asarray(each, "float32"), self.axis, rank) for each in stage]
-        return shaped + code_constants(self.output, rank)
-
-    def element(
-        self, total: tirx.Expr, offset: tirx.Expr, multiplier: tirx.Expr, *code: tirx.Expr
-    ) -> tirx.Expr:
-        return to_code(self.output.dtype, (total.astype("float32") + offset) * multiplier, *code)
+        shapes, channels = (
+            {self.input_scale.shape, self.bias.shape},
+            accumulator.shape[self.axis : self.axis + 1],
+        )
+        self.require(shapes <= {(), channels}, "one scale and bias a channel")
 
     def permuted(self, order: tuple[int, ...]) -> Self:
         return replace(self, axis=order.index(self.axis))
-
-    @property
-    def uniform(self) -> bool:
-        return self.input_scale.ndim == self.bias.ndim == 0

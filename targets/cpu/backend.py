@@ -5,21 +5,22 @@ import functools
 import tvm
 from tvm import tirx
 
+from bridge.relay_ops.ir.elementwise import divides_integers
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.backend import Kernel, KernelTable
-from bridge.targets.cpu.isa.x86 import Isa
+from bridge.targets.backend import KernelTable
 from bridge.targets.cpu.kernels import elementwise, normalize, pool
 from bridge.targets.cpu.product import algorithms as products
 from bridge.targets.cpu.product.tiling import USUAL_CORES, ChooseTiling, default_tiling
-from bridge.targets.cpu.vector import formulas as pointwise
-from bridge.targets.cpu.vector.writer import Writer
+from bridge.targets.cpu.vector.isa import Isa
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel import patterns as anchors
+from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.terms import Term, is_gathered
-from bridge.targets.passes.fuse import Group
+from bridge.targets.kernel.writer import Kernel
 from bridge.targets.portable.loops import schedule_for_cpu
 
 
-class X86(KernelTable[Writer]):
+class CpuBackend(KernelTable[CpuWriter]):
     def __init__(self, target: tvm.target.Target, isa: Isa, choose: ChooseTiling = default_tiling) -> None:
         self.target = target
         self.isa = isa
@@ -38,7 +39,8 @@ class X86(KernelTable[Writer]):
         ]
 
     def computes(self, node: Node) -> bool:
-        return pointwise.computes(node)
+        # An unused lane holds zero, which an integer division would trap on.
+        return anchors.is_elementwise(node) and not divides_integers(node)
 
     def reads(self, anchor: Node, position: int, operand: Term) -> bool:
         if anchors.is_matmul(anchor) or anchors.is_conv(anchor):
@@ -46,7 +48,7 @@ class X86(KernelTable[Writer]):
         return not is_gathered(operand)
 
     def kernel(self, group: Group) -> Kernel:
-        writer = Writer(self.isa, int(self.target.attrs.get("num-cores", USUAL_CORES)), group)
+        writer = CpuWriter(self.isa, int(self.target.attrs.get("num-cores", USUAL_CORES)), group)
         return writer.finish(self.write(writer, group.anchor))
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:

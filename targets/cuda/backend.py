@@ -6,18 +6,19 @@ import tvm
 from tvm import tirx
 
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.backend import Kernel, KernelTable
-from bridge.targets.cuda.device.writer import Writer
+from bridge.targets.backend import KernelTable
+from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.kernels import elementwise, normalize, pool
 from bridge.targets.cuda.kernels.loops import schedule_for_gpu
 from bridge.targets.cuda.product import algorithms as products
 from bridge.targets.cuda.product.tiling import ChooseTiling, default_tiling
 from bridge.targets.kernel import patterns as anchors
+from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.terms import Term, is_gathered
-from bridge.targets.passes.fuse import Group
+from bridge.targets.kernel.writer import Kernel
 
 
-class Cuda(KernelTable[Writer]):
+class CudaBackend(KernelTable[CudaWriter]):
     def __init__(self, target: tvm.target.Target, choose: ChooseTiling = default_tiling) -> None:
         self.target = target
         arch = int(target.attrs["arch"].removeprefix("sm_"))
@@ -44,7 +45,7 @@ class Cuda(KernelTable[Writer]):
         return not is_gathered(operand)
 
     def kernel(self, group: Group) -> Kernel:
-        writer = Writer(group)
+        writer = CudaWriter(group)
         return writer.finish(self.write(writer, group.anchor))
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import tvm
 from tvm import tirx
 
-from bridge.targets.backend import FINISHED
+from bridge.targets.kernel.writer import FINISHED
 
 _SWITCH = "TVM_COMPILE_FORCE_FALLBACK"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.elementwise import formula_of, may_trap
+from bridge.relay_ops.ir.elementwise import may_trap, relax_formula
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.views import axes_of
 from bridge.relay_ops.quantization import BYTE_DTYPES
@@ -27,8 +27,12 @@ def is_elementwise(node: Node) -> bool:
         return False
     if isinstance(node.qnn, qnn.PointwiseOp):
         return True
-    formula = formula_of(node)
-    return formula is not None and all(step.dtype in DTYPES for step in formula.steps)
+    formula = relax_formula(node)
+    if formula is None:
+        return False
+    return {*(operand.dtype for operand in node.inputs), *(step.dtype for step in formula.steps)} <= set(
+        DTYPES
+    )
 
 
 def is_matmul(node: Node) -> bool:

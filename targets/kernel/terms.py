@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bridge.relay_ops.formula import Formula
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.kernel.strided import Layout
 
@@ -31,10 +32,13 @@ class Load:
 
 @dataclass(frozen=True, eq=False)
 class Apply:
-    """An elementwise op. The operands of a QNN op other than a lookup are followed by its `constants`."""
+    """An elementwise op."""
 
     node: Node
+    formula: Formula
     operands: tuple[Term, ...]
+    constants: tuple[Term, ...]
+    """A load for each of the formula's constants."""
 
     @property
     def dtype(self) -> str:
@@ -56,7 +60,7 @@ def walk(term: Term, seen: set[Term] | None = None) -> Iterator[Term]:
     seen = set() if seen is None else seen
     if term not in seen:
         seen.add(term)
-        for operand in term.operands if isinstance(term, Apply) else ():
+        for operand in (*term.operands, *term.constants) if isinstance(term, Apply) else ():
             yield from walk(operand, seen)
         yield term
 
@@ -70,7 +74,10 @@ def viewed(term: Term, view: Callable[[Layout], Layout | None]) -> Term | None:
     moved: dict[Term, Term] = {}
     for each in walk(term):
         if isinstance(each, Apply):
-            moved[each] = replace(each, operands=tuple(moved[operand] for operand in each.operands))
+            operands, constants = (
+                tuple(map(moved.__getitem__, terms)) for terms in (each.operands, each.constants)
+            )
+            moved[each] = replace(each, operands=operands, constants=constants)
         elif isinstance(each, Load) and (layout := view(each.layout)) is not None:
             moved[each] = replace(each, layout=layout)
         else:

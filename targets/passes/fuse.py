@@ -7,15 +7,14 @@ elementwise ops before it are done as it reads. Whatever remains of those makes 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
-from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.elementwise import formula_of
+from bridge.relay_ops.ir.elementwise import formula_of, relax_formula
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.ir.views import VIEWS, order_of, ranges_of
+from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.strided import Layout
-from bridge.targets.kernel.terms import Apply, Load, Result, Term, loads, viewed, walk
+from bridge.targets.kernel.terms import Apply, Load, Result, Term, viewed
 
 MAX_FUSED = 48
 """The most ops in an output stage, and in an operand. LLVM's time grows faster than a kernel's length."""
@@ -30,37 +29,6 @@ class Abilities(Protocol):
 
     def reads(self, anchor: Node, position: int, operand: Term) -> bool:
         """Whether the anchor's kernel should compute this input itself. It must take a whole tensor."""
-
-
-@dataclass(frozen=True)
-class Group:
-    """One kernel. It stores `result` as the tensor `root`."""
-
-    root: Node
-    result: Term
-    anchor: Node | None = None
-    operands: tuple[Term, ...] = ()
-    """The anchor's inputs."""
-
-    @property
-    def inputs(self) -> list[Node]:
-        found = (load.source for term in (*self.operands, self.result) for load in loads(term))
-        return list(dict.fromkeys(each for each in found if isinstance(each, Node)))
-
-    @property
-    def nodes(self) -> list[Node]:
-        """The fused ops, the anchor first."""
-        terms = (each for term in (*self.operands, self.result) for each in walk(term))
-        applied = [each.node for each in terms if isinstance(each, Apply)]
-        return list(dict.fromkeys([self.anchor, *applied] if self.anchor else applied or [self.root]))
-
-    @property
-    def is_reshape(self) -> bool:
-        """Whether the result is all of a stored tensor, in order, so that it needs no kernel."""
-        load = self.result
-        if self.anchor or not isinstance(load, Load) or not isinstance(load.source, Node):
-            return False
-        return load.layout == Layout.contiguous(load.source.size)
 
 
 def fuse(graph: Graph, target: Abilities) -> list[Group | Node]:
@@ -84,7 +52,7 @@ def _is_cheap_scalar(node: Node) -> bool:
     """A reader computes it once, outside its loops, for less than a kernel of its own would cost."""
     # With one variable input, so that sharing among scalars cannot multiply the terms.
     variables = {each for each in node.inputs if not each.is_constant}
-    formula = formula_of(node) if node.size == 1 and len(variables) == 1 else None
+    formula = relax_formula(node) if node.size == 1 and len(variables) == 1 else None
     return formula is not None and formula.is_cheap
 
 
@@ -171,12 +139,11 @@ class _Fuser:
         if node.op == "strided_slice":
             return read(first, lambda layout: layout.sliced(first.shape, ranges_of(node)))
         operands = {source: spread(source) for source in dict.fromkeys(node.inputs)}
-        arrays = (
-            node.qnn.constants(len(node.shape)) if node.qnn and not isinstance(node.qnn, qnn.Lookup) else []
-        )
+        formula = formula_of(node)
+        assert formula is not None
         constants = []
-        for array in arrays:
+        for array in formula.constants:
             layout = Layout.contiguous(array.size).broadcast(array.shape, node.shape)
             assert layout is not None
             constants.append(Load(array, layout))
-        return Apply(node, (*(operands[source] for source in node.inputs), *constants))
+        return Apply(node, formula, tuple(operands[source] for source in node.inputs), tuple(constants))

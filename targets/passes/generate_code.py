@@ -10,11 +10,12 @@ from tvm import relax, tirx
 from tvm.tirx import compilation_pipeline
 
 from bridge.relay_ops.errors import reported
-from bridge.targets.backend import FINISHED, Backend
-from bridge.targets.cpu.backend import X86
-from bridge.targets.cpu.isa.x86 import isa_of
-from bridge.targets.cuda.backend import Cuda
+from bridge.targets.backend import Backend
+from bridge.targets.cpu.backend import CpuBackend
+from bridge.targets.cpu.isa import isa_of
+from bridge.targets.cuda.backend import CudaBackend
 from bridge.targets.cuda.lowering import left_as_source, split_off_kernels
+from bridge.targets.kernel.writer import FINISHED
 from bridge.targets.launch import Build, Launch
 from bridge.targets.passes.write_kernels import lower
 
@@ -23,7 +24,7 @@ TIR_PIPELINE = "tvm-qnn-bridge"
 
 def backend_for(target: tvm.target.Target) -> Backend | None:
     if target.kind.name == "cuda":
-        return Cuda(target)
+        return CudaBackend(target)
     isa = isa_of(target)
     if isa is None:
         warnings.warn(
@@ -31,7 +32,7 @@ def backend_for(target: tvm.target.Target) -> Backend | None:
             "portable lowering: the same answers, far more slowly. The tuned kernels need x86-64 with AVX2 and FMA",
             stacklevel=2,
         )
-    return None if isa is None else X86(target, isa)
+    return None if isa is None else CpuBackend(target, isa)
 
 
 def plan(mod: tvm.IRModule, target: tvm.target.Target) -> tuple[Launch, ...]:

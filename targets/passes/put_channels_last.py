@@ -124,7 +124,8 @@ class _ChannelsLast:
             return _with_attrs(node, [source.expr], axis=sorted(axes)), kept
         if is_pointwise(node):
             operation = node.qnn.permuted(back) if isinstance(node.qnn, qnn.PointwiseOp) else node.on
-            return operation(*(_transposed(each, back) for each in node.inputs)), order
+            if operation is not None:
+                return operation(*(_transposed(each, back) for each in node.inputs)), order
         return None
 
 

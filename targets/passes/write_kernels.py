@@ -11,14 +11,16 @@ from bridge.relay_ops.errors import UnsupportedModelError, reported
 from bridge.relay_ops.ir.elementwise import may_trap
 from bridge.relay_ops.ir.graph import Builder, Graph, Node, rewrite
 from bridge.relay_ops.ir.views import simplify_views
-from bridge.targets.backend import FINISHED, Backend
+from bridge.targets.backend import Backend
 from bridge.targets.cuda.kernels.loops import index_check_on_gpu
 from bridge.targets.kernel.checks import NO_ZERO_DIVISOR, Check, index_into
 from bridge.targets.kernel.code import MAX_ELEMENTS
+from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.terms import Load
+from bridge.targets.kernel.writer import FINISHED
 from bridge.targets.launch import Launch
 from bridge.targets.passes.flatten_conv3d import flatten_conv3d
-from bridge.targets.passes.fuse import Group, fuse
+from bridge.targets.passes.fuse import fuse
 from bridge.targets.passes.put_channels_last import put_channels_last
 from bridge.targets.portable.loops import index_check, schedule_for_cpu
 

@@ -8,9 +8,9 @@ import tvm
 from tvm.target import Target
 
 from bridge.targets import spec
-from bridge.targets.backend import Kernel
+from bridge.targets.kernel.group import Group
+from bridge.targets.kernel.writer import Kernel
 from bridge.targets.launch import Build
-from bridge.targets.passes.fuse import Group
 from bridge.targets.passes.generate_code import build, build_with
 from bridge.targets.tuning.records import Record, key, standing
 from bridge.targets.tuning.space import Shape, Space, Tiling, key_of, space_for, summary

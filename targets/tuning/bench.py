@@ -11,8 +11,8 @@ import tvm
 from tvm import relax
 
 from bridge.relay_ops.ir.graph import Graph
-from bridge.targets.backend import FINISHED
 from bridge.targets.kernel.code import ceil_div
+from bridge.targets.kernel.writer import FINISHED
 from bridge.targets.passes.write_kernels import multiply_adds
 from bridge.targets.tuning.space import Space, Tiling
 from bridge.targets.tuning.tasks import Cut

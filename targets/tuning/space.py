@@ -12,10 +12,10 @@ from typing import Any
 from tvm.target import Target
 
 from bridge.targets.backend import Backend
-from bridge.targets.cpu.backend import X86
-from bridge.targets.cpu.isa.x86 import isa_of
+from bridge.targets.cpu.backend import CpuBackend
+from bridge.targets.cpu.isa import isa_of
 from bridge.targets.cpu.product import tiling as x86
-from bridge.targets.cuda.backend import Cuda
+from bridge.targets.cuda.backend import CudaBackend
 from bridge.targets.cuda.product import tiling as cuda
 from bridge.targets.kernel.code import ceil_div
 
@@ -57,11 +57,13 @@ class Space:
 def space_for(target: Target) -> Space | None:
     """None for a CPU that gets the portable lowering, which has no choices."""
     if target.kind.name == "cuda":
-        return Space(functools.partial(Cuda, target), cuda.default_tiling, cuda.candidates, _cuda_ranges)
+        return Space(
+            functools.partial(CudaBackend, target), cuda.default_tiling, cuda.candidates, _cuda_ranges
+        )
     isa = isa_of(target)
     if isa is None:
         return None
-    return Space(functools.partial(X86, target, isa), x86.default_tiling, x86.candidates, _x86_ranges)
+    return Space(functools.partial(CpuBackend, target, isa), x86.default_tiling, x86.candidates, _x86_ranges)
 
 
 def _x86_ranges(shape: Shape, tiling: Tiling) -> dict[str, bool]:

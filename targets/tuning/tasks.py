@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from bridge.relay_ops.ir.graph import Graph, Node
-from bridge.targets.passes.fuse import Group
+from bridge.targets.kernel.group import Group
 from bridge.targets.passes.write_kernels import multiply_adds, steps_for
 from bridge.targets.tuning.records import key
 from bridge.targets.tuning.space import Shape, Space, Tiling, key_of

@@ -7,7 +7,7 @@ import tvm
 from bridge.compiler import package
 from bridge.linker import find_linker
 from bridge.runtime.model import CompiledModel
-from bridge.targets.cuda.backend import Cuda
+from bridge.targets.cuda.backend import CudaBackend
 from bridge.targets.passes.generate_code import build_with
 from bridge.targets.spec import parse_target
 from tests.cuda.shim.card import Run
@@ -25,7 +25,7 @@ class RealCard:
 
 def build(mod, arch=80, **options):
     target = parse_target(f"cuda -arch=sm_{arch}")
-    return build_with(mod, Cuda(target, **options), target, lambda step: None)
+    return build_with(mod, CudaBackend(target, **options), target, lambda step: None)
 
 
 def source_of(built):

@@ -14,8 +14,8 @@ from torch.ao.quantization import DeQuantStub, QuantStub
 
 import bridge
 from benchmarks.workloads import settle
-from bridge.targets.cpu.backend import X86
-from bridge.targets.cpu.isa.x86 import isa_of
+from bridge.targets.cpu.backend import CpuBackend
+from bridge.targets.cpu.isa import isa_of
 from bridge.targets.cpu.product.tiling import default_tiling
 from bridge.targets.passes.generate_code import build_with
 from bridge.targets.spec import parse_target
@@ -179,7 +179,7 @@ def with_small_tiles(mod):
         return replace(default_tiling(shape), rows=min(shape.rows, 2), vectors=1, unroll=1)
 
     target = parse_target("llvm")
-    backend = X86(target, isa_of(target), choose) if isa_of(target) else None
+    backend = CpuBackend(target, isa_of(target), choose) if isa_of(target) else None
     executable = build_with(mod, backend, target, lambda step: None).executable
     return lambda x: torch.from_numpy(execute(executable, x.numpy()))
 

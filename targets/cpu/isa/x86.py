@@ -1,15 +1,32 @@
-"""An x86 instruction set, as the kernels see it: a vector width, some registers, and dot products."""
+"""x86-64, from AVX2 to AVX-512 with VNNI."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+import operator
 
 import numpy as np
 import tvm
+from tvm import tirx
 from tvm.target.codegen import target_has_features
 
-from bridge.targets.cpu.vector.expressions import bits_as, fenced, filled, fma, intrinsic
-from bridge.targets.kernel.code import Expr
+from bridge.relay_ops.dtypes import size_of
+from bridge.targets.cpu.vector.expressions import (
+    any_set,
+    bits_as,
+    concat,
+    fenced,
+    filled,
+    intrinsic,
+    like,
+    part,
+    shuffle,
+    splat,
+    widen,
+)
+from bridge.targets.cpu.vector.isa import Isa
+from bridge.targets.cpu.vector.memory import Pointer
+from bridge.targets.kernel.code import Code, Expr
 
 # LLVM's name for an instruction at 16 lanes and at 8, and the dtype of its result's elements.
 _INSTRUCTIONS = {
@@ -27,31 +44,97 @@ _INSTRUCTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Isa:
-    name: str
-    lanes: int
-    """32-bit lanes in a register."""
-    registers: int
-    vnni: bool
-    byte_permutes: bool = False
-
-    @property
-    def width(self) -> int:
-        """Bytes in a register, and so the elements that elementwise code takes at a time."""
-        return 4 * self.lanes
-
+class X86(Isa):
     def call(self, instruction: str, *operands: Expr) -> Expr:
         wide, narrow, dtype = _INSTRUCTIONS[instruction]
-        result = f"{dtype}x{self.width // np.dtype(dtype).itemsize}"
+        result = f"{dtype}x{self.width // size_of(dtype)}"
         return intrinsic(result, f"x86.{wide if self.lanes == 16 else narrow}", *operands)
 
+    def dot(self, element: str, accumulator: Expr, activations: Expr, weights: Expr) -> Expr:
+        """Without VNNI, the dot on bytes saturates if two neighbouring activations add up to more than 256."""
+        if self.has_byte_dot:
+            return self.call(
+                "dot_bytes" if element == "uint8" else "dot_words", accumulator, activations, weights
+            )
+        if element == "uint8":
+            activations = self.call("multiply_byte_pairs", activations, weights)
+            weights = filled(1, "int16", 2 * self.lanes)
+        return fenced(accumulator + self.call("multiply_word_pairs", activations, weights))
 
-AVX512_VNNI = Isa("AVX-512 VNNI", 16, 32, vnni=True)
-AVX512_VBMI = Isa("AVX-512 VNNI", 16, 32, vnni=True, byte_permutes=True)
-AVX512 = Isa("AVX-512", 16, 32, vnni=False)
-AVX_VNNI = Isa("AVX-VNNI", 8, 16, vnni=True)
-AVX2 = Isa("AVX2", 8, 16, vnni=False)
+    def dot_temporaries(self, element: str) -> int:
+        return 0 if self.has_byte_dot else 2 if element == "uint8" else 1
+
+    def round_to_int32(self, floats: Expr) -> Expr:
+        if self.lanes == 8:
+            return self.call("round_to_int32", floats)
+        all_lanes, current_rounding = tirx.const(-1, "int16"), tirx.const(4, "int32")
+        return self.call("round_to_int32", floats, filled(0, "int32", 16), all_lanes, current_rounding)
+
+    def narrow(self, code: Code, vectors: list[Expr], zero_point: Expr, dtype: str) -> Expr:
+        shift, last = splat(zero_point, 2 * self.lanes), len(vectors) - 1
+        pairs = [
+            self.call("pack_to_int16", vectors[i], vectors[min(i + 1, last)]) for i in range(0, last + 1, 2)
+        ]
+        words = [code.let(intrinsic(str(shift.ty), "sadd.sat", pair, shift)) for pair in pairs]
+        codes = code.let(self.call(f"pack_to_{dtype}", words[0], words[-1]))
+        # Packs work within 128-bit blocks, which leaves groups of four codes transposed.
+        order = (4 * block + i for i in range(4) for block in range(self.lanes // 4))
+        return code.let(bits_as(dtype, shuffle([bits_as("int32", codes)], order)))
+
+    def prepare_table(self, entries: np.ndarray) -> np.ndarray:
+        """For shuffles: each block of 16 entries, exclusive-or the block before it in the same half."""
+        if self.has_byte_permutes:
+            return entries
+        blocks = entries.reshape(2, 8, 16)
+        return (blocks ^ np.pad(blocks, ((0, 0), (1, 0), (0, 0)))[:, :-1]).reshape(256)
+
+    def look_up(self, table: Pointer, keys: Expr, count: int) -> Expr:
+        return (
+            self._by_permutes(table, keys)
+            if self.has_byte_permutes
+            else self._by_shuffles(table, keys, count)
+        )
+
+    def _by_permutes(self, table: Pointer, keys: Expr) -> Expr:
+        quarters = [(table + 64 * i).load("uint8", 64) for i in range(4)]
+        low, high = (self.call("permute_two_tables", quarters[i], keys, quarters[i + 1]) for i in (0, 2))
+        signed = bits_as("int8", keys)
+        return table.code.let(tirx.Select(tirx.LT(signed, like(signed, 0)), high, low))
+
+    def _by_shuffles(self, table: Pointer, keys: Expr, count: int) -> Expr:
+        """A byte shuffle gives zero for a negative key. Taking 16 off the key for each block therefore
+        picks from the key's own block and those before it, whose differences cancel down to the entry.
+
+        Up to 16 keys are repeated across the register, and each copy takes other blocks.
+        """
+        code, span = table.code, self.width if count <= 16 else 16  # Entries that one shuffle covers.
+        if span > 16:
+            keys = code.let(concat([part(keys, 0, 16)] * (span // 16)))
+        starts = code.let(concat([filled(start % span, "int8", 16) for start in range(0, self.width, 16)]))
+        found = code.register(like(keys, 0))
+
+        def search(half: int) -> None:
+            key, step = bits_as("int8", keys ^ like(keys, half)), starts
+            for start in range(half, half + 128, span):
+                key = code.let(intrinsic(str(key.ty), "ssub.sat", key, step))
+                entries = concat([(table + start).load("uint8", span)] * (self.width // span))
+                found.set(found.value ^ self.call("shuffle_bytes", entries, key))
+                step = like(key, span)
+
+        search(0)
+        with code.when(any_set(keys & like(keys, 128))):  # Seldom, for codes calibrated to 7 bits.
+            search(128)
+        if span == 16:
+            return code.let(found.value)
+        copies = [part(found.value, start, 16) for start in range(0, span, 16)]
+        return widen(functools.reduce(operator.xor, copies), self.width)
+
+
+AVX512_VNNI = X86("AVX-512 VNNI", 16, 32, has_byte_dot=True)
+AVX512_VBMI = X86("AVX-512 VNNI", 16, 32, has_byte_dot=True, has_byte_permutes=True)
+AVX512 = X86("AVX-512", 16, 32, has_byte_dot=False)
+AVX_VNNI = X86("AVX-VNNI", 8, 16, has_byte_dot=True)
+AVX2 = X86("AVX2", 8, 16, has_byte_dot=False)
 
 _AVX512 = ["avx512f", "avx512bw", "avx512vl", "avx512dq"]
 _BEST_FIRST = (
@@ -63,58 +146,5 @@ _BEST_FIRST = (
 )
 
 
-def isa_of(target: tvm.target.Target) -> Isa | None:
-    triple = str(target.attrs.get("mtriple", tvm.target.codegen.llvm_get_system_triple()))
-    if target.kind.name != "llvm" or not triple.startswith("x86_64"):
-        return None
+def best_for(target: tvm.target.Target) -> X86 | None:
     return next((isa for isa, features in _BEST_FIRST if target_has_features(features, target)), None)
-
-
-@dataclass(frozen=True)
-class Dot:
-    """A multiply-add on 32-bit words: each lane gains the dot product of one word of either operand.
-
-    "uint8" takes unsigned activations and signed weights as they are, and leaves zero points to the caller.
-    Without VNNI it is exact only for the activations that `excess` gives it.
-    "int16" takes codes less their zero points, and is exact on every CPU.
-    """
-
-    isa: Isa
-    element: str
-
-    @property
-    def element_size(self) -> int:
-        return np.dtype(self.element).itemsize
-
-    @property
-    def depth(self) -> int:
-        """Elements in a word."""
-        return 4 // self.element_size
-
-    @property
-    def total(self) -> str:
-        return "float32" if self.element == "float32" else "int32"
-
-    @property
-    def spare_registers(self) -> int:
-        """Registers that it needs besides its operands."""
-        return 0 if self.isa.vnni else {"uint8": 2, "int16": 1}.get(self.element, 0)
-
-    @property
-    def can_saturate(self) -> bool:
-        return self.element == "uint8" and not self.isa.vnni
-
-    def accumulate(self, total: Expr, activations: Expr, weights: Expr) -> Expr:
-        operands = [bits_as(self.element, each) for each in (activations, weights)]
-        if self.element == "float32":
-            return fma(operands[0], operands[1], total)
-        if self.can_saturate:
-            operands = [
-                self.isa.call("multiply_byte_pairs", *operands),
-                filled(1, "int16", 2 * self.isa.lanes),
-            ]
-        elif self.element == "uint8":
-            return self.isa.call("dot_bytes", total, *operands)
-        if self.isa.vnni:
-            return self.isa.call("dot_words", total, *operands)
-        return fenced(total + self.isa.call("multiply_word_pairs", *operands))

@@ -4,15 +4,17 @@ import math
 
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.cpu.vector.expressions import bits_as, cast, deinterleave, part, size_of
-from bridge.targets.cpu.vector.writer import Place, Writer
+from bridge.targets.cpu.vector.expressions import bits_as, cast, deinterleave, part
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.checks import index_into
 from bridge.targets.kernel.code import Expr, Index, ceil_div
 from bridge.targets.kernel.terms import Term, is_gathered, loads, permuted, walk
+from bridge.targets.kernel.writer import Span
 
 
-def instructions(writer: Writer, size: int) -> int:
+def instructions(writer: CpuWriter, size: int) -> int:
     """Roughly how many vector instructions the fused terms take on this many elements."""
     terms = sum(1 for term in (*writer.group.operands, writer.group.result) for _ in walk(term))
     return size * terms // writer.isa.lanes
@@ -22,7 +24,7 @@ def _longest_run(term: Term, size: int) -> int:
     return math.gcd(size, *(each.layout.innermost[0] for each in loads(term) if each.layout.modes))
 
 
-def write_elementwise(writer: Writer) -> str:
+def write_elementwise(writer: CpuWriter) -> str:
     term, size, width = writer.group.result, writer.group.root.size, writer.isa.width
     if is_gathered(term) and _write_transposed(writer, term, size):
         return "transpose"
@@ -36,11 +38,11 @@ def write_elementwise(writer: Writer) -> str:
         else:
             with writer.tasks(shape[0], ceil_div(run, width)) as (row, number):
                 for start, count in writer.code.piece(number, run, width):
-                    writer.emit(Place(shape, (row, start), count, width))
+                    writer.emit(Span(shape, (row, start), count, width))
     return "elementwise"
 
 
-def _write_transposed(writer: Writer, term: Term, size: int) -> bool:
+def _write_transposed(writer: CpuWriter, term: Term, size: int) -> bool:
     """Compute square tiles along the axis that is contiguous in the source, and transpose them in registers."""
     code, lanes = writer.code, writer.isa.lanes
     modes = next(each.layout.modes for each in loads(term) if is_gathered(each))
@@ -63,7 +65,7 @@ def _write_transposed(writer: Writer, term: Term, size: int) -> bool:
             for row, height in code.piece(down, rows, lanes):
                 for column, width in code.piece(across, columns, lanes):
                     with code.loop(width, "column") as i:
-                        place = Place((shape[0], columns, rows), (batch, column + i, row), height, lanes)
+                        place = Span((shape[0], columns, rows), (batch, column + i, row), height, lanes)
                         (tile + i * writer.isa.width).store(
                             widened(*writer.evaluate(source, place).vectors())
                         )
@@ -73,12 +75,12 @@ def _write_transposed(writer: Writer, term: Term, size: int) -> bool:
                     ]
                     for i, vector in enumerate(deinterleave(code, loaded)[:height]):
                         narrowed = (bits_as if term.dtype == "float32" else cast)(term.dtype, vector)
-                        offset = Place(shape, (batch, row + i, column), width).flat
+                        offset = Span(shape, (batch, row + i, column), width).flat
                         (writer.output + offset * size_of(term.dtype)).store(part(narrowed, 0, width))
     return True
 
 
-def write_concat(writer: Writer, anchor: Node) -> str:
+def write_concat(writer: CpuWriter, anchor: Node) -> str:
     rows = math.prod(anchor.shape[: int(anchor.attrs.axis)])
     whole, width = (rows, anchor.size // rows), writer.isa.width
     with (
@@ -88,21 +90,19 @@ def write_concat(writer: Writer, anchor: Node) -> str:
         offset = 0
         for source, term in zip(anchor.inputs, writer.group.operands, strict=True):
             for place in writer.places((rows, source.size // rows), (row,)):
-                target = Place(
-                    whole, (row, offset + place.position[-1]), place.count, math.gcd(offset, width)
-                )
+                target = Span(whole, (row, offset + place.position[-1]), place.count, math.gcd(offset, width))
                 writer.emit(target, writer.evaluate(term, place))
             offset += source.size // rows
     return "concatenate"
 
 
-def write_take(writer: Writer, anchor: Node) -> str:
+def write_take(writer: CpuWriter, anchor: Node) -> str:
     (data, indices), (table, keys) = anchor.inputs, writer.group.operands
     axis = int(anchor.attrs.axis) % len(data.shape)
     outer, entries, inner = math.prod(data.shape[:axis]), data.shape[axis], math.prod(data.shape[axis + 1 :])
 
     def key_at(number: Index) -> Expr:
-        (vector,) = writer.evaluate(keys, Place((indices.size,), (number,), 1)).vectors()
+        (vector,) = writer.evaluate(keys, Span((indices.size,), (number,), 1)).vectors()
         return writer.code.let(cast("int64", part(vector, 0, 1)))
 
     if anchor.attrs.mode == "fast":
@@ -114,7 +114,7 @@ def write_take(writer: Writer, anchor: Node) -> str:
     ):
         key = writer.code.let(tirx.max(tirx.min(key_at(number), entries - 1), 0))
         for place in writer.places((outer, entries, inner), (before, key)):
-            target = Place(
+            target = Span(
                 (outer, indices.size, inner),
                 (before, number, place.position[-1]),
                 place.count,

@@ -25,8 +25,9 @@ from bridge.targets.cpu.vector.reduction import (
     Reduction,
     Running,
 )
-from bridge.targets.cpu.vector.writer import Place, Writer
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr, Index, ceil_div, least, round_up
+from bridge.targets.kernel.writer import Span
 
 _BLOCK_SIZE = 2**14
 
@@ -34,7 +35,7 @@ _BLOCK_SIZE = 2**14
 class _Block:
     """Some rows of the first operand, copied to scratch memory as floats, and two scalars for each."""
 
-    def __init__(self, writer: Writer, shape: tuple[int, int]) -> None:
+    def __init__(self, writer: CpuWriter, shape: tuple[int, int]) -> None:
         self.writer, self.shape = writer, shape
         self.pitch = 4 * round_up(shape[1], writer.isa.lanes)
         self.height = max(min(_BLOCK_SIZE // self.pitch, 8, shape[0] // 2), 1)
@@ -58,7 +59,7 @@ class _Block:
             self._row: Index = row
             yield
 
-    def places(self) -> Iterator[Place]:
+    def places(self) -> Iterator[Span]:
         return self.writer.places(self.shape, (self._first + self._row,))
 
     def running(self, reduction: Reduction) -> Running:
@@ -70,16 +71,16 @@ class _Block:
     def spread(self, number: int) -> Expr:
         return self.writer.code.let(splat(self.scalar(number).load("float32"), self.writer.isa.lanes))
 
-    def _vector(self, place: Place, number: int) -> Pointer:
+    def _vector(self, place: Span, number: int) -> Pointer:
         return self._values + (
             self._row * self.pitch + 4 * place.position[-1] + number * self.writer.isa.width
         )
 
-    def load(self, place: Place) -> list[Expr]:
+    def load(self, place: Span) -> list[Expr]:
         lanes = self.writer.isa.lanes
         return [self._vector(place, i).load("float32", lanes) for i in range(ceil_div(place.count, lanes))]
 
-    def store(self, place: Place, vectors: list[Expr]) -> None:
+    def store(self, place: Span, vectors: list[Expr]) -> None:
         for number, vector in enumerate(vectors):
             self._vector(place, number).store(vector)
 
@@ -93,12 +94,12 @@ class _Block:
             running.add(chunk.lanes, vectors)
         return running.scalar()
 
-    def emit(self, place: Place, vectors: list[Expr]) -> None:
+    def emit(self, place: Span, vectors: list[Expr]) -> None:
         lanes = self.writer.lanes(place.count)
         self.writer.emit(place, Vectors(lanes, "float32", [lanes.code.let(each) for each in vectors]))
 
 
-def write_softmax(writer: Writer, anchor: Node) -> str:
+def write_softmax(writer: CpuWriter, anchor: Node) -> str:
     block = _Block(writer, (anchor.size // anchor.shape[-1], anchor.shape[-1]))
     is_log = anchor.op == "nn.log_softmax"
     with block.each(passes=4):
@@ -119,7 +120,7 @@ def write_softmax(writer: Writer, anchor: Node) -> str:
     return "softmax"
 
 
-def write_layer_norm(writer: Writer, anchor: Node) -> str:
+def write_layer_norm(writer: CpuWriter, anchor: Node) -> str:
     length = anchor.inputs[1].size
     block = _Block(writer, (anchor.size // length, length))
     with block.each(passes=2):
@@ -137,14 +138,14 @@ def write_layer_norm(writer: Writer, anchor: Node) -> str:
         with block.rows():
             mean, inverse = block.spread(0), block.spread(1)
             for place in block.places():
-                channels = Place((length,), place.position[1:], place.count, place.multiple)
+                channels = Span((length,), place.position[1:], place.count, place.multiple)
                 affine = (writer.evaluate(term, channels).vectors() for term in writer.group.operands[1:])
                 columns = zip(block.load(place), *affine, strict=True)
                 block.emit(place, [fma((x - mean) * inverse, gain, shift) for x, gain, shift in columns])
     return "layer norm"
 
 
-def write_row_reduction(writer: Writer, anchor: Node) -> str:
+def write_row_reduction(writer: CpuWriter, anchor: Node) -> str:
     shape = (anchor.size, anchor.inputs[0].size // anchor.size)
     with writer.threads(instructions(writer, math.prod(shape))), writer.tasks(shape[0]) as row:
         running = Running(writer.code, BY_NAME[anchor.op], writer.isa.lanes)
@@ -153,12 +154,12 @@ def write_row_reduction(writer: Writer, anchor: Node) -> str:
             running.add(chunk.lanes, chunk.vectors())
         value = running.scalar() / float(shape[1]) if anchor.op == "mean" else running.scalar()
         writer.emit(
-            Place(shape[:1], tuple(row), 1), Uniform(writer.lanes(1), "float32", writer.code.let(value))
+            Span(shape[:1], tuple(row), 1), Uniform(writer.lanes(1), "float32", writer.code.let(value))
         )
     return "row reduction"
 
 
-def write_choose_params(writer: Writer, anchor: Node) -> str:
+def write_choose_params(writer: CpuWriter, anchor: Node) -> str:
     assert isinstance(anchor.qnn, qnn.ChooseParams)
     code, term, size = writer.code, writer.group.operands[0], anchor.inputs[0].size
     extremes = [Running(code, each, writer.isa.lanes) for each in (MIN_OF_NUMBERS, MAX_OF_NUMBERS)]
@@ -171,6 +172,6 @@ def write_choose_params(writer: Writer, anchor: Node) -> str:
     lowest, highest = tirx.Min(extremes[0].scalar(), zero), tirx.Max(extremes[1].scalar(), zero)
     for number, value in enumerate(anchor.qnn.from_range(lowest, highest)):
         writer.emit(
-            Place((2,), (number,), 1), Uniform(writer.lanes(1), "float32", code.let(library_call(value)))
+            Span((2,), (number,), 1), Uniform(writer.lanes(1), "float32", code.let(library_call(value)))
         )
     return "range"

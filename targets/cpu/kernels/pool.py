@@ -9,17 +9,18 @@ from bridge.targets.cpu.kernels.elementwise import instructions
 from bridge.targets.cpu.vector.chunks import Chunk, Packed, Vectors
 from bridge.targets.cpu.vector.expressions import cast, splat
 from bridge.targets.cpu.vector.reduction import BY_NAME
-from bridge.targets.cpu.vector.writer import Place, Writer
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import ceil_div
 from bridge.targets.kernel.patterns import Pooling, is_pool, pooling_of
+from bridge.targets.kernel.writer import Span
 
 
-def write_pool(writer: Writer, anchor: Node) -> str:
+def write_pool(writer: CpuWriter, anchor: Node) -> str:
     _write(writer, pooling_of(anchor))
     return "pool" if is_pool(anchor) else "column reduction"
 
 
-def _write(writer: Writer, pooling: Pooling) -> None:
+def _write(writer: CpuWriter, pooling: Pooling) -> None:
     kind, axes, channels = pooling.kind, pooling.axes, pooling.channels
     code, isa, term, reduction = writer.code, writer.isa, writer.group.operands[0], BY_NAME[kind]
     source, result = pooling.source, pooling.result
@@ -29,7 +30,7 @@ def _write(writer: Writer, pooling: Pooling) -> None:
         writer.threads(instructions(writer, work // 4 if is_bytes else work)),
         writer.tasks(*result[:-1], ceil_div(channels, isa.width)) as (batch, *pixel, number),
     ):
-        entries = [writer.constants.add(axis.windows) + 12 * at for axis, at in zip(axes, pixel, strict=True)]
+        entries = [writer.constant(axis.windows) + 12 * at for axis, at in zip(axes, pixel, strict=True)]
         windows = [[cast("int64", (entry + 4 * i).load("int32")) for i in range(3)] for entry in entries]
         for channel, count in code.piece(number, channels, isa.width):
             lanes = writer.lanes(count)
@@ -40,7 +41,7 @@ def _write(writer: Writer, pooling: Pooling) -> None:
                     first + loops.enter_context(code.loop(length, "tap")) * axis.step
                     for axis, (first, length, _) in zip(axes, windows, strict=True)
                 ]
-                chunk: Chunk = writer.evaluate(term, Place(source, (batch, *taps, channel), count, isa.width))
+                chunk: Chunk = writer.evaluate(term, Span(source, (batch, *taps, channel), count, isa.width))
                 for register, value in zip(
                     registers, [chunk.packed()] if is_bytes else chunk.vectors(), strict=True
                 ):
@@ -50,4 +51,4 @@ def _write(writer: Writer, pooling: Pooling) -> None:
                 divisor = splat(cast("float32", math.prod(each[2] for each in windows)), isa.lanes)
                 values = [code.let(each / divisor) for each in values]
             chunk = Packed(lanes, term.dtype, *values) if is_bytes else Vectors(lanes, term.dtype, values)
-            writer.emit(Place(result, (batch, *pixel, channel), count, isa.width), chunk)
+            writer.emit(Span(result, (batch, *pixel, channel), count, isa.width), chunk)

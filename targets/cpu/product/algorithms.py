@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.cpu.isa.x86 import Dot
 from bridge.targets.cpu.product.depthwise import write_depthwise
 from bridge.targets.cpu.product.driver import Product
 from bridge.targets.cpu.product.lhs.borders import BorderRows, plan_tiles, products_in
@@ -16,7 +15,8 @@ from bridge.targets.cpu.product.operands import Operand, Weights, prepare_weight
 from bridge.targets.cpu.product.panels import ActivationPanels, ConstantPanels
 from bridge.targets.cpu.product.tiling import ChooseTiling, ProductShape
 from bridge.targets.cpu.product.winograd import kernel as winograd
-from bridge.targets.cpu.vector.writer import Writer
+from bridge.targets.cpu.vector.isa import Dot
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.patterns import geometry, input_zero_point, is_conv
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Term, is_gathered, loads, viewed
@@ -44,7 +44,7 @@ def _view(term: Term, view: Callable[[Layout], Layout | None]) -> Term:
     return found
 
 
-def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
+def write_matmul(writer: CpuWriter, anchor: Node, choose: ChooseTiling) -> str:
     (lhs, rhs), (left_term, right_term) = anchor.inputs, writer.group.operands
     depth, columns = lhs.shape[-1], anchor.shape[-1]
     if anchor.op != "qnn.batch_matmul" and rhs.is_constant and len(rhs.shape) == 2:
@@ -77,7 +77,7 @@ def write_matmul(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
 
 
 def _write_dense(
-    writer: Writer, anchor: Node, term: Term, rows: tuple[int, int, int], choose: ChooseTiling
+    writer: CpuWriter, anchor: Node, term: Term, rows: tuple[int, int, int], choose: ChooseTiling
 ) -> str:
     weights = prepare_weights(writer.isa, anchor, sums_rows=True, splits_excess=True)
     dot, columns = weights.dot, len(weights.values)
@@ -91,7 +91,7 @@ def _write_dense(
     return Product(shape, matrix, panels, choose(shape)).write()
 
 
-def write_conv(writer: Writer, anchor: Node, choose: ChooseTiling) -> str:
+def write_conv(writer: CpuWriter, anchor: Node, choose: ChooseTiling) -> str:
     (window, groups), image, term = geometry(anchor), anchor.inputs[0].shape, writer.group.operands[0]
     outputs, pixels = anchor.shape[-1], anchor.size // anchor.shape[-1]
     if _is_pointwise(anchor):

@@ -18,8 +18,8 @@ from bridge.targets.cpu.product.tiling import enough_blocks
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.expressions import cast, filled, interleave, kind_of, shuffle
 from bridge.targets.cpu.vector.memory import Pointer
-from bridge.targets.cpu.vector.writer import Place
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, share
+from bridge.targets.kernel.writer import Span
 
 _BAND_SIZE = 2**16
 
@@ -49,7 +49,7 @@ class _Depthwise:
     def __init__(self, band: Band, weights: Weights) -> None:
         self.band, self.dot, self.writer, self.code = band, weights.dot, band.writer, band.writer.code
         self.channels, (self.rows, self.columns) = band.shape[3], band.window.kernel
-        self.words = ceil_div(self.rows, self.dot.depth)
+        self.words = ceil_div(self.rows, self.dot.k_step)
         """Words in one column of the window."""
         isa = self.dot.isa
         needed = ceil_div(self.channels, isa.lanes)
@@ -63,11 +63,11 @@ class _Depthwise:
         if self.dot.element == "int16":
             by_column = by_column.astype("int16")  # They are few, and would be widened at every use.
         packed = pack_words(self.dot, by_column, isa.lanes)
-        self.weights, self.dtype = self.writer.constants.add(packed), packed.dtype.name
+        self.weights, self.dtype = self.writer.constant(packed), packed.dtype.name
         self.vector_size = packed[0, 0, 0].nbytes
         self.terms = None
-        if self.dot.total == "int32":
-            self.terms = self.writer.constants.add(zero_point_terms(weights, band.operand.zero_point)[order])
+        if self.dot.accumulator == "int32":
+            self.terms = self.writer.constant(zero_point_terms(weights, band.operand.zero_point)[order])
 
     def _reorders(self, channels: int) -> bool:
         return self.dot.element == "int16" and channels == self.dot.isa.width
@@ -129,8 +129,8 @@ class _Depthwise:
                 places = np.argsort(_block_order(count)).reshape(4, -1).tolist()
                 finished = [code.let(shuffle(finished, each)) for each in places]
             shape = (band.shape[0] * band.output[0], band.output[1], self.channels)
-            place = Place(shape, (line, x, channel), count, self.width)
-            self.writer.emit(place, Vectors(lanes, self.dot.total, finished))
+            place = Span(shape, (line, x, channel), count, self.width)
+            self.writer.emit(place, Vectors(lanes, self.dot.accumulator, finished))
 
     def _prefetch(self, line: Index, x: Index, channel: Index, count: int) -> None:
         """The input under an output pixel of the next block, or near it, so that staging need not wait."""
@@ -138,13 +138,13 @@ class _Depthwise:
         for dy, dx in np.ndindex(down, across):
             position = (line * down + dy, x * across + dx, channel)
             self.writer.prefetch(
-                self.band.operand.term, Place((batches * height, width, channels), position, count)
+                self.band.operand.term, Span((batches * height, width, channels), position, count)
             )
 
     def _initial(self, channel: Index) -> Expr:
         lanes = self.dot.isa.lanes
         if self.terms is None:
-            return filled(0, self.dot.total, lanes)
+            return filled(0, self.dot.accumulator, lanes)
         return (self.terms + 4 * channel).load("int32", lanes)
 
     def _column(self, top: Pointer, count: int) -> Iterator[list[Expr]]:
@@ -161,8 +161,8 @@ class _Depthwise:
         for first in range(0, count, dot.isa.lanes):
             places = (row + first * band.dot.element_size for row in rows)
             taps = [place.load(band.dot.element, dot.isa.lanes) for place in places]
-            taps += taps[-1:] * (-self.rows % dot.depth)  # Their weights are zero.
-            words = (interleave(taps[i : i + dot.depth]) for i in range(0, len(taps), dot.depth))
+            taps += taps[-1:] * (-self.rows % dot.k_step)  # Their weights are zero.
+            words = (interleave(taps[i : i + dot.k_step]) for i in range(0, len(taps), dot.k_step))
             yield [code.let(cast(dot.element, each)) for each in words]
 
     def _add(self, total: Expr, words: list[Expr], channel: Index, column: int) -> Expr:

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from bridge.targets.cpu.isa.x86 import Dot
 from bridge.targets.cpu.product.lhs.base import Left, Tile
 from bridge.targets.cpu.product.microkernels.byte_pairs import Excess
 from bridge.targets.cpu.product.microkernels.short_sums import ShortSums
@@ -22,9 +21,10 @@ from bridge.targets.cpu.product.panels import ActivationPanels, ConstantPanels, 
 from bridge.targets.cpu.product.tiling import ProductShape, Tiling
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.expressions import splat
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
-from bridge.targets.cpu.vector.writer import Place
 from bridge.targets.kernel.code import Code, Expr, Index, Register, ceil_div, index, share
+from bridge.targets.kernel.writer import Span
 
 _SHORT_RUN = 8
 """A run of up to this many words is unrolled whole."""
@@ -97,7 +97,9 @@ class Product:
         self.tiles = self.left.allocate(self.tiling.rows, self.tiling.blocks)
         self.right.allocate(self.tiling.vectors)
         self.excess = (
-            Excess(self.writer, self.left.block, self.left.starts_are_even) if self.dot.can_saturate else None
+            Excess(self.writer, self.left.block, self.left.starts_are_even)
+            if (self.dot.element == "uint8" and not self.dot.isa.has_byte_dot)
+            else None
         )
         self.short_sums = None
         if self.shape.stretch:
@@ -112,7 +114,7 @@ class Product:
                 self.short_sums.start_panel(task.weights, task.column, task.columns)
         for tile in self.left.tiles(task.batch, task.first_tile, task.end_tile):
             for row in tile.rows:
-                self.writer.prefetch_output_stage(Place(whole, (task.batch, row, task.column), task.columns))
+                self.writer.prefetch_output_stage(Span(whole, (task.batch, row, task.column), task.columns))
             totals = self.multiply(task, tile, task.weights + shape.words * self.word_size, shape.words)
             for row, vectors in zip(tile.rows, totals, strict=True):
                 self.emit(task, whole, (task.batch, row), vectors)
@@ -123,8 +125,8 @@ class Product:
         multiple = math.gcd(self.width, isa.width, self.shape.columns if self.shape.groups > 1 else 0)
         for start in range(0, task.columns, isa.width):
             lanes = self.writer.lanes(min(isa.width, task.columns - start))
-            place = Place(shape, (*row, task.column + start), lanes.count, multiple)
-            self.writer.emit(place, Vectors(lanes, self.dot.total, totals[start // isa.lanes :][:4]))
+            place = Span(shape, (*row, task.column + start), lanes.count, multiple)
+            self.writer.emit(place, Vectors(lanes, self.dot.accumulator, totals[start // isa.lanes :][:4]))
 
     def multiply(self, task: Task, tile: Tile, upcoming: Pointer, turns: int) -> list[list[Expr]]:
         """A tile's totals, by row and vector.
@@ -206,6 +208,6 @@ class Product:
             vectors = [self.code.let(dot.isa.call("multiply_byte_pairs", picker, each)) for each in vectors]
             dot = Dot(dot.isa, "int16")
         for registers, word in zip(totals, activations, strict=True):
-            spread = self.code.let(splat(word.load(dot.total), dot.isa.lanes))
+            spread = self.code.let(splat(word.load(dot.accumulator), dot.isa.lanes))
             for total, vector in zip(registers, vectors, strict=True):
                 total.set(dot.accumulate(total.value, spread, vector))

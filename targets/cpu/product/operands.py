@@ -7,19 +7,20 @@ from tvm import tirx
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.cpu.isa.x86 import Dot, Isa
 from bridge.targets.cpu.product.microkernels.byte_pairs import may_have_small_pairs
 from bridge.targets.cpu.vector.chunks import Chunk, Packed, Vectors
 from bridge.targets.cpu.vector.expressions import bits_as, cast, like, splat
-from bridge.targets.cpu.vector.writer import Place, Writer
+from bridge.targets.cpu.vector.isa import Dot, Isa
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr
 from bridge.targets.kernel.terms import Term
+from bridge.targets.kernel.writer import Span
 
 
 class Operand:
     """An activation tensor, re-encoded as `element`s as it is read."""
 
-    def __init__(self, writer: Writer, term: Term, zero_point: int, element: str) -> None:
+    def __init__(self, writer: CpuWriter, term: Term, zero_point: int, element: str) -> None:
         self.writer, self.term, self.element = writer, term, element
         self.flips = {term.dtype, element} == {"uint8", "int8"}
         """Flipping the top bit moves a code, and its zero point, between the signed and the unsigned range."""
@@ -37,7 +38,7 @@ class Operand:
     def zeros(self, count: int) -> Expr:
         return splat(self._zero.load(self.element), count)
 
-    def read(self, place: Place, term: Term | None = None) -> Chunk:
+    def read(self, place: Span, term: Term | None = None) -> Chunk:
         """`term` may be a view of the operand."""
         chunk = self.writer.evaluate(term or self.term, place)
         lanes = chunk.lanes
@@ -66,7 +67,7 @@ class Weights:
 def takes_bytes(isa: Isa, product: Node, splits_excess: bool = True) -> bool:
     """Whether the dot on bytes is the fastest exact one for this product's activations."""
     return product.inputs[0].dtype != "int16" and (
-        isa.vnni or (splits_excess and may_have_small_pairs(product))
+        isa.has_byte_dot or (splits_excess and may_have_small_pairs(product))
     )
 
 

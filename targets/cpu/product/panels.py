@@ -7,21 +7,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bridge.targets.cpu.isa.x86 import Dot
 from bridge.targets.cpu.product.lhs.matrix import stage_row
 from bridge.targets.cpu.product.operands import Operand, Weights
 from bridge.targets.cpu.vector.expressions import cast, deinterleave, filled, interleave, splat
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
-from bridge.targets.cpu.vector.writer import Place, Writer
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, round_up
 from bridge.targets.kernel.terms import is_gathered, permuted
+from bridge.targets.kernel.writer import Span
 
 
 def pack_words(dot: Dot, values: np.ndarray, width: int) -> np.ndarray:
     """(group, column, run, element) to (group, panel, run and word, column of the panel, element of the word)."""
     groups, columns, _, length = values.shape
-    padded = np.pad(values, ((0, 0), (0, -columns % width), (0, 0), (0, -length % dot.depth)))
-    words = padded.reshape(groups, ceil_div(columns, width), width, -1, dot.depth)
+    padded = np.pad(values, ((0, 0), (0, -columns % width), (0, 0), (0, -length % dot.k_step)))
+    words = padded.reshape(groups, ceil_div(columns, width), width, -1, dot.k_step)
     return np.ascontiguousarray(words.transpose(0, 1, 3, 2, 4))
 
 
@@ -36,7 +37,7 @@ def zero_point_terms(weights: Weights, input_zero_point: int) -> np.ndarray:
 
 def load_weights(dot: Dot, place: Pointer, dtype: str) -> Expr:
     """One vector. Weights that fit 8 bits are stored so even for a 16-bit dot, and widened here."""
-    vector = place.load(dtype, dot.isa.lanes * dot.depth)
+    vector = place.load(dtype, dot.isa.lanes * dot.k_step)
     return place.code.let(cast("int16", vector)) if dot.element == "int16" else vector
 
 
@@ -49,7 +50,7 @@ class ConstantPanels:
         """`runs` is the values as (group, column, run, element). `variants` are the parts that tiles use."""
         self.writer, self.dot, self.runs = left.writer, weights.dot, runs
         self.dtype = runs.dtype.name
-        self.vector_size = self.dot.isa.lanes * self.dot.depth * runs.itemsize
+        self.vector_size = self.dot.isa.lanes * self.dot.k_step * runs.itemsize
         self.variants = variants or [weights]
         self.terms = None
         if self.dot.element == "uint8":
@@ -57,36 +58,32 @@ class ConstantPanels:
         self.zero_points = None if weights.zero_points is None else -weights.zero_points
 
     def allocate(self, vectors: int) -> None:
-        self.start = self.writer.constants.add(pack_words(self.dot, self.runs, vectors * self.dot.isa.lanes))
+        self.start = self.writer.constant(pack_words(self.dot, self.runs, vectors * self.dot.isa.lanes))
 
     def pack(self, batch: Index) -> None:
         pass
 
     def initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
-        lanes, constants = self.dot.isa.lanes, self.writer.constants
+        lanes, constant = self.dot.isa.lanes, self.writer.constant
         if self.terms is None:
-            return filled(0, self.dot.total, lanes)
-        start = (constants.add(self.terms) + 4 * (variant * self.terms.shape[1] + column)).load(
-            "int32", lanes
-        )
+            return filled(0, self.dot.accumulator, lanes)
+        start = (constant(self.terms) + 4 * (variant * self.terms.shape[1] + column)).load("int32", lanes)
         if self.zero_points is None:
             return start
-        return start + splat(row_sum, lanes) * (constants.add(self.zero_points) + 4 * column).load(
-            "int32", lanes
-        )
+        return start + splat(row_sum, lanes) * (constant(self.zero_points) + 4 * column).load("int32", lanes)
 
 
 class ActivationPanels:
     """A (batch, depth, column) tensor, packed by each thread when it comes to a new batch."""
 
     def __init__(self, left: Operand, right: Operand, dot: Dot, shape: tuple[int, int, int]) -> None:
-        self.writer: Writer = right.writer
+        self.writer: CpuWriter = right.writer
         self.right, self.dot, self.shape = right, dot, shape
         self.dtype, self.vector_size = right.element, dot.isa.width
-        self.words = ceil_div(shape[1], dot.depth)
+        self.words = ceil_div(shape[1], dot.k_step)
         self.has_terms = dot.element == "uint8"
         zeros = [-left.zero_point, shape[1] * left.zero_point * right.zero_point]
-        self.factors = self.writer.constants.add(np.array(zeros).astype("int32"))
+        self.factors = self.writer.constant(np.array(zeros).astype("int32"))
         by_column = permuted(right.term, shape, (0, 2, 1)) if is_gathered(right.term) else None
         self.by_column = None if by_column is None or is_gathered(by_column) else by_column
         """The operand as (batch, column, depth), if that is how it lies in memory."""
@@ -114,7 +111,7 @@ class ActivationPanels:
     def initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
         lanes = self.dot.isa.lanes
         if not self.has_terms:
-            return filled(0, self.dot.total, lanes)
+            return filled(0, self.dot.accumulator, lanes)
         return (self.terms + 4 * column).load("int32", lanes) + splat(row_sum, lanes)
 
     def _vector(self, number: Index) -> Pointer:
@@ -127,15 +124,15 @@ class ActivationPanels:
         for start, count in code.pieces(columns, dot.isa.width):
             first = divide(start, dot.isa.lanes)
             targets = [self._vector(first + i) for i in range(ceil_div(count, dot.isa.lanes))]
-            for row, rows in code.pieces(depth, dot.depth, "word"):
+            for row, rows in code.pieces(depth, dot.k_step, "word"):
                 places = [
-                    Place(self.shape, (batch, row + i, start), count, dot.isa.width) for i in range(rows)
+                    Span(self.shape, (batch, row + i, start), count, dot.isa.width) for i in range(rows)
                 ]
                 chunks = [self.right.read(place) for place in places]
                 vectors = [each.vectors() for each in chunks]
-                blank = [filled(0, self.dtype, dot.isa.lanes)] * (dot.depth - rows)
+                blank = [filled(0, self.dtype, dot.isa.lanes)] * (dot.k_step - rows)
                 for target, *word in zip(targets, *vectors, strict=True):
-                    (target + divide(row, dot.depth) * (self.vectors * self.vector_size)).store(
+                    (target + divide(row, dot.k_step) * (self.vectors * self.vector_size)).store(
                         interleave(word + blank)
                     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from bridge.targets.cpu.isa.x86 import Dot
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.kernel.code import ceil_div
 
 USUAL_CORES = 4
@@ -57,7 +57,7 @@ def default_tiling(shape: ProductShape) -> Tiling:
     widest = 4 if shape.dot.isa.registers > 16 else 2
     if shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent totals to hide the dot's latency.
-    elif shape.dot.can_saturate and widest < 4 <= shape.vectors:
+    elif (shape.dot.element == "uint8" and not shape.dot.isa.has_byte_dot) and widest < 4 <= shape.vectors:
         # Shallow products spend their time in the output stage, which is faster on long rows.
         widest = 8 if shape.kind == "matmul" and shape.words <= 8 else 4 if shape.words <= 2 else widest
     vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
@@ -103,7 +103,7 @@ def enough_blocks(fewest: int, most: int, others: int, cores: int) -> int:
 
 def _most_rows(dot: Dot, vectors: int) -> int:
     """Registers hold the totals, one row of weights and one spread activation."""
-    return max(min((dot.isa.registers - vectors - 1 - dot.spare_registers) // vectors, _MOST_ROWS), 1)
+    return max(min((dot.isa.registers - vectors - 1 - dot.temporaries) // vectors, _MOST_ROWS), 1)
 
 
 def _tile_rows(total: int, most: int) -> int:

@@ -10,20 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.quantization import BYTE_DTYPES
-from bridge.targets.cpu.isa.x86 import Isa
 from bridge.targets.cpu.vector.expressions import (
     bits_as,
     cast,
     concat,
-    filled,
     intrinsic,
     part,
-    shuffle,
-    size_of,
     splat,
     widen,
 )
+from bridge.targets.cpu.vector.isa import Isa
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Code, Expr, ceil_div
 
@@ -47,6 +45,9 @@ class Lanes:
 
 
 class Chunk:
+    centers_to_negative_zero = False
+    """Whether `centered` may give -0.0 for the zero point."""
+
     def __init__(self, lanes: Lanes, dtype: str) -> None:
         self.lanes, self.dtype = lanes, dtype
         self.code, self.isa = lanes.code, lanes.isa
@@ -139,6 +140,8 @@ class CodeRange:
 class Rounded(Chunk):
     """The codes clip(rint(steps) + zero point), not yet computed. No step is NaN."""
 
+    centers_to_negative_zero = True
+
     def __init__(
         self, lanes: Lanes, dtype: str, steps: list[Expr], bounds: CodeRange, fits_int32: bool
     ) -> None:
@@ -149,15 +152,9 @@ class Rounded(Chunk):
         low, high = self.bounds.low.vectors(), self.bounds.high.vectors()
         return self.lanes.map(lambda x, a, b: tirx.Min(tirx.Max(x, a), b), self.steps, low, high)
 
-    def _to_int32(self, value: Expr) -> Expr:
-        if self.isa.lanes == 8:
-            return self.isa.call("round_to_int32", value)
-        all_lanes, current_rounding = tirx.const(-1, "int16"), tirx.const(4, "int32")
-        return self.isa.call("round_to_int32", value, filled(0, "int32", 16), all_lanes, current_rounding)
-
     def ints(self) -> list[Expr]:
         return self.lanes.map(
-            lambda x, zero: self._to_int32(x) + zero, self._clipped(), self.bounds.zero.ints()
+            lambda x, zero: self.isa.round_to_int32(x) + zero, self._clipped(), self.bounds.zero.ints()
         )
 
     def vectors(self) -> list[Expr]:
@@ -170,8 +167,8 @@ class Rounded(Chunk):
         return self.lanes.map(lambda x: intrinsic(str(x.ty), "rint", x), self._clipped())
 
     def packed(self) -> Expr:
-        """The saturating packs do the clipping, on four vectors at once."""
-        zero, isa, let = self.bounds.zero, self.isa, self.code.let
+        """A saturating narrow does the clipping, on four vectors at once."""
+        zero, isa = self.bounds.zero, self.isa
         if not isinstance(zero, Uniform):
             return super().packed()
         steps = (
@@ -179,27 +176,17 @@ class Rounded(Chunk):
             if self.fits_int32
             else self.lanes.map(tirx.Min, self.steps, self.bounds.high.vectors())
         )
-        ints = self.lanes.map(self._to_int32, steps)
-        shift = splat(cast("int16", zero.scalar), 2 * isa.lanes)
-        pairs = [
-            isa.call("pack_to_int16", ints[i], ints[min(i + 1, len(ints) - 1)])
-            for i in range(0, len(ints), 2)
-        ]
-        words = [let(intrinsic(str(shift.ty), "sadd.sat", pair, shift)) for pair in pairs]
-        codes = let(isa.call(f"pack_to_{self.dtype}", words[0], words[-1]))
-        limits = np.iinfo(self.dtype)
+        ints = self.lanes.map(isa.round_to_int32, steps)
+        codes, limits = (
+            isa.narrow(self.code, ints, cast("int16", zero.scalar), self.dtype),
+            np.iinfo(self.dtype),
+        )
         for clip, bound, code, limit in (
             (tirx.Max, self.bounds.low, self.bounds.codes[0], limits.min),
             (tirx.Min, self.bounds.high, self.bounds.codes[1], limits.max),
         ):
             if code != limit:
                 assert isinstance(bound, Uniform)
-                codes = let(
-                    clip(codes, splat(cast(self.dtype, cast("int32", bound.scalar + zero.scalar)), isa.width))
-                )
-        # Packs work within 128-bit blocks, which leaves groups of four codes transposed.
-        blocks = isa.lanes // 4
-        in_order = shuffle(
-            [bits_as("int32", codes)], (4 * block + i for i in range(4) for block in range(blocks))
-        )
-        return let(bits_as(self.dtype, in_order))
+                end = cast(self.dtype, cast("int32", bound.scalar + zero.scalar))
+                codes = self.code.let(clip(codes, splat(end, isa.width)))
+        return codes

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import size_of
 from bridge.targets.kernel.code import Code, Expr
 
 
@@ -19,10 +19,6 @@ def kind_of(value: Expr) -> tuple[str, int]:
 
 def vector_type(dtype: str, lanes: int) -> str:
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
-
-
-def size_of(dtype: str) -> int:
-    return np.dtype(dtype).itemsize
 
 
 def splat(scalar: Expr, lanes: int) -> Expr:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import tirx
 
-from bridge.targets.cpu.vector.expressions import bits_as, cast, kind_of, size_of
-from bridge.targets.kernel.code import Code, Expr, Index, index, round_up
+from bridge.relay_ops.dtypes import size_of
+from bridge.targets.cpu.vector.expressions import bits_as, cast, kind_of
+from bridge.targets.kernel.code import Code, Expr, Index, index
 
 CACHE_LINE = 64
 
@@ -51,27 +51,3 @@ class Pointer:
         self.code.add(
             tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, second_level, data))
         )
-
-
-class Constants:
-    """All of a kernel's numbers, in one argument. With none in its code, equal layers share the kernel."""
-
-    def __init__(self, code: Code) -> None:
-        self.code = code
-        self.buffer = byte_buffer(2**40, "constants")
-        self._placed: dict[int, tuple[np.ndarray, int]] = {}
-        self._size = 0
-
-    def add(self, array: np.ndarray) -> Pointer:
-        if id(array) not in self._placed:
-            offset = round_up(self._size, CACHE_LINE if array.size > 1 else 8)
-            self._placed[id(array)] = array, offset
-            self._size = offset + array.nbytes
-        return Pointer(self.code, self.buffer, self._placed[id(array)][1])
-
-    def to_array(self) -> np.ndarray:
-        """With a line to spare, so that a whole vector can be read at the end of any constant."""
-        whole = np.zeros(round_up(self._size, CACHE_LINE) + CACHE_LINE, "uint8")
-        for array, offset in self._placed.values():
-            whole[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view("uint8")
-        return whole

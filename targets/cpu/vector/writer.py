@@ -3,24 +3,22 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
 
-from bridge.relay_ops import qnn
+from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.backend import FINISHED, Kernel
-from bridge.targets.cpu.isa.x86 import Isa
-from bridge.targets.cpu.isa.x86_tables import Table
-from bridge.targets.cpu.vector import formulas as pointwise
 from bridge.targets.cpu.vector.chunks import Chunk, Lanes, Stored, Uniform
-from bridge.targets.cpu.vector.expressions import concat, size_of, splat
-from bridge.targets.cpu.vector.memory import CACHE_LINE, Constants, Pointer, byte_buffer
-from bridge.targets.kernel.code import Code, Expr, Index, index, round_up, row_major
-from bridge.targets.kernel.strided import Layout
+from bridge.targets.cpu.vector.expressions import concat, splat
+from bridge.targets.cpu.vector.formulas import lower_formula
+from bridge.targets.cpu.vector.isa import Isa
+from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer, byte_buffer
+from bridge.targets.cpu.vector.tables import stored_form
+from bridge.targets.kernel.code import Code, Expr, Index, index, round_up
+from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.terms import Apply, Load, Term, loads, walk
-from bridge.targets.passes.fuse import Group
+from bridge.targets.kernel.writer import Kernel, KernelWriter, Span
 
 _WORTH_THREADS = 6000
 """Vector instructions below which starting the threads costs more than they save."""
@@ -31,21 +29,6 @@ _STACK_LIMIT = 1024
 """TVM puts smaller buffers on the stack, without a cache line's alignment."""
 
 
-@dataclass(frozen=True)
-class Place:
-    """`count` neighbours on the last axis of a tensor taken to have `shape`."""
-
-    shape: tuple[int, ...]
-    position: tuple[Index, ...]
-    count: int
-    multiple: int = 1
-    """What the last index is known to be a multiple of."""
-
-    @property
-    def flat(self) -> Index:
-        return row_major(self.shape, self.position)
-
-
 def _prefetch(tensor: Node, start: Pointer, count: int) -> None:
     size = size_of(tensor.dtype)
     if tensor.size * size > _STAYS_IN_CACHE:
@@ -54,31 +37,27 @@ def _prefetch(tensor: Node, start: Pointer, count: int) -> None:
             (start + offset).prefetch()
 
 
-class Writer:
+class CpuWriter(KernelWriter[Code, Pointer]):
+    alignment = 1  # A caller's array is read where it lies.
+    cache_line = CACHE_LINE
+
     def __init__(self, isa: Isa, cores: int, group: Group) -> None:
-        self.isa, self.cores, self.group = isa, cores, group
-        self.code = Code()
-        self.constants = Constants(self.code)
-        self._tables: dict[Node, Table] = {}
-        self._parameters: list[tirx.Var] = []
-        self._inputs = {node: self._tensor(node, "input") for node in group.inputs}
-        self.output = self._tensor(group.root, "output")
+        super().__init__(group, Code())
+        self.isa, self.cores = isa, cores
+        self._tables: dict[int, Pointer] = {}
         self._threaded = False
 
-    def _tensor(self, node: Node, name: str) -> Pointer:
-        shape = [index(extent) for extent in node.shape]
-        self._parameters.append(tirx.decl_buffer(shape, node.dtype, name, data_alignment=1, layout=None))
-        as_bytes = byte_buffer(node.size * size_of(node.dtype), f"{name}_bytes")
-        self.code.add(tirx.DeclBuffer(as_bytes, data=self._parameters[-1].data))
-        return Pointer(self.code, as_bytes)
+    def flat_view(self, node: Node, name: str) -> tuple[tirx.Var, Pointer]:
+        buffer = byte_buffer(node.size * size_of(node.dtype), name)
+        return buffer, Pointer(self.code, buffer)
+
+    def constant(self, array: np.ndarray) -> Pointer:
+        if not self.pool_views:
+            self.pool_views["uint8"] = byte_buffer(2**40, "pool")
+        return Pointer(self.code, self.pool_views["uint8"], self.pool.offset_of(array))
 
     def finish(self, description: str) -> Kernel:
-        array = self.constants.to_array()
-        constants = byte_buffer(array.size, "packed")
-        body = tirx.SeqStmt([tirx.DeclBuffer(self.constants.buffer, data=constants.data), self.code.close()])
-        function = tirx.PrimFunc([*self._parameters[:-1], constants, self._parameters[-1]], body)
-        function = function.with_attr({"tirx.noalias": True, FINISHED: True})
-        return Kernel(function, [array], f"{description}, {self.isa.name}")
+        return super().finish(f"{description}, {self.isa.name}")
 
     @contextmanager
     def threads(self, instructions: int) -> Iterator[None]:
@@ -102,65 +81,60 @@ class Writer:
         return Lanes(self.code, self.isa, count)
 
     def scalar(self, number: float, dtype: str) -> Pointer:
-        return self.constants.add(np.array(number, dtype))
+        return self.constant(np.array(number, dtype))
 
     def hidden(self, count: int) -> Expr:
         """A positive count that LLVM cannot see, so that it does not unroll the loop whole."""
         return tirx.Max(self.scalar(count, "int64").load("int64"), index(1))
 
-    def address(self, load: Load, place: Place) -> Pointer:
-        axes = load.layout.split(place.shape)
-        if axes is None:
-            offset = load.layout.offset(self.code.let(place.flat))
-        else:
-            offset = sum(map(Layout.offset, axes, place.position), load.layout.start)
-        source = load.source
-        start = self._inputs[source] if isinstance(source, Node) else self.constants.add(source)
-        return start + offset * size_of(load.dtype)
+    def address(self, load: Load, place: Span) -> Pointer:
+        offset = self.offset(load, place)
+        return self.start(load) + offset * size_of(load.dtype)
 
-    def evaluate(self, term: Term, place: Place, result: Chunk | None = None) -> Chunk:
+    def evaluate(self, term: Term, place: Span, result: Chunk | None = None) -> Chunk:
         chunks: dict[Term, Chunk] = {}
         for each in walk(term):
             if isinstance(each, Load):
                 chunks[each] = self._load(each, place)
             elif isinstance(each, Apply):
-                chunks[each] = self._apply(each.node, [chunks[operand] for operand in each.operands])
+                operands, constants = (
+                    [chunks[term] for term in terms] for terms in (each.operands, each.constants)
+                )
+                chunks[each] = lower_formula(each.formula, operands, constants, self._table)
             else:
                 assert result is not None
                 chunks[each] = result
         return chunks[term]
 
-    def prefetch(self, term: Term, place: Place) -> None:
+    def prefetch(self, term: Term, place: Span) -> None:
         """Start to fetch what the term reads at a place, from those of its tensors that do not stay in cache."""
         for load in loads(term):
             if isinstance(load.source, Node) and load.layout.innermost[1] == 1:
                 _prefetch(load.source, self.address(load, place), place.count)
 
-    def prefetch_output_stage(self, place: Place) -> None:
+    def prefetch_output_stage(self, place: Span) -> None:
         """The same for what `emit` will read and, where rows are whole cache lines, write."""
         self.prefetch(self.group.result, place)
         size = size_of(self.group.root.dtype)
         if place.shape[-1] * size % CACHE_LINE == 0:
             _prefetch(self.group.root, self.output + place.flat * size, place.count)
 
-    def emit(self, place: Place, result: Chunk | None = None) -> None:
+    def emit(self, place: Span, result: Chunk | None = None) -> None:
         """Take the main op's result for a place through the output stage, and store it."""
         chunk = self.evaluate(self.group.result, place, result)
         chunk.store((self.output + place.flat * size_of(chunk.dtype)).pinned())
 
-    def places(self, shape: tuple[int, ...], outer: Sequence[Index]) -> Iterator[Place]:
+    def places(self, shape: tuple[int, ...], outer: Sequence[Index]) -> Iterator[Span]:
         """Loop along the last axis, a chunk at a time."""
         for start, count in self.code.pieces(shape[-1], self.isa.width):
-            yield Place(shape, (*outer, start), count, self.isa.width)
+            yield Span(shape, (*outer, start), count, self.isa.width)
 
-    def _apply(self, node: Node, operands: list[Chunk]) -> Chunk:
-        if not isinstance(node.qnn, qnn.Lookup):
-            return pointwise.apply(node, operands[0].lanes, operands)
-        if node not in self._tables:
-            self._tables[node] = Table(self.constants, node.qnn.table)
-        return self._tables[node].apply(*operands)
+    def _table(self, entries: np.ndarray) -> Pointer:
+        if id(entries) not in self._tables:
+            self._tables[id(entries)] = self.constant(stored_form(self.isa, entries))
+        return self._tables[id(entries)]
 
-    def _load(self, load: Load, place: Place) -> Chunk:
+    def _load(self, load: Load, place: Span) -> Chunk:
         lanes, dtype = self.lanes(place.count), load.dtype
         axes = load.layout.split(place.shape)
         run, stride = (load.layout if axes is None else axes[-1]).innermost
@@ -184,7 +158,7 @@ class Writer:
                 first = 0 if run >= place.count else start // run * run
                 if first not in starts:
                     position = (*place.position[:-1], place.position[-1] + first)
-                    starts[first] = self.address(load, Place(place.shape, position, 1)).pinned()
+                    starts[first] = self.address(load, Span(place.shape, position, 1)).pinned()
                 length = (end if run >= place.count else min(end, first + run)) - start
                 if stride == 0:
                     pieces.append(splat(starts[first].load(dtype), length))

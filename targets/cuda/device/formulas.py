@@ -1,20 +1,20 @@
-"""The ops' own scalar formulas, in instructions that give the reference's bits under any compiler option.
+"""A formula's steps, in instructions that give the reference's bits under any compiler option.
 
 TVM compiles the source with fast math, which fuses multiplies into adds, approximates division and flushes
 subnormal numbers. So each float32 step names its instruction. Integers under 32 bits are held as int32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.elementwise import Step, apply_scalar, formula_of
-from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.formula import Formula, Step
+from bridge.relay_ops.scalar import step_in_tir
 from bridge.targets.cuda.device import ptx
-from bridge.targets.cuda.device.grid import Grid
+from bridge.targets.cuda.device.grid import Grid, Pointer
 from bridge.targets.kernel.code import Expr
 
 _OPCODES = {"Add": "add.rn.f32", "Sub": "sub.rn.f32", "Mul": "mul.rn.f32", "Div": "div.rn.f32"}
@@ -37,17 +37,19 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return ptx.scalar("fma.rn.f32", a, b, c)
 
 
-def apply(code: Grid, node: Node, operands: Sequence[Expr]) -> Expr:
-    """One element of an elementwise op other than a lookup."""
-    if isinstance(node.qnn, qnn.PointwiseOp):
-        is_small = node.inputs[0].dtype in _NARROW
-        element = node.qnn.element(*operands)
-        return code.let(_to_code(element, is_small) if node.dtype in _NARROW else _select(element, is_small))
-    formula = formula_of(node)
-    assert formula is not None
-    typed = [value.astype(source.dtype) for value, source in zip(operands, node.inputs, strict=True)]
-    result = formula.evaluate(typed, lambda step, values: code.let(_step(step, values)))
-    return result.astype(held_as(node.dtype))
+def lower_formula(
+    code: Grid,
+    formula: Formula,
+    operands: Sequence[Expr],
+    constants: Sequence[Expr],
+    table_of: Callable[[np.ndarray], Pointer],
+) -> Expr:
+    def apply(step: Step, values: list[Expr]) -> Expr:
+        if step.kind == "lookup":
+            return code.let(table_of(step.value)[values[0].astype("int32") & 255].astype(held_as(step.dtype)))
+        return code.let(_step(step, values))
+
+    return formula.evaluate(operands, constants, apply).astype(held_as(formula.dtype))
 
 
 def extreme(kind: str, a: Expr, b: Expr) -> Expr:
@@ -63,11 +65,26 @@ def exactly(code: Expr) -> Expr:
 
 
 def _step(step: Step, values: list[Expr]) -> Expr:
+    match step.kind, values:
+        case "center", [codes, zero_point]:
+            return _to_float(codes.astype("int32") - zero_point, step.sources[0])
+        case "dequantize", [codes, zero_point, scale]:
+            return _rounded(tirx.Mul(_to_float(codes.astype("int32") - zero_point, step.sources[0]), scale))
+        case "Cast", [value] if step.dtype == "float32" and step.sources[0].dtype in _NARROW:
+            return _to_float(value.astype("int32"), step.sources[0])
+        case "fma", [a, b, c]:
+            return fma(a, b, c)
+        case "fence", [value]:
+            return value
+        case "round_to_code", [real, zero_point, low, high]:
+            rounded = _rounded(tirx.Add(tirx.min(tirx.max(real, low), high), number(_ROUNDER)))
+            return ptx.bits_as("int32", rounded) + (zero_point.astype("int32") - _ROUNDER_BITS)
+    values = [value.astype(source.dtype) for value, source in zip(values, step.sources, strict=True)]
     if step.kind in ("Min", "Max"):
         return extreme(step.kind, *values)
     if step.kind in ("Div", "Mod") and step.dtype == "int32":  # In 32 bits, it would pass for a position's.
-        return apply_scalar(step, [each.astype("int64") for each in values]).astype("int32")
-    value = apply_scalar(step, values)
+        return step_in_tir(step, [each.astype("int64") for each in values]).astype("int32")
+    value = step_in_tir(step, values)
     return _function(value) if isinstance(value, tvm.ir.Call) else _rounded(value)
 
 
@@ -90,25 +107,8 @@ def _function(call: Expr) -> Expr:
     return call
 
 
-def _to_code(element: Expr, is_small: bool) -> Expr:
-    """`to_code` of relay_ops.qnn.rounding, whose steps are clipped before they are rounded."""
-    while isinstance(element, tirx.Cast):
-        element = element.value
-    (steps,), zero = element.a.args, element.b
-    rounded = _rounded(tirx.Add(_select(steps, is_small), number(_ROUNDER)))
-    return ptx.bits_as("int32", rounded) + (zero.astype("int32") - _ROUNDER_BITS)
-
-
-def _select(element: Expr, is_small: bool) -> Expr:
-    """`is_small` says that every integer in the formula is far below 2**22."""
-
-    def convert(cast: Expr) -> Expr:
-        value, change = cast.value, (str(cast.value.ty), str(cast.ty))
-        if change == ("int32", "float32") and is_small:
-            return _rounded(tirx.Sub(ptx.bits_as("float32", value + _ROUNDER_BITS), number(_ROUNDER)))
-        if change == ("float64", "float32"):  # qnn.add writes its fused multiply-add in float64.
-            return fma(value.a.a.value, value.a.b.value, value.b.value)
-        return cast
-
-    steps = [(getattr(tirx, kind), _rounded) for kind in _OPCODES]
-    return tvm_ffi.structural_map(element, [(tirx.Cast, convert), *steps], order="post")
+def _to_float(integer: Expr, codes: Step) -> Expr:
+    """`integer` is the codes, less any zero point. For narrow ones it is far below 2**22."""
+    if codes.dtype not in _NARROW:
+        return integer.astype("float32")
+    return _rounded(tirx.Sub(ptx.bits_as("float32", integer + _ROUNDER_BITS), number(_ROUNDER)))

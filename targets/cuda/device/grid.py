@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import tvm_ffi
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import size_of
 from bridge.targets.cuda.device import ptx
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div
 
@@ -18,10 +18,6 @@ VECTOR = 16
 """The bytes of the widest access. Every tensor, constant and array starts at a multiple of it."""
 THREADS = 256
 """The size of a block, where nothing calls for another."""
-
-
-def size_of(dtype: str) -> int:
-    return np.dtype(dtype).itemsize
 
 
 def int32(value: Index) -> Expr:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import size_of
 from bridge.targets.cuda.device import ptx
 from bridge.targets.cuda.device.formulas import held_as
-from bridge.targets.cuda.device.grid import Grid, Pointer, int32, size_of
+from bridge.targets.cuda.device.grid import Grid, Pointer, int32
 from bridge.targets.kernel.code import Expr, Index, divide, modulo
 
 Run = Callable[[Index], Expr]

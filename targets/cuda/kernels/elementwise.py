@@ -8,20 +8,21 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.targets.cuda.device.formulas import held_as
 from bridge.targets.cuda.device.grid import flat_buffer, int32, within
 from bridge.targets.cuda.device.row_groups import teams
-from bridge.targets.cuda.device.writer import Place, Writer, vector_count
+from bridge.targets.cuda.device.writer import CudaWriter, vector_count
 from bridge.targets.kernel.checks import Check, index_into
 from bridge.targets.kernel.code import Expr, Index
 from bridge.targets.kernel.terms import Term, is_gathered, loads
+from bridge.targets.kernel.writer import Span
 
 
-def _count(writer: Writer, extent: int) -> int:
+def _count(writer: CudaWriter, extent: int) -> int:
     """Neighbouring threads then touch neighbouring memory in every tensor."""
     terms = (*writer.group.operands, writer.group.result)
     moving = [each.dtype for term in terms for each in loads(term) if each.layout.innermost[1] == 1]
     return vector_count(extent, writer.group.root.dtype, *moving)
 
 
-def write_elementwise(writer: Writer) -> str:
+def write_elementwise(writer: CudaWriter) -> str:
     term, size = writer.group.result, writer.group.root.size
     modes = next((each.layout.modes for each in loads(term) if is_gathered(each)), ())
     along = next((number for number, (_, stride) in enumerate(modes) if stride == 1), None)
@@ -30,18 +31,18 @@ def write_elementwise(writer: Writer) -> str:
             writer, math.gcd(size, *(each.layout.innermost[0] for each in loads(term) if each.layout.modes))
         )
         with writer.code.each(size // count) as (run,):
-            writer.emit(Place((size,), (run * count,), count))
+            writer.emit(Span((size,), (run * count,), count))
         return "elementwise"
 
     # Neighbouring threads read neighbouring elements, and each gathers enough of them for a whole store.
     rows, columns = modes[along][0], math.prod(extent for extent, _ in modes[along + 1 :])
     shape, count = (size // (rows * columns), rows, columns), vector_count(columns, term.dtype)
     with writer.code.each(shape[0], columns // count, rows) as (batch, run, row):
-        writer.emit(Place(shape, (batch, row, run * count), count))
+        writer.emit(Span(shape, (batch, row, run * count), count))
     return "transpose"
 
 
-def write_concat(writer: Writer, anchor: Node) -> str:
+def write_concat(writer: CudaWriter, anchor: Node) -> str:
     code, rows = writer.code, math.prod(anchor.shape[: int(anchor.attrs.axis)])
     whole, widths = (rows, anchor.size // rows), [each.size // rows for each in anchor.inputs]
     count = _count(writer, math.gcd(*widths))
@@ -50,15 +51,15 @@ def write_concat(writer: Writer, anchor: Node) -> str:
         values = code.array(count, held_as(anchor.dtype), "values")
         for width, term in zip(widths, writer.group.operands, strict=True):
             with code.when(within(column - offset, width)):
-                found = writer.read(term, Place((rows, width), (row, column - offset), count))
+                found = writer.read(term, Span((rows, width), (row, column - offset), count))
                 with code.unrolled(count) as i:
                     values[i] = found(i)
             offset += width
-        writer.emit(Place(whole, (row, column), count), values.__getitem__)
+        writer.emit(Span(whole, (row, column), count), values.__getitem__)
     return "concatenate"
 
 
-def write_take(writer: Writer, anchor: Node) -> str:
+def write_take(writer: CudaWriter, anchor: Node) -> str:
     (data, indices), (table, keys) = anchor.inputs, writer.group.operands
     axis = int(anchor.attrs.axis) % len(data.shape)
     outer, entries, inner = math.prod(data.shape[:axis]), data.shape[axis], math.prod(data.shape[axis + 1 :])
@@ -67,21 +68,21 @@ def write_take(writer: Writer, anchor: Node) -> str:
     count = vector_count(inner, anchor.dtype, writer.group.root.dtype)
     with writer.code.each(outer, indices.size, inner // count) as (before, number, run):
         key = tirx.max(tirx.min(_key(writer, keys, indices.size, number), entries - 1), 0)
-        place = Place(
+        place = Span(
             (outer, entries, inner), (before, writer.code.let(key.astype("int32")), run * count), count
         )
         writer.emit(
-            Place((outer, indices.size, inner), (before, number, run * count), count),
+            Span((outer, indices.size, inner), (before, number, run * count), count),
             writer.read(table, place),
         )
     return "gather"
 
 
-def _key(writer: Writer, keys: Term, size: int, number: Index) -> Expr:
-    return writer.read(keys, Place((size,), (number,)))(0).astype("int64")
+def _key(writer: CudaWriter, keys: Term, size: int, number: Index) -> Expr:
+    return writer.read(keys, Span((size,), (number,)))(0).astype("int64")
 
 
-def require_indices(writer: Writer, keys: Term, size: int, check: Check) -> None:
+def require_indices(writer: CudaWriter, keys: Term, size: int, check: Check) -> None:
     """A kernel cannot raise an error, so it leaves a key for the host to check, which must wait for it."""
     code = writer.code
     on_card = code.array(1, "int32", "verdict", "global")

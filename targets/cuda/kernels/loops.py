@@ -6,12 +6,12 @@ from tvm.s_tir import dlight
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.cuda.device.formulas import exactly
-from bridge.targets.cuda.device.writer import Writer
+from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.kernels.elementwise import require_indices, write_elementwise
 from bridge.targets.kernel.checks import Check
+from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Load
-from bridge.targets.passes.fuse import Group
 
 
 def schedule_for_gpu(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx.PrimFunc:
@@ -26,7 +26,7 @@ def schedule_for_gpu(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx
 def index_check_on_gpu(indices: Node, check: Check) -> tirx.PrimFunc:
     """Copies indices, and raises if one is out of range."""
     keys = Load(indices, Layout.contiguous(indices.size))
-    writer = Writer(Group(indices, keys))
+    writer = CudaWriter(Group(indices, keys))
     if indices.size:
         require_indices(writer, keys, indices.size, check)
         write_elementwise(writer)

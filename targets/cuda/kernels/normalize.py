@@ -15,8 +15,9 @@ from bridge.targets.cuda.device.formulas import exactly, extreme, fma, number
 from bridge.targets.cuda.device.grid import int32
 from bridge.targets.cuda.device.row_groups import Combine, Team, teams
 from bridge.targets.cuda.device.runs import Run
-from bridge.targets.cuda.device.writer import Place, Writer, vector_count
+from bridge.targets.cuda.device.writer import CudaWriter, vector_count
 from bridge.targets.kernel.code import Expr, Index, ceil_div
+from bridge.targets.kernel.writer import Span
 
 COMBINE: dict[str, tuple[Combine, float]] = {
     "sum": (operator.add, 0),
@@ -32,7 +33,7 @@ _RANGE_SHARE = 2**14
 class _Row:
     """A team's row of the first operand. It stays in registers if it fits, and is otherwise read on each pass."""
 
-    def __init__(self, writer: Writer, team: Team, rows: int) -> None:
+    def __init__(self, writer: CudaWriter, team: Team, rows: int) -> None:
         self.writer, self.code, self.team, self.shape = writer, writer.code, team, (rows, team.length)
         self._changes: list[Callable[[Expr], Expr]] = []
         self._held = None
@@ -43,9 +44,9 @@ class _Row:
             self._held = held
 
     @contextmanager
-    def runs(self) -> Iterator[tuple[Index, Place, Run]]:
+    def runs(self) -> Iterator[tuple[Index, Span, Run]]:
         with self.team.runs() as (turn, start):
-            place = Place(self.shape, (self.team.row, start), self.team.run)
+            place = Span(self.shape, (self.team.row, start), self.team.run)
             if self._held is not None:
                 yield turn, place, (self._held + turn * self.team.run).__getitem__
             else:
@@ -73,7 +74,7 @@ class _Row:
 
 
 @contextmanager
-def _rows(writer: Writer, rows: int, length: int) -> Iterator[_Row]:
+def _rows(writer: CudaWriter, rows: int, length: int) -> Iterator[_Row]:
     run = min(vector_count(length, writer.group.root.dtype), 8)
     with teams(writer.code, rows, length, run) as team:
         yield _Row(writer, team, rows)
@@ -84,7 +85,7 @@ def _exp(value: Expr) -> Expr:
     return ptx.scalar("ex2.approx.ftz.f32", value * number(math.log2(math.e)))
 
 
-def write_softmax(writer: Writer, anchor: Node) -> str:
+def write_softmax(writer: CudaWriter, anchor: Node) -> str:
     with _rows(writer, anchor.size // anchor.shape[-1], anchor.shape[-1]) as row:
         peak = row.reduce(tirx.Max, -math.inf)
         row.change(lambda x: x - peak)
@@ -100,7 +101,7 @@ def write_softmax(writer: Writer, anchor: Node) -> str:
     return "softmax"
 
 
-def write_layer_norm(writer: Writer, anchor: Node) -> str:
+def write_layer_norm(writer: CudaWriter, anchor: Node) -> str:
     length = anchor.inputs[1].size
     with _rows(writer, anchor.size // length, length) as row:
         mean = row.mean()
@@ -108,20 +109,20 @@ def write_layer_norm(writer: Writer, anchor: Node) -> str:
         variance = row.mean(of=lambda x: x * x) + writer.scalar(anchor.attrs.epsilon, "float32")
         inverse = writer.code.let(exactly(tirx.rsqrt(variance)))
         with row.runs() as (_, place, values):
-            channels = Place((length,), place.position[1:], place.count)
+            channels = Span((length,), place.position[1:], place.count)
             gain, shift = (writer.read(term, channels) for term in writer.group.operands[1:])
             writer.emit(place, lambda i: fma(values(i) * inverse, gain(i), shift(i)), row.team.is_real)
     return "layer norm"
 
 
-def write_row_reduction(writer: Writer, anchor: Node) -> str:
+def write_row_reduction(writer: CudaWriter, anchor: Node) -> str:
     with _rows(writer, anchor.size, anchor.inputs[0].size // anchor.size) as row:
         value = row.mean() if anchor.op == "mean" else row.reduce(*COMBINE[anchor.op])
-        writer.emit(Place((anchor.size,), (row.team.row,)), lambda i: value, row.team.is_leader)
+        writer.emit(Span((anchor.size,), (row.team.row,)), lambda i: value, row.team.is_leader)
     return "row reduction"
 
 
-def write_choose_params(writer: Writer, anchor: Node) -> str:
+def write_choose_params(writer: CudaWriter, anchor: Node) -> str:
     """Each block finds the range of its share, and one more launch joins them. CUDA's min and max pass over NaN."""
     assert isinstance(anchor.qnn, qnn.ChooseParams)
     code, size = writer.code, anchor.inputs[0].size
@@ -141,7 +142,7 @@ def write_choose_params(writer: Writer, anchor: Node) -> str:
 
         def share(start: Index) -> Run:
             position = tirx.min(int32(team.row * _RANGE_SHARE + start), size - run)
-            return writer.read(writer.group.operands[0], Place((size,), (position,), run))
+            return writer.read(writer.group.operands[0], Span((size,), (position,), run))
 
         ends = range_of(team, share)
         runs.store(
@@ -150,5 +151,5 @@ def write_choose_params(writer: Writer, anchor: Node) -> str:
     with teams(code, 1, 2 * shares, 2) as team:
         ends = range_of(team, lambda start: (ranges + start).__getitem__)
         chosen = [code.let(exactly(each)) for each in anchor.qnn.from_range(*ends)]
-        writer.emit(Place((2,), (0,), 2), lambda i: tirx.Select(int32(i) < 1, *chosen), team.is_leader)
+        writer.emit(Span((2,), (0,), 2), lambda i: tirx.Select(int32(i) < 1, *chosen), team.is_leader)
     return "range"

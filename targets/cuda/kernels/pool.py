@@ -8,18 +8,19 @@ import numpy as np
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.cuda.device.formulas import exactly, number
 from bridge.targets.cuda.device.grid import int32
-from bridge.targets.cuda.device.writer import Place, Writer, vector_count
+from bridge.targets.cuda.device.writer import CudaWriter, vector_count
 from bridge.targets.cuda.kernels.normalize import COMBINE
 from bridge.targets.kernel.code import Expr, Index
 from bridge.targets.kernel.patterns import Pooling, is_pool, pooling_of
+from bridge.targets.kernel.writer import Span
 
 
-def write_pool(writer: Writer, anchor: Node) -> str:
+def write_pool(writer: CudaWriter, anchor: Node) -> str:
     _write(writer, pooling_of(anchor))
     return "pool" if is_pool(anchor) else "column reduction"
 
 
-def _write(writer: Writer, pooling: Pooling) -> None:
+def _write(writer: CudaWriter, pooling: Pooling) -> None:
     kind, axes, channels = pooling.kind, pooling.axes, pooling.channels
     code, term, (combine, start) = writer.code, writer.group.operands[0], COMBINE[kind]
     source, result = pooling.source, pooling.result
@@ -39,7 +40,7 @@ def _write(writer: Writer, pooling: Pooling) -> None:
                 if axis.windows[:, 1].min() < max(longest, 1):
                     loops.enter_context(code.when(tap < length))
                 taps.append(first + tap * axis.step)
-            values = writer.read(term, Place(source, (batch, *taps, run * count), count))
+            values = writer.read(term, Span(source, (batch, *taps, run * count), count))
             with code.unrolled(count) as i:
                 running[i] = combine(running[i], values(i))
 
@@ -48,4 +49,4 @@ def _write(writer: Writer, pooling: Pooling) -> None:
                 return running[i]
             return exactly(running[i] / int32(math.prod(each[2] for each in windows)).astype("float32"))
 
-        writer.emit(Place(result, (batch, *pixel, run * count), count), value)
+        writer.emit(Span(result, (batch, *pixel, run * count), count), value)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bridge.relay_ops import qnn
+from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.cuda.device.grid import size_of
-from bridge.targets.cuda.device.writer import Writer
+from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.product.depthwise import is_depthwise, write_depthwise
 from bridge.targets.cuda.product.driver import Product
 from bridge.targets.cuda.product.operands import Image, Matrix, Source
@@ -48,7 +48,7 @@ def _view(term: Term, view: Callable[[Layout], Layout | None]) -> Term:
     return found
 
 
-def write_matmul(writer: Writer, anchor: Node, arch: int, choose: ChooseTiling) -> str:
+def write_matmul(writer: CudaWriter, anchor: Node, arch: int, choose: ChooseTiling) -> str:
     (lhs, rhs), (left, right) = anchor.inputs, writer.group.operands
     depth, columns, zero_point = lhs.shape[-1], anchor.shape[-1], anchors.input_zero_point(anchor)
     if anchor.op != "qnn.batch_matmul" and rhs.is_constant and len(rhs.shape) == 2:
@@ -79,7 +79,7 @@ def write_matmul(writer: Writer, anchor: Node, arch: int, choose: ChooseTiling) 
     )
 
 
-def write_conv(writer: Writer, anchor: Node, arch: int, choose: ChooseTiling) -> str:
+def write_conv(writer: CudaWriter, anchor: Node, arch: int, choose: ChooseTiling) -> str:
     if is_depthwise(anchor):
         return write_depthwise(writer, anchor)
     window, groups = anchors.geometry(anchor)
@@ -92,7 +92,7 @@ def write_conv(writer: Writer, anchor: Node, arch: int, choose: ChooseTiling) ->
 
 
 def _write(
-    writer: Writer, left: Sequence[Source], right: Weights | Matrix, arch: int, choose: ChooseTiling
+    writer: CudaWriter, left: Sequence[Source], right: Weights | Matrix, arch: int, choose: ChooseTiling
 ) -> str:
     first = left[0]
     batches, columns, _ = right.digits[0].shape if isinstance(right, Weights) else right.shape

@@ -9,10 +9,11 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.targets.cuda.device import runs
 from bridge.targets.cuda.device.formulas import fma, number
 from bridge.targets.cuda.device.grid import below, clamped, int32, within
-from bridge.targets.cuda.device.writer import Place, Writer
+from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.product.weights import centered_weights
 from bridge.targets.kernel.code import Index, ceil_div
 from bridge.targets.kernel.patterns import geometry, input_zero_point
+from bridge.targets.kernel.writer import Span
 
 _CHANNELS = 4
 _MOST_COLUMNS = 16
@@ -24,7 +25,7 @@ def is_depthwise(conv: Node) -> bool:
     return 1 < groups == conv.inputs[0].shape[-1] == conv.shape[-1] and window.kernel[-1] <= _MOST_COLUMNS
 
 
-def write_depthwise(writer: Writer, anchor: Node) -> str:
+def write_depthwise(writer: CudaWriter, anchor: Node) -> str:
     code, (window, channels), image = writer.code, geometry(anchor), anchor.inputs[0].shape
     is_float, count, width = anchor.dtype == "float32", math.gcd(channels, _CHANNELS), anchor.shape[-2]
     taps, stride, gap = window.kernel[-1], window.strides[-1], window.dilation[-1]
@@ -57,7 +58,7 @@ def write_depthwise(writer: Writer, anchor: Node) -> str:
                 x = code.let(int32(piece * pixels * stride + column - window.before[-1]))
                 with code.when(within(x, image[-2])):
                     values = writer.read(
-                        writer.group.operands[0], Place(image, (batch, *source, x, channel), count)
+                        writer.group.operands[0], Span(image, (batch, *source, x, channel), count)
                     )
                     with code.unrolled(count) as i:
                         seen[slot * count + i] = values(i) if is_float else values(i) - zero_point
@@ -74,6 +75,6 @@ def write_depthwise(writer: Writer, anchor: Node) -> str:
 
         with code.unrolled(pixels, "pixel") as pixel:
             x = code.let(piece * pixels + pixel)
-            place = Place(anchor.shape, (batch, *line, clamped(x, width, pieces * pixels), channel), count)
+            place = Span(anchor.shape, (batch, *line, clamped(x, width, pieces * pixels), channel), count)
             writer.emit(place, lambda i: totals[pixel * count + i], below(x, width, pieces * pixels))
     return f"depthwise, {pixels} pixels of {count} channels a thread"

@@ -12,18 +12,19 @@ from dataclasses import dataclass
 
 from bridge.targets.cuda.device import ptx, runs
 from bridge.targets.cuda.device.grid import Pointer, all_of, below, clamped
-from bridge.targets.cuda.device.writer import Place, Writer, vector_count
+from bridge.targets.cuda.device.writer import CudaWriter, vector_count
 from bridge.targets.cuda.product.microkernel import Warp
 from bridge.targets.cuda.product.operands import Matrix, Source
 from bridge.targets.cuda.product.shared_memory import Block, Loader, Tile
 from bridge.targets.cuda.product.tiling import TENSOR_CORE_ARCH, ProductShape, Tiling
 from bridge.targets.cuda.product.weights import Weights
 from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, modulo, round_up
+from bridge.targets.kernel.writer import Span
 
 
 @dataclass(frozen=True)
 class Product:
-    writer: Writer
+    writer: CudaWriter
     shape: ProductShape
     tiling: Tiling
     left: Sequence[Source]
@@ -166,9 +167,9 @@ class Product:
                 row = code.let(first_row + warp.first_row + 8 * own_row + warp.g)
                 at = clamped(row, shape.rows, reach)
                 if self.weights is None:
-                    place = Place((shape.batches, shape.rows, shape.columns), (batch, at, column), run)
+                    place = Span((shape.batches, shape.rows, shape.columns), (batch, at, column), run)
                 else:
-                    place = Place(
+                    place = Span(
                         (shape.rows, shape.batches * shape.columns), (at, batch * shape.columns + column), run
                     )
                 writer.emit(place, result, all_of(below(row, shape.rows, reach), in_columns))

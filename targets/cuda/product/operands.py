@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.window import Window
 from bridge.targets.cuda.device import runs
-from bridge.targets.cuda.device.grid import VECTOR, Pointer, all_of, clamped, int32, size_of, within
-from bridge.targets.cuda.device.writer import Place, Writer, aligned_run
+from bridge.targets.cuda.device.grid import VECTOR, Pointer, all_of, clamped, int32, within
+from bridge.targets.cuda.device.writer import CudaWriter, aligned_run
 from bridge.targets.kernel.code import Expr, Index, round_up
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Load, Term, loads
+from bridge.targets.kernel.writer import Span
 
 
-def _word_of(writer: Writer, dtype: str, zero_point: int) -> Expr:
+def _word_of(writer: CudaWriter, dtype: str, zero_point: int) -> Expr:
     """Four bytes that stand for real zeros."""
     if dtype == "float32":
         return int32(0)
@@ -25,7 +27,7 @@ def _word_of(writer: Writer, dtype: str, zero_point: int) -> Expr:
 class Matrix:
     """A term taken as (batch, row, depth). Past the depth it reads as its zero point."""
 
-    writer: Writer
+    writer: CudaWriter
     term: Term
     shape: tuple[int, int, int]
     zero_point: int = 0
@@ -68,7 +70,7 @@ class Matrix:
 
     def locate(self, batch: Index, row: Index, k: Index) -> tuple[Pointer, Expr | bool]:
         assert isinstance(self.term, Load)
-        return self.writer.address(self.term, Place(self.shape, (batch, row, k))), True
+        return self.writer.address(self.term, Span(self.shape, (batch, row, k))), True
 
     def compute(self, words: Pointer, batch: Index, row: Index, k: Index) -> None:
         """One piece that starts inside the depth, by way of registers."""
@@ -78,7 +80,7 @@ class Matrix:
             return (code + 2**15) >> 8 * self.digit if self.term.dtype == "int16" else code
 
         def ragged(i: Index) -> Expr:
-            place = Place(self.shape, (batch, row, tirx.min(int32(k + i), self.depth - 1)))
+            place = Span(self.shape, (batch, row, tirx.min(int32(k + i), self.depth - 1)))
             return tirx.Select(
                 int32(k + i) < self.depth, digit(writer.read(self.term, place)(0)), self.zeros()
             )
@@ -86,7 +88,7 @@ class Matrix:
         if self.depth % count:
             runs.pack(words, ragged, self.dtype, count)
         else:
-            whole = writer.read(self.term, Place(self.shape, (batch, row, k), count))
+            whole = writer.read(self.term, Span(self.shape, (batch, row, k), count))
             runs.pack(words, lambda i: digit(whole(i)), self.dtype, count)
 
 
@@ -99,7 +101,13 @@ class Image:
     is_stored = True
 
     def __init__(
-        self, writer: Writer, term: Term, shape: tuple[int, ...], window: Window, groups: int, zero_point: int
+        self,
+        writer: CudaWriter,
+        term: Term,
+        shape: tuple[int, ...],
+        window: Window,
+        groups: int,
+        zero_point: int,
     ) -> None:
         self.writer, self.window, self.zero_point, self.dtype = writer, window, zero_point, term.dtype
         self.batches, self.extents, size = shape[0], shape[1:-1], size_of(term.dtype)
@@ -136,7 +144,7 @@ class Image:
 
             def element(i: Index) -> Expr:
                 channel = group * given + clamped(number * count + i, given, self.channels)
-                return self.writer.read(term, Place(shape, (pixel, channel)))(0)
+                return self.writer.read(term, Span(shape, (pixel, channel)))(0)
 
             to = staged + ((pixel * groups + group) * self.channels + number * count)
             runs.store(to, element, self.dtype, count)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import size_of
 from bridge.targets.cuda.device import ptx
-from bridge.targets.cuda.device.grid import VECTOR, Pointer, all_of, below, int32, size_of
+from bridge.targets.cuda.device.grid import VECTOR, Pointer, all_of, below, int32
 from bridge.targets.cuda.product.operands import Matrix, Source
 from bridge.targets.kernel.code import Index, ceil_div, divide, modulo, round_up
 from bridge.targets.kernel.terms import is_gathered

@@ -2,14 +2,15 @@
 
 import operator
 
+from bridge.relay_ops.dtypes import size_of
 from bridge.targets.cuda.device.formulas import number
-from bridge.targets.cuda.device.grid import int32, size_of
+from bridge.targets.cuda.device.grid import int32
 from bridge.targets.cuda.device.row_groups import teams
-from bridge.targets.cuda.device.writer import Place
 from bridge.targets.cuda.product.microkernel import dot
 from bridge.targets.cuda.product.operands import Matrix
 from bridge.targets.cuda.product.weights import Weights
 from bridge.targets.kernel.code import round_up
+from bridge.targets.kernel.writer import Span
 
 _THIN = 4
 _SHORTEST = 64
@@ -45,4 +46,4 @@ def write_thin(left: Matrix, weights: Weights) -> None:
         value = team.combine(total[0], operator.add)
         if weights.terms is not None:
             value += writer.constant(weights.terms)[column]
-        writer.emit(Place(shape, (row, column)), lambda i: value, team.is_leader)
+        writer.emit(Span(shape, (row, column)), lambda i: value, team.is_leader)

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.cuda.device.writer import Writer
+from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.product.operands import Matrix
 from bridge.targets.kernel.code import round_up
 from bridge.targets.kernel.patterns import input_zero_point
@@ -27,7 +27,7 @@ class Weights:
     zero_points: np.ndarray | None = None
     """One a column, where they could not be taken off the values."""
 
-    def packed(self, writer: Writer, step: int) -> list[Matrix]:
+    def packed(self, writer: CudaWriter, step: int) -> list[Matrix]:
         """Laid out so that what a block takes in one step, of this many bytes, is one unbroken run."""
         found = []
         for digit in self.digits:

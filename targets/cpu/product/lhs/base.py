@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from bridge.targets.cpu.vector.memory import Pointer
-from bridge.targets.cpu.vector.writer import Writer
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, least
 
 
@@ -36,7 +36,7 @@ class Tile:
 
 
 class Left:
-    writer: Writer
+    writer: CpuWriter
     rows: int
     words: int
     """Words in each unbroken run of a row."""

@@ -71,7 +71,7 @@ class BorderRows(Left):
 
     def __init__(self, band: Band) -> None:
         self.band, self.writer, self.rows = band, band.writer, math.prod(band.output)
-        self.words, self.row_size = ceil_div(band.shape[3], band.dot.depth), band.pixel_size
+        self.words, self.row_size = ceil_div(band.shape[3], band.dot.k_step), band.pixel_size
         self.starts_are_even = band.pixel_size % 2 == 0
 
     def arrange(self, height: int) -> list[Box]:
@@ -99,7 +99,7 @@ class BorderRows(Left):
     def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[Tile]:
         code, band, window = self.writer.code, self.band, self.band.window
         with code.loop(end - first, "tile") as number:
-            record = self.writer.constants.add(self.records) + (first + number) * self.records[0].nbytes
+            record = self.writer.constant(self.records) + (first + number) * self.records[0].nbytes
             fields = [
                 code.let(cast("int64", (record + 4 * i).load("int32"))) for i in range(self.records.shape[1])
             ]

@@ -8,14 +8,14 @@ import math
 from tvm import tirx
 
 from bridge.relay_ops.window import Window
-from bridge.targets.cpu.isa.x86 import Dot
 from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, Taps, Tile
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.vector.expressions import interleave, part
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
-from bridge.targets.cpu.vector.writer import Place
 from bridge.targets.kernel.code import Index, ceil_div, divide, index, modulo
 from bridge.targets.kernel.terms import Term, is_gathered, loads, permuted
+from bridge.targets.kernel.writer import Span
 
 _MOST_PLANES = 4
 
@@ -100,7 +100,7 @@ class Band:
         writer, (batches, height, width, channels) = self.writer, self.shape
         for start, count in writer.code.pieces(width, writer.isa.width):
             places = [
-                Place((batches, height, channels, width), (image, y, channel, start), count, writer.isa.width)
+                Span((batches, height, channels, width), (image, y, channel, start), count, writer.isa.width)
                 for channel in range(channels)
             ]
             chunks = [self.operand.read(place, planes) for place in places]
@@ -124,7 +124,7 @@ class ImageRows(ConsecutiveRows):
         if groups > 1 or window.dilation[1] > 1:
             self.run = channels
             self.taps.append(Taps.all(window.kernel[1], window.dilation[1] * band.pixel_size))
-        self.words = ceil_div(self.run, band.dot.depth)
+        self.words = ceil_div(self.run, band.dot.k_step)
         self.group_size = channels * band.dot.element_size if groups > 1 else 0
         self.starts_are_even = channels * band.dot.element_size % 2 == 0
         self.row_size = band.pixel_size * math.prod(window.strides)

@@ -1,13 +1,13 @@
 """The left side of a matrix product: rows of activations, read in place or staged a block at a time."""
 
-from bridge.targets.cpu.isa.x86 import Dot
 from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, Tile
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.vector.expressions import filled, intrinsic, part, widen
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
-from bridge.targets.cpu.vector.writer import Place
 from bridge.targets.kernel.code import Expr, Index, ceil_div, round_up
 from bridge.targets.kernel.terms import Load, Term
+from bridge.targets.kernel.writer import Span
 
 
 def stage_row(
@@ -15,8 +15,8 @@ def stage_row(
 ) -> None:
     """Write one row of (batch, row, depth) as whole words, the last one filled with zeros."""
     size = dot.element_size
-    if shape[2] % dot.depth:
-        (to + shape[2] // dot.depth * 4).store(filled(0, "uint8", 4))
+    if shape[2] % dot.k_step:
+        (to + shape[2] // dot.k_step * 4).store(filled(0, "uint8", 4))
     for place in operand.writer.places(shape, at):
         operand.read(place, term).store(to + place.position[-1] * size)
 
@@ -28,16 +28,16 @@ class MatrixRows(ConsecutiveRows):
         """With a `sum_factor`, tiles come with each row's sum times it."""
         self.operand, self.dot, self.shape, self.needs_sums = operand, dot, shape, sum_factor is not None
         self.factor = operand.writer.scalar(sum_factor or 0, "int32")
-        self.writer, self.rows, self.words = operand.writer, shape[1], ceil_div(shape[2], dot.depth)
+        self.writer, self.rows, self.words = operand.writer, shape[1], ceil_div(shape[2], dot.k_step)
         self.row_size = 4 * self.words
         term = operand.term
         axes = term.layout.split(shape) if isinstance(term, Load) else None
         self.in_place = (
             axes is not None
             and axes[-1].modes == ((shape[2], 1),)
-            and shape[2] % dot.depth == 0
+            and shape[2] % dot.k_step == 0
             and operand.is_unchanged
-            and not dot.can_saturate
+            and not (dot.element == "uint8" and not dot.isa.has_byte_dot)
         )
 
     def reserve(self, rows: int) -> None:
@@ -74,13 +74,13 @@ class MatrixRows(ConsecutiveRows):
         """Where a row starts, in the block that starts at row `first`."""
         if self.in_place:
             assert isinstance(self.operand.term, Load)
-            return self.writer.address(self.operand.term, Place(self.shape, (batch, row, 0), 1)).pinned()
+            return self.writer.address(self.operand.term, Span(self.shape, (batch, row, 0), 1)).pinned()
         return (self.staged + (row - first) * self.row_size).pinned()
 
     def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
         for row in rows if self.in_place else ():
             self.writer.prefetch(
-                self.operand.term, Place(self.shape, (batch, row + 2 * len(rows), 0), self.shape[2])
+                self.operand.term, Span(self.shape, (batch, row + 2 * len(rows), 0), self.shape[2])
             )
         sums = [(self.sums + 4 * (row - first)).load("int32") for row in rows if self.needs_sums]
         return Tile(number, rows, [self._start(batch, first, row) for row in rows], [], sums)

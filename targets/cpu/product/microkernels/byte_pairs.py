@@ -19,7 +19,7 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.views import behind_views
 from bridge.targets.cpu.vector.expressions import any_set, bits_as, cast, filled, intrinsic, like, splat
 from bridge.targets.cpu.vector.memory import Pointer
-from bridge.targets.cpu.vector.writer import Writer
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr, Index, divide, index
 from bridge.targets.kernel.patterns import input_zero_point
 
@@ -38,7 +38,7 @@ def may_have_small_pairs(product: Node) -> bool:
 
 
 class Excess:
-    def __init__(self, writer: Writer, block: tuple[Pointer, int], can_widen: bool) -> None:
+    def __init__(self, writer: CpuWriter, block: tuple[Pointer, int], can_widen: bool) -> None:
         """Widening needs every word to begin at an even byte."""
         self.writer, self.code, self.isa, self.can_widen = writer, writer.code, writer.isa, can_widen
         self._staged, self._plane = block[0], writer.scratch(block[1])

@@ -38,7 +38,11 @@ _FEWEST_ROWS, _FEWEST_USES = 24, 128
 def stretch_for(anchor: Node, weights: Weights, rows: int) -> int:
     """The longest stretch that will mostly pass, or 0. A guess, on which only speed depends."""
     values = weights.values
-    if not weights.dot.can_saturate or rows < _FEWEST_ROWS or values.size < _FEWEST_USES * values.shape[1]:
+    if (
+        not (weights.dot.element == "uint8" and not weights.dot.isa.has_byte_dot)
+        or rows < _FEWEST_ROWS
+        or values.size < _FEWEST_USES * values.shape[1]
+    ):
         return 0
     sample = np.moveaxis(values[:: ceil_div(len(values), 24)], 1, -1)
     for words in _LENGTHS:
@@ -70,10 +74,10 @@ class ShortSums:
         self.staged, self.width, self.word_size = block[0], vectors * self.isa.lanes, vectors * self.isa.width
         limits = _limits(right.runs[0], words, self.width)
         self.columns, self.stretches = right.runs.shape[1], limits.shape[1]
-        self._margins = writer.constants.add((_LARGEST - limits).astype("int16"))
+        self._margins = writer.constant((_LARGEST - limits).astype("int16"))
         """Added to a norm, these carry it into the top bit if it is too large."""
         sums = [each.values.reshape(self.columns, -1).sum(1, "int32") for each in right.variants]
-        self._column_sums = writer.constants.add(np.array(sums))
+        self._column_sums = writer.constant(np.array(sums))
         self._norms = writer.scratch(block[1] // words)
         self._sums, self._starts = (writer.scratch(self.stretches * self.word_size) for _ in range(2))
         self._center = self.code.register(tirx.const(0, "int32"))

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bridge.targets.cpu.isa.x86 import Dot
 from bridge.targets.cpu.product.operands import Operand, Weights
 from bridge.targets.cpu.product.panels import ConstantPanels, load_weights, pack_words
 from bridge.targets.cpu.vector.expressions import filled, splat
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.kernel.code import Expr, Index, ceil_div, divide
 
@@ -56,7 +56,7 @@ class FreshFilters(Filters):
         self.width, self.count = vectors * self.dot.isa.lanes, self.words * vectors
         packed = pack_words(self.dot, self.runs, self.width)
         by_tap = packed.reshape(packed.shape[1], 9, self.count, -1)
-        self.start = self.writer.constants.add(by_tap.transpose(0, 2, 1, 3))
+        self.start = self.writer.constant(by_tap.transpose(0, 2, 1, 3))
         self.plane = self.count * self.vector_size + CACHE_LINE  # So that planes differ in cache set.
         self.planes = self.writer.scratch(SPAN * self.plane)
 
@@ -64,7 +64,7 @@ class FreshFilters(Filters):
         code, size = self.writer.code, 9 * self.tap_size
         panel = (self.start + divide(column, self.width) * (self.count * size)).pinned()
         with code.loop(SPAN, "y") as y:
-            factors = [(self.writer.constants.add(_G) + 2 * (3 * y + i)).load("int16") for i in range(3)]
+            factors = [(self.writer.constant(_G) + 2 * (3 * y + i)).load("int16") for i in range(3)]
             with code.loop(self.count, "vector") as number:
                 (panel + (self.count * size + (y * self.count + number) * (size // SPAN))).prefetch()
                 for x, vector in enumerate(self._transform(panel + number * size, factors)):

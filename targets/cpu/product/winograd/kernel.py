@@ -15,7 +15,6 @@ from collections.abc import Callable
 import numpy as np
 
 from bridge.relay_ops.window import Window
-from bridge.targets.cpu.isa.x86 import Dot, Isa
 from bridge.targets.cpu.product.driver import Product, Task
 from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, Tile
 from bridge.targets.cpu.product.lhs.image import Band, ImageRows
@@ -23,6 +22,7 @@ from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.product.tiling import ChooseTiling, ProductShape
 from bridge.targets.cpu.product.winograd.filters import POSITIONS, SPAN, Filters, FreshFilters, StoredFilters
 from bridge.targets.cpu.vector.expressions import cast
+from bridge.targets.cpu.vector.isa import Dot, Isa
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, least, round_up
 
@@ -44,7 +44,7 @@ def applies(isa: Isa, window: Window, image: tuple[int, ...], weights: np.ndarra
     output = window.output(image[1:3])
     patches = _patches(output)
     if (
-        patches < (_FEWEST_FOR_STORED if isa.vnni else _FEWEST_FOR_FRESH)
+        patches < (_FEWEST_FOR_STORED if isa.has_byte_dot else _FEWEST_FOR_FRESH)
         or math.prod(output) < 12 * patches
         or min(weights.shape[:2]) < _FEWEST_CHANNELS
     ):
@@ -78,7 +78,7 @@ def write_winograd(
     )
     kernel = _Winograd(shape, left, right, choose(shape))
     sums = weights.reshape(len(weights), -1).sum(1, dtype="int64")
-    kernel.terms = operand.writer.constants.add((-576 * operand.zero_point * sums).astype("int32"))
+    kernel.terms = operand.writer.constant((-576 * operand.zero_point * sums).astype("int32"))
     kernel.output = (image[0], *output, len(weights))
     return kernel.write()
 

@@ -1,0 +1,40 @@
+"""The ops that share one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.kernel.strided import Layout
+from bridge.targets.kernel.terms import Apply, Load, Term, loads, walk
+
+
+@dataclass(frozen=True)
+class Group:
+    """One kernel. It stores `result` as the tensor `root`."""
+
+    root: Node
+    result: Term
+    anchor: Node | None = None
+    operands: tuple[Term, ...] = ()
+    """The anchor's inputs."""
+
+    @property
+    def inputs(self) -> list[Node]:
+        found = (load.source for term in (*self.operands, self.result) for load in loads(term))
+        return list(dict.fromkeys(each for each in found if isinstance(each, Node)))
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The fused ops, the anchor first."""
+        terms = (each for term in (*self.operands, self.result) for each in walk(term))
+        applied = [each.node for each in terms if isinstance(each, Apply)]
+        return list(dict.fromkeys([self.anchor, *applied] if self.anchor else applied or [self.root]))
+
+    @property
+    def is_reshape(self) -> bool:
+        """Whether the result is all of a stored tensor, in order, so that it needs no kernel."""
+        load = self.result
+        if self.anchor or not isinstance(load, Load) or not isinstance(load.source, Node):
+            return False
+        return load.layout == Layout.contiguous(load.source.size)

@@ -1,0 +1,130 @@
+"""What every backend's kernel writer does alike: parameters, constants, and the offsets of a view."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+import numpy as np
+from tvm import tirx
+
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.kernel.code import Code, Index, index, round_up, row_major
+from bridge.targets.kernel.group import Group
+from bridge.targets.kernel.strided import Layout
+from bridge.targets.kernel.terms import Load
+
+FINISHED = "bridge.finished"
+"""Marks a TIR function that is already flat and vectorized, and calls only the target's own intrinsics.
+
+It skips TVM's lowering, which would take most of the compile time to change nothing.
+"""
+
+AnyCode = TypeVar("AnyCode", bound=Code)
+AnyPointer = TypeVar("AnyPointer")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: tirx.PrimFunc
+    """Its parameters are the group's inputs, the constants, and the group's root."""
+    constants: list[np.ndarray]
+    description: str
+    """For people to read. Nothing may depend on it."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """`count` neighbouring elements on the last axis of a tensor that is taken to have `shape`."""
+
+    shape: tuple[int, ...]
+    position: tuple[Index, ...]
+    count: int = 1
+    multiple: int = 1
+    """What the last index is known to be a multiple of."""
+
+    @property
+    def flat(self) -> Index:
+        return row_major(self.shape, self.position)
+
+
+class ConstantPool:
+    """All of a kernel's numbers, in one argument. With none in its code, equal layers share the kernel."""
+
+    def __init__(self, cache_line: int) -> None:
+        self.cache_line, self.size = cache_line, 0
+        self._placed: dict[int, tuple[np.ndarray, int]] = {}
+
+    def offset_of(self, array: np.ndarray) -> int:
+        """In bytes. An array is stored once, however often it is asked for."""
+        if id(array) not in self._placed:
+            offset = round_up(self.size, self.cache_line if array.size > 1 else array.itemsize)
+            self._placed[id(array)] = array, offset
+            self.size = offset + array.nbytes
+        return self._placed[id(array)][1]
+
+    def to_array(self) -> np.ndarray:
+        """With a line to spare, so that a whole vector can be read at the end of any constant."""
+        packed = np.zeros(round_up(self.size, self.cache_line) + self.cache_line, "uint8")
+        for array, offset in self._placed.values():
+            packed[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view("uint8")
+        return packed
+
+
+class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
+    """One kernel in the making. A backend adds its pointers, and the code for the terms that were fused in."""
+
+    alignment: ClassVar[int]
+    """The bytes that the address of every argument is a multiple of."""
+    cache_line: ClassVar[int]
+
+    def __init__(self, group: Group, code: AnyCode) -> None:
+        self.group, self.code = group, code
+        self.pool = ConstantPool(self.cache_line)
+        self.pool_views: dict[str, tirx.Var] = {}
+        """The buffers through which the code reads the pool, by dtype."""
+        self._parameters: list[tirx.Var] = []
+        self._inputs = {node: self._tensor(node, "input") for node in group.inputs}
+        self.output = self._tensor(group.root, "output")
+
+    @abstractmethod
+    def flat_view(self, node: Node, name: str) -> tuple[tirx.Var, AnyPointer]:
+        """A buffer of one axis that can hold the tensor, and a pointer to its start."""
+
+    @abstractmethod
+    def constant(self, array: np.ndarray) -> AnyPointer:
+        """Put an array in the pool."""
+
+    def start(self, load: Load) -> AnyPointer:
+        """Where the tensor behind a view begins."""
+        return self._inputs[load.source] if isinstance(load.source, Node) else self.constant(load.source)
+
+    def offset(self, load: Load, span: Span) -> Index:
+        """How many elements from there a span of the view begins."""
+        axes = load.layout.split(span.shape)
+        if axes is None:
+            return load.layout.offset(self.code.let(span.flat))
+        return sum(map(Layout.offset, axes, span.position), load.layout.start)
+
+    def finish(self, description: str) -> Kernel:
+        *inputs, output = self._parameters
+        body, constants = self.code.close(), []
+        if self.pool_views:
+            constants.append(self.pool.to_array())
+            inputs.append(self._parameter(constants[0].shape, "uint8", "constants"))
+            views = [tirx.DeclBuffer(view, data=inputs[-1].data) for view in self.pool_views.values()]
+            body = tirx.SeqStmt([*views, body])
+        function = tirx.PrimFunc([*inputs, output], body).with_attr({"tirx.noalias": True, FINISHED: True})
+        return Kernel(function, constants, description)
+
+    def _parameter(self, shape: tuple[int, ...], dtype: str, name: str) -> tirx.Var:
+        return tirx.decl_buffer(
+            list(map(index, shape)), dtype, name, data_alignment=self.alignment, layout=None
+        )
+
+    def _tensor(self, node: Node, name: str) -> AnyPointer:
+        self._parameters.append(self._parameter(node.shape, node.dtype, name))
+        buffer, pointer = self.flat_view(node, f"{name}{len(self._parameters)}")
+        self.code.add(tirx.DeclBuffer(buffer, data=self._parameters[-1].data))
+        return pointer
