@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bridge.compiler import compile
     from bridge.frontend.onnx import from_onnx_quantized
     from bridge.frontend.pytorch import export_quantized, from_pytorch_quantized
+    from bridge.pipeline.stage import trace_stages
     from bridge.relay import to_relay
     from bridge.runtime.model import CompiledModel, load
     from bridge.tuning.session import tune
@@ -33,6 +34,7 @@ __all__ = [
     "from_pytorch_quantized",
     "load",
     "to_relay",
+    "trace_stages",
     "tune",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "from_pytorch_quantized": "bridge.frontend.pytorch",
     "load": "bridge.runtime.model",
     "to_relay": "bridge.relay",
+    "trace_stages": "bridge.pipeline.stage",
     "tune": "bridge.tuning.session",
 }
 

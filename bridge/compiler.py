@@ -1,13 +1,13 @@
 """From a QNN module to an artifact: build it, link it and describe it."""
 
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tvm
 from tvm.target import Target
 
-from bridge.linker import find_linker, link
+from bridge import pipeline, terminal
+from bridge.linker import find_linker
 from bridge.relay_ops.dtypes import DTYPES
 from bridge.relay_ops.errors import InputError, UnsupportedModelError
 from bridge.relay_ops.ir import attributes
@@ -17,8 +17,9 @@ from bridge.runtime.formats.manifest import Manifest, TensorSpec
 from bridge.runtime.model import CompiledModel
 from bridge.targets import spec
 from bridge.targets.launch import Build
-from bridge.targets.passes.generate_code import build
-from bridge.targets.tuning.apply import build_tuned
+from bridge.targets.registry import backend_for
+from bridge.targets.tuning.apply import RecordedTilings, for_target
+from bridge.targets.tuning.records import Record
 from bridge.tuning.result import Records, records_in
 
 
@@ -37,12 +38,21 @@ def compile(
     check_module(mod, "compile")
     parsed = spec.parse_target(target)
     linker = find_linker(parsed)
-    if tuning_records is None:
-        built = build(mod, parsed)
-    else:
-        built, coverage = build_tuned(mod, parsed, records_in(tuning_records))
-        print(coverage, file=sys.stderr)
+    records = None if tuning_records is None else records_in(tuning_records)
+    built = build_model(mod, parsed, records, terminal.say)
     return CompiledModel(package(mod, parsed, built, linker), threads)
+
+
+def build_model(
+    mod: tvm.IRModule, target: Target, records: Sequence[Record] | None, report: Callable[[str], None]
+) -> Build:
+    """With records, `report` is told how many layers they cover."""
+    backend = backend_for(target)
+    tilings = None if records is None else RecordedTilings(for_target(records, target))
+    lowered = pipeline.lower(mod, backend, tilings)
+    if tilings is not None:
+        report(tilings.coverage)
+    return pipeline.build(lowered, backend)
 
 
 def check_module(mod: object, function: str) -> None:
@@ -56,7 +66,7 @@ def check_module(mod: object, function: str) -> None:
 def package(
     mod: tvm.IRModule, target: Target, built: Build, linker: Sequence[str], linker_options: Sequence[str] = ()
 ) -> Artifact:
-    return Artifact(_describe(mod, target, built), link(built, linker, linker_options))
+    return Artifact(_describe(mod, target, built), pipeline.LINK(built, linker, linker_options))
 
 
 def _describe(mod: tvm.IRModule, target: Target, built: Build) -> Manifest:

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import tvm
 
-from bridge.passes import why_float
 from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.attributes import DECLINED
 from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.products import multiply_adds
 from bridge.relay_ops.quantization import Quantization
+from bridge.relay_ops.traits import Trait
 from bridge.targets.launch import Launch
-
-_PRODUCTS = (qnn.Dense, qnn.BatchMatmul, qnn.Conv2d, qnn.Conv3d)
-_CONVERSIONS = (qnn.Quantize, qnn.Dequantize, qnn.ChooseParams, qnn.DynamicQuantize, qnn.DynamicDequantize)
-_VIEWS = ("reshape", "permute_dims", "tuple", "item")
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,8 @@ class Layer:
     why_float: str | None
     scales: list[str]
     kernels: list[str]
+    multiply_adds: int
+    integer_multiply_adds: int
 
 
 def describe_layers(mod: tvm.IRModule, launches: Sequence[Launch]) -> list[Layer]:
@@ -37,24 +37,33 @@ def describe_layers(mod: tvm.IRModule, launches: Sequence[Launch]) -> list[Layer
         for path in kernels.keys() & launch.layers:
             owner = launch.layers[0]
             kernels[path][launch.kernel if path == owner else f"fused into {owner}"] = None
+    declined = DECLINED.get(mod, {})
     return [
         Layer(
             path,
             list(dict.fromkeys(node.op for node in nodes)),
-            *_arithmetic(nodes),
+            *_arithmetic(nodes, declined.get(path)),
             _scales(nodes),
             list(kernels[path]),
+            sum(map(multiply_adds, nodes)),
+            sum(multiply_adds(node) for node in nodes if node.qnn),
         )
         for path, nodes in groups.items()
     ]
 
 
-def _arithmetic(nodes: Sequence[Node]) -> tuple[str, str | None]:
-    if reason := next(filter(None, map(why_float, nodes)), None):
-        return "float", reason
-    if any(isinstance(node.qnn, _PRODUCTS) for node in nodes):
-        return "integer", None
-    computing = [node for node in nodes if node.op not in _VIEWS and not isinstance(node.qnn, _CONVERSIONS)]
+def integer_share(layers: Sequence[Layer]) -> float | None:
+    """Of all multiply-adds, or None if there are none."""
+    total = sum(layer.multiply_adds for layer in layers)
+    return sum(layer.integer_multiply_adds for layer in layers) / total if total else None
+
+
+def _arithmetic(nodes: Sequence[Node], declined: str | None) -> tuple[str, str | None]:
+    if products := [node for node in nodes if node.has(Trait.PRODUCT)]:
+        if all(node.qnn for node in products):
+            return "integer", None
+        return "float", declined or "it multiplies float values"
+    computing = [node for node in nodes if not node.has(Trait.VIEW | Trait.CONVERSION)]
     for node in computing:
         if node.qnn is None and any(_is_float(each) for each in (node, *node.inputs)):
             from_codes = all(_is_dequantized(each) or each.is_constant for each in node.inputs)

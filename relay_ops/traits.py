@@ -15,6 +15,8 @@ class Trait(enum.Flag):
     """Every element of the result is one of the first operand, so the op can run on codes."""
     MATMUL = enum.auto()
     CONVOLUTION = enum.auto()
+    TRANSPOSED = enum.auto()
+    """A convolution that spreads each input over a window of outputs."""
     POOL = enum.auto()
     REDUCTION = enum.auto()
     SOFTMAX = enum.auto()
@@ -41,7 +43,7 @@ TRAITS: dict[str, Trait] = {
     "take": Trait.SELECTS,
     "matmul": Trait.MATMUL,
     **_by_rank("nn.conv{}d", Trait.CONVOLUTION),
-    **_by_rank("nn.conv{}d_transpose", Trait.CONVOLUTION),
+    **_by_rank("nn.conv{}d_transpose", Trait.CONVOLUTION | Trait.TRANSPOSED),
     **_by_rank("nn.max_pool{}d", Trait.POOL | Trait.SELECTS),
     **_by_rank("nn.avg_pool{}d", Trait.POOL),
     **_by_rank("nn.adaptive_avg_pool{}d", Trait.POOL),

@@ -1,40 +1,133 @@
-"""What a target gives to `targets.build`."""
+"""What a target gives to the pipeline: it says what it can fuse, plans each kernel, and then writes it."""
 
-from collections.abc import Callable, Sequence
-from typing import Generic, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
 
-import tvm
 from tvm import tirx
+from tvm.target import Target
 
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.traits import Trait
+from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.group import Group
-from bridge.targets.kernel.patterns import is_plain
-from bridge.targets.kernel.writer import Kernel
-from bridge.targets.passes.fuse import Abilities
+from bridge.targets.kernel.patterns import Pattern, is_elementwise, pattern_of
+from bridge.targets.kernel.problems import splits_along_axes
+from bridge.targets.kernel.search_space import AnyTiling, SearchSpace, summary
+from bridge.targets.kernel.terms import Term, is_gathered
+from bridge.targets.kernel.writer import Kernel, KernelWriter
 
 
-class Backend(Abilities, Protocol):
-    target: tvm.target.Target
+@dataclass(frozen=True)
+class Plan:
+    """Every decision about one kernel. Writing it makes no more."""
 
-    def kernel(self, group: Group) -> Kernel: ...
+    group: Group
+    pattern: Pattern = Pattern.ELEMENTWISE
+    space: SearchSpace[Any] | None = None
+    """The choices, for a kernel that has any."""
+    tiling: AnyTiling | None = None
+    """The one that is taken."""
 
+    def __str__(self) -> str:
+        choices = f"; {summary(self.space.problem)}; {summary(self.tiling)}" if self.space else ""
+        return f"{self.group}; {self.pattern.name.lower()}{choices}"
+
+
+class Backend(ABC):
+    """An op that a backend neither anchors nor inlines is lowered by TVM, and then given to `schedule`."""
+
+    wants_channels_last: ClassVar[bool] = False
+    wants_2d_convolutions: ClassVar[bool] = False
+    is_tunable: ClassVar[bool] = False
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def anchors(self, node: Node) -> bool:
+        """Whether there is a kernel for this op."""
+        return False
+
+    def inlines(self, node: Node) -> bool:
+        """Whether this is a view or an elementwise op that any of the kernels can do along the way."""
+        return False
+
+    def reads(self, anchor: Node, position: int, operand: Term) -> bool:
+        """Whether the anchor's kernel should compute this input itself. It must take a whole tensor."""
+        return False
+
+    def plan(self, group: Group) -> Plan:
+        return Plan(group)
+
+    @abstractmethod
+    def write(self, plan: Plan) -> Kernel: ...
+
+    @abstractmethod
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         """Make TVM's own loops for an op fit to run on the target."""
 
+    @abstractmethod
+    def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
+        """A function that copies indices, and raises if one is out of range."""
 
-Writer = TypeVar("Writer")
+    def generating_code(self) -> AbstractContextManager[None]:
+        """What must hold while TVM's code generator runs."""
+        return nullcontext()
 
 
-class KernelTable(Generic[Writer]):
-    """A backend's kernels. Each writes its code and returns its description; the first that takes an op has it."""
+Writer = TypeVar("Writer", bound=KernelWriter[Any, Any])
 
-    kernels: Sequence[tuple[Callable[[Node], bool], Callable[[Writer, Node], str]]]
-    elementwise: Callable[[Writer], str]
+
+class KernelBackend(Backend, Generic[Writer]):
+    """A backend with kernels of our own. Each function that writes one returns its description."""
+
+    wants_channels_last = True
+    is_tunable = True
+    kernels: Mapping[Pattern, Callable[[Writer, Node], str]]
+    """For the anchors other than products."""
+
+    @abstractmethod
+    def writer(self, group: Group) -> Writer: ...
+
+    @abstractmethod
+    def write_elementwise(self, writer: Writer) -> str: ...
+
+    @abstractmethod
+    def product_reads(self, product: Node, position: int, operand: Term) -> bool: ...
+
+    @abstractmethod
+    def search_space(self, product: Node, group: Group) -> SearchSpace[Any] | None:
+        """None if the product gets a kernel that has no choices."""
+
+    @abstractmethod
+    def write_product(self, writer: Writer, product: Node, plan: Plan) -> str: ...
 
     def anchors(self, node: Node) -> bool:
-        return is_plain(node) and any(takes(node) for takes, _ in self.kernels)
+        return pattern_of(node) in (Pattern.PRODUCT, *self.kernels)
 
-    def write(self, writer: Writer, anchor: Node | None) -> str:
+    def inlines(self, node: Node) -> bool:
+        return node.size > 0 if node.has(Trait.STRIDED) else is_elementwise(node)
+
+    def reads(self, anchor: Node, position: int, operand: Term) -> bool:
+        if not anchor.has(Trait.PRODUCT):
+            return not is_gathered(operand)
+        shape = anchor.inputs[position].shape
+        return splits_along_axes(operand, shape) and self.product_reads(anchor, position, operand)
+
+    def plan(self, group: Group) -> Plan:
+        if group.anchor is None or (pattern := pattern_of(group.anchor)) is None:
+            return Plan(group)
+        space = self.search_space(group.anchor, group) if pattern is Pattern.PRODUCT else None
+        return Plan(group, pattern, space, space.default if space else None)
+
+    def write(self, plan: Plan) -> Kernel:
+        writer, anchor = self.writer(plan.group), plan.group.anchor
         if anchor is None:
-            return self.elementwise(writer)
-        return next(write for takes, write in self.kernels if takes(anchor))(writer, anchor)
+            description = self.write_elementwise(writer)
+        elif plan.pattern is Pattern.PRODUCT:
+            description = self.write_product(writer, anchor, plan)
+        else:
+            description = self.kernels[plan.pattern](writer, anchor)
+        return writer.finish(description)

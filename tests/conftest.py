@@ -14,6 +14,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _stage_rules():
+    """Every module that any test compiles is held to each stage's rule."""
+    from bridge.pipeline.stage import RuleChecker, observed
+
+    with observed(RuleChecker()):
+        yield
+
+
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise walk all of torch and TVM.
 

@@ -5,6 +5,7 @@ import pytest
 import tvm
 from tvm import relax
 
+from bridge import pipeline
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.interpreter import evaluate
@@ -12,7 +13,7 @@ from bridge.relay_ops.quantization import Quantization
 from bridge.targets import host
 from bridge.targets.cpu.backend import CpuBackend
 from bridge.targets.cpu.isa import x86 as isas
-from bridge.targets.passes.generate_code import build_with
+from bridge.targets.portable.backend import PortableBackend
 from bridge.targets.spec import parse_target, required_features
 from tests.emulation import Emulated
 
@@ -58,7 +59,16 @@ def can_run(isa):
     return host.architecture() == "x86_64" and set(required_features(native_target(isa))) <= host.features()
 
 
-def build_for(isa, mod, **options):
+def build(mod, backend, choose=None):
+    return pipeline.build(pipeline.lower(mod, backend, choose), backend)
+
+
+def tiled(**changes):
+    """For `choose`: each product's default tiling, with these fields changed."""
+    return lambda space: space.tiling_from(vars(space.default) | changes)
+
+
+def backend_of(isa):
     """With the instruction set itself if this CPU has it, else with its instructions emulated."""
     description = _TARGETS[isa][0]
     if can_run(isa):
@@ -67,9 +77,11 @@ def build_for(isa, mod, **options):
         target, description = native_target("avx2"), Emulated(**vars(description))
     else:
         pytest.skip(f"this CPU cannot run {isa}")
-    return build_with(
-        mod, description and CpuBackend(target, description, **options), target, lambda step: None
-    )
+    return CpuBackend(target, description) if description else PortableBackend(target)
+
+
+def build_for(isa, mod, choose=None):
+    return build(mod, backend_of(isa), choose)
 
 
 def execute(executable, *inputs):

@@ -1,6 +1,7 @@
 """Compile a quantized model into an artifact."""
 
 import argparse
+import contextlib
 import shlex
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="",
         help=f"write OUTPUT.FORMAT for any of {','.join(_DUMPS)}",
     )
+    add("--dump-stages", metavar="FOLDER", help="write each compiler stage's result and time there")
     add("--tuning-records", metavar="PATH", help="use the tilings that `tvmc tune` chose")
     add("--cross-compiler", metavar="CC", help="the C compiler that links the library")
     add("--cross-compiler-options", metavar="FLAGS", default="", help="flags for that compiler")
@@ -58,29 +60,26 @@ def run(args: argparse.Namespace) -> int:
         target = models.chosen_target(args)
         from bridge import compiler
         from bridge.linker import find_linker
-        from bridge.targets.passes.generate_code import build
-        from bridge.targets.tuning import apply, records
+        from bridge.pipeline.stage import Progress, observed
+        from bridge.targets.tuning import records
 
         if "cuda" in formats and target.kind.name != "cuda":
             raise InputError('--dump-code cuda needs a CUDA target, such as "cuda -arch=sm_90".')
         linker = [] if as_relay else find_linker(target, args.cross_compiler)
         tuned = None if args.tuning_records is None else records.read(args.tuning_records)
-        step(f"Importing {args.FILE}")
-        mod = models.import_model(args)
-        dumps = {each: _source(mod, each) for each in formats if each in _SOURCE_DUMPS}
-        if as_relay:
-            step("Writing Relay")
-            _write_text(output, _source(mod, "relay"))
-        else:
-            step("Compiling")
-            if tuned is None:
-                built = build(mod, target, progress=step)
+        with observed(Progress(step)), contextlib.ExitStack() as tracing:
+            if args.dump_stages is not None:
+                tracing.enter_context(bridge.trace_stages(args.dump_stages))
+            step(f"Importing {args.FILE}")
+            mod = models.import_model(args)
+            dumps = {name: _source(mod, name) for name in formats if name in _SOURCE_DUMPS}
+            if as_relay:
+                step("Writing Relay")
+                _write_text(output, _source(mod, "relay"))
             else:
-                built, coverage = apply.build_tuned(mod, target, tuned, step)
-                terminal.say(str(coverage))
-            dumps |= {each: _generated(built, each) for each in formats if each not in dumps}
-            step("Linking")
-            compiler.package(mod, target, built, linker, linker_options).write(output)
+                built = compiler.build_model(mod, target, tuned, terminal.say)
+                dumps |= {name: _generated(built, name) for name in formats if name not in dumps}
+                compiler.package(mod, target, built, linker, linker_options).write(output)
         for name, text in dumps.items():
             _write_text(f"{output}.{name}", text)
     terminal.say(f"Wrote {output}")
@@ -101,13 +100,9 @@ def _source(mod: "tvm.IRModule", name: str) -> str:
 def _generated(built: "Build", name: str) -> str:
     if name == "tir":
         return str(built.lowered.script())
-    kind, form = ("cuda", "cuda") if name == "cuda" else ("llvm", name)
-    modules, sources = [built.executable.mod], []
-    for module in modules:
-        modules.extend(module.imports)
-        if module.kind == kind:
-            sources.append(module.inspect_source(form))
-    return "\n".join(sources)
+    from bridge.targets.passes.generate_code import generated_source
+
+    return generated_source(built.executable, "cuda" if name == "cuda" else "llvm", name)
 
 
 def _write_text(path: str, text: str) -> None:

@@ -4,10 +4,11 @@ import argparse
 import collections
 import dataclasses
 import json
+import math
 
 from bridge import terminal
 from bridge.cli import models
-from bridge.tables import format_table, printable
+from bridge.tables import fitted_table, wrapped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,30 +29,38 @@ def _print_model(args: argparse.Namespace) -> None:
     with terminal.progress(args.verbose) as step:
         step("Loading TVM")
         target = models.chosen_target(args)
-        from bridge.layers import describe_layers
-        from bridge.targets.passes.generate_code import plan
+        from bridge.layers import describe_layers, integer_share
+        from bridge.pipeline import lower
+        from bridge.targets.registry import backend_for
 
         step(f"Importing {args.FILE}")
         mod = models.import_model(args)
         step("Choosing kernels")
-        layers = describe_layers(mod, plan(mod, target))
+        layers = describe_layers(mod, lower(mod, backend_for(target)).launches)
     if args.json:
         print(json.dumps([dataclasses.asdict(each) for each in layers], indent=1))
         return
     rows = [
         [
-            each.path or "-",
-            each.arithmetic,
-            " ".join(each.ops),
-            "; ".join(each.scales) or "-",
-            "; ".join(each.kernels) or "-",
-            each.why_float or "",
+            layer.path or "-",
+            layer.arithmetic,
+            f"{layer.multiply_adds:,}" if layer.multiply_adds else "-",
+            "; ".join(layer.kernels) or "-",
         ]
-        for each in layers
+        for layer in layers
     ]
-    print(format_table(["layer", "arithmetic", "ops", "scales", "kernel", "why float"], rows))
-    counts = collections.Counter(each.arithmetic for each in layers)
+    notes = [
+        [f"ops: {' '.join(layer.ops)}"]
+        + [f"scales: {'; '.join(layer.scales)}"] * bool(layer.scales)
+        + [f"float because {layer.why_float}"] * bool(layer.why_float)
+        for layer in layers
+    ]
+    print(fitted_table(["layer", "arithmetic", "multiply-adds", "kernel"], rows, [2], notes))
+    counts = collections.Counter(layer.arithmetic for layer in layers)
     print(f"\nLayers: {counts['integer']} in integers, {counts['float']} in float.")
+    if (share := integer_share(layers)) is not None:
+        # Rounded down, so that 100% means all.
+        print(f"Multiply-adds: {math.floor(1000 * share) / 10:g}% in integers.")
 
 
 def _print_artifact(path: str, as_json: bool) -> None:
@@ -70,7 +79,7 @@ def _print_artifact(path: str, as_json: bool) -> None:
         "TVM": manifest.tvm_version,
     }
     for name, value in facts.items():
-        print(f"{name:<11}{printable(value)}")
+        print(wrapped(f"{name:<11}{value}", indent=11))
     print()
     rows = [[", ".join(each.layers) or "-", " ".join(each.ops), each.kernel] for each in manifest.launches]
-    print(format_table(["layers", "ops", "kernel"], rows))
+    print(fitted_table(["layers", "ops", "kernel"], rows))

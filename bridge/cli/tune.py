@@ -51,18 +51,20 @@ def run(args: argparse.Namespace) -> int:
     with terminal.progress(args.verbose) as step:
         step("Loading TVM")
         target = models.chosen_target(args)
-        from bridge.targets.tuning.space import summary
+        from bridge.pipeline import plan
+        from bridge.targets.kernel.search_space import summary
         from bridge.targets.tuning.tasks import find_tasks
-        from bridge.tuning.session import tunable_space
+        from bridge.tuning.session import tunable_backend
 
-        space = tunable_space(target)
+        backend = tunable_backend(target)
         rpc.chosen_pool(args)
         step(f"Importing {args.FILE}")
         mod = models.import_model(args, assumes_one_sample=True)
-        found = [] if args.tasks == "all" else find_tasks(mod, space)[0]
+        found = [] if args.tasks == "all" else find_tasks(plan(mod, backend))[0]
         if args.tasks == "list":
             rows = [
-                [str(i), each.op, summary(each.shape), " ".join(each.layers)] for i, each in enumerate(found)
+                [str(i), each.op, summary(each.space.problem), " ".join(each.layers)]
+                for i, each in enumerate(found)
             ]
             report = format_table(["task", "op", "shape", "layers"], rows, [0])
         else:

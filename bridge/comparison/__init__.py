@@ -11,7 +11,7 @@ from tvm.target import Target
 from bridge.comparison.cuts import Trace, cut_apart
 from bridge.comparison.report import Comparison, layer_result, output_result
 from bridge.compiler import compile
-from bridge.passes import to_qnn
+from bridge.pipeline import to_qnn
 from bridge.relay_ops.errors import InputError
 
 __all__ = ["compare"]

@@ -14,12 +14,7 @@ from tvm import relax
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import is_pointwise
 from bridge.relay_ops.ir.graph import Builder, Graph, Node
-from bridge.relay_ops.ir.views import VIEWS
-
-_INTEGER_PRODUCTS = (qnn.Dense, qnn.BatchMatmul, qnn.Conv)
-_QUANTIZING = (qnn.Quantize, qnn.DynamicQuantize)
-_DEQUANTIZING = (qnn.Dequantize, qnn.DynamicDequantize)
-_MOVES = (*VIEWS, "expand_dims", "squeeze", "flatten", "item")
+from bridge.relay_ops.traits import Trait
 
 
 @dataclass(frozen=True)
@@ -71,18 +66,14 @@ def choose_cuts(graph: Graph, visible: Collection[relax.Expr]) -> dict[Node, Nod
 
 
 def _before_moves(node: Node) -> Node:
-    while node.op in _MOVES and node.inputs[0].is_tensor:
+    while node.has(Trait.VIEW) and node.inputs[0].is_tensor:
         node = node.inputs[0]
     return node
 
 
-def _is_product(node: Node) -> bool:
-    return isinstance(node.qnn, _INTEGER_PRODUCTS) or node.op == "matmul" or node.op.startswith("nn.conv")
-
-
 def _is_quantized_product(node: Node) -> bool:
-    has_codes = any(isinstance(_before_moves(each).qnn, _DEQUANTIZING) for each in node.inputs)
-    return _is_product(node) and (has_codes or node.qnn is not None)
+    has_codes = any(_before_moves(each).has(Trait.DEQUANTIZES) for each in node.inputs)
+    return node.has(Trait.PRODUCT) and (has_codes or node.qnn is not None)
 
 
 def _float_output_stage(graph: Graph, product: Node, varying: set[Node]) -> list[Node]:
@@ -92,7 +83,7 @@ def _float_output_stage(graph: Graph, product: Node, varying: set[Node]) -> list
         (user,) = graph.users[node]
         if isinstance(user.qnn, qnn.Quantize):
             return []
-        if user.op not in _MOVES and not is_pointwise(user):
+        if not user.has(Trait.VIEW) and not is_pointwise(user):
             break
         # A residual add belongs to the next layer. A zero point's correction, which is an integer, does not.
         others = [
@@ -114,13 +105,9 @@ def _main_op(end: Node, boundary: set[Node], varying: set[Node]) -> Node:
                 pending.append(source)
 
     def rank(node: Node) -> int:
-        return (
-            0
-            if _is_product(node)
-            else 3
-            if isinstance(node.qnn, _QUANTIZING + _DEQUANTIZING)
-            else 1 + (node.op in _MOVES)
-        )
+        if node.has(Trait.PRODUCT):
+            return 0
+        return 3 if node.has(Trait.QUANTIZES | Trait.DEQUANTIZES) else 1 + node.has(Trait.VIEW)
 
     return min(inside, key=rank)
 

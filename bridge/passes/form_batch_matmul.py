@@ -5,9 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax
 
-from bridge.passes.operands import Dynamic, dequantize_totals, dynamic, quantized, require_exact
+from bridge.passes.operands import (
+    Dynamic,
+    dequantize_totals,
+    dynamic,
+    quantized,
+    require_exact,
+    unquantized_operands,
+)
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Builder, Declined, Node
 from bridge.relay_ops.quantization import reach
 
 
@@ -35,12 +42,14 @@ def _side(node: Node, free_axis: int) -> _Side | None:
     return _Side(found.codes, found.parameters.scale, found.zero_point)
 
 
-def form_batch_matmul(node: Node, builder: Builder) -> relax.Expr | None:
+def form_batch_matmul(node: Node, builder: Builder) -> relax.Expr | Declined | None:
     if node.op != "matmul":
         return None
     lhs, rhs = _side(node.inputs[0], -2), _side(node.inputs[1], -1)
     if lhs is None or rhs is None or (lhs.scale.ndim and rhs.scale.ndim):
-        return None
+        return unquantized_operands(node) or Declined(
+            "its per-channel scales or zero points cannot be applied after the sum"
+        )
     depth = lhs.codes.shape[-1]
     reaches = [255 if each.rest else reach(each.codes.dtype, each.zero_point) for each in (lhs, rhs)]
     require_exact(node, depth * reaches[0] * reaches[1])

@@ -4,26 +4,39 @@ from dataclasses import replace
 
 from tvm import relax
 
-from bridge.passes.operands import Dynamic, activations, dequantize_totals, dynamic, require_exact, weights
+from bridge.passes.operands import (
+    Dynamic,
+    activations,
+    dequantize_totals,
+    dynamic,
+    require_exact,
+    unquantized_operands,
+    weights,
+)
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Builder, Declined, Node
 from bridge.relay_ops.qnn.accumulation import heaviest_filter
 from bridge.relay_ops.quantization import along
+from bridge.relay_ops.traits import Trait
 from bridge.relay_ops.window import Window, window_of
 
 _INTEGER_OPS = {"nn.conv2d": qnn.Conv2d, "nn.conv3d": qnn.Conv3d}
 
 
-def form_conv(node: Node, builder: Builder) -> relax.Expr | None:
-    if (
-        node.op not in _INTEGER_OPS
-        or node.attrs.data_layout[1] != "C"
-        or node.attrs.kernel_layout[:2] != "OI"
+def form_conv(node: Node, builder: Builder) -> relax.Expr | Declined | None:
+    if not node.has(Trait.CONVOLUTION) or node.qnn:
+        return None
+    if declined := unquantized_operands(node):
+        return declined
+    if (weight := weights(node.inputs[1])) is None:
+        return Declined("its weights are not constant")
+    if weight.parameters.axis not in (None, 1 if node.has(Trait.TRANSPOSED) else 0):
+        return Declined("its weights have scales on an axis that it sums over")
+    if node.op not in _INTEGER_OPS or (node.attrs.data_layout[1], node.attrs.kernel_layout[:2]) != (
+        "C",
+        "OI",
     ):
-        return None
-    weight = weights(node.inputs[1])
-    if weight is None or weight.parameters.axis not in (None, 0):
-        return None
+        return Declined("there is no integer form for its layout")
     window, given = window_of(node.attrs, weight.codes.shape[2:]), weight.parameters
     conv = _INTEGER_OPS[node.op](
         0, given.zero_point, window.strides, window.padding, window.dilation, int(node.attrs.groups)
@@ -44,7 +57,7 @@ def form_conv(node: Node, builder: Builder) -> relax.Expr | None:
         sums = along(filters.reshape(len(filters), -1).sum(1, dtype="int32"), 1, len(node.shape))
         result = dequantize_totals(chosen.uncenter(total, qnn.constant(sums)), given.scale, 1)
         return relax.op.multiply(result, chosen.scale.expr)
-    return None
+    return Declined("its input has a scale for each channel")
 
 
 def _padded(data: Dynamic, window: Window, builder: Builder) -> relax.Expr:

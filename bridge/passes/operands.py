@@ -1,4 +1,4 @@
-"""What a product needs to know about its operands, and why some products stay float."""
+"""What a product needs to know about its operands."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.errors import UnsupportedModelError
-from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.graph import Declined, Node
 from bridge.relay_ops.qnn.accumulation import INT32_MAX
 from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization
 
@@ -76,17 +76,12 @@ def require_exact(node: Node, worst_total: int) -> None:
         )
 
 
-def why_float(node: Node) -> str | None:
-    """Why a product in an imported module is not an integer op. None if the node is no float product."""
-    if node.op != "matmul" and not node.op.startswith("nn.conv"):
+def unquantized_operands(product: Node) -> Declined | None:
+    """The refusal for a product with an operand that is not 8-bit codes."""
+    sides = zip(("first", "second"), product.inputs, strict=True)
+    names = [name for name, side in sides if not (quantized(side) or dynamic(side))]
+    if not names:
         return None
-    unscaled = [
-        name
-        for name, each in zip(("first", "second"), node.inputs, strict=True)
-        if not (each.is_constant or quantized(each) or dynamic(each))
-    ]
-    if unscaled:
-        return f"its {' and its '.join(unscaled)} operand is not quantized to 8 bits"
-    if any(each.is_constant for each in node.inputs):
-        return "its weights are not quantized to 8 bits, or have scales on an axis that it sums over"
-    return "an operand has per-channel parameters that cannot be applied after the sum"
+    return Declined(
+        f"its {' and '.join(names)} operand{' is' if len(names) == 1 else 's are'} not quantized to 8 bits"
+    )

@@ -8,21 +8,16 @@ from tvm import relax
 from bridge.passes.fold_constants import scalar_value
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
-from bridge.relay_ops.ir.views import VIEWS, order_of, ranges_of, reshape_groups
+from bridge.relay_ops.ir.views import order_of, ranges_of, reshape_groups
 from bridge.relay_ops.quantization import Quantization
-
-_SELECTIONS = (
-    *VIEWS,
-    *("take", "flip", "tile", "repeat", "nn.pixel_shuffle", "max", "min"),
-    *("nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d"),
-)
+from bridge.relay_ops.traits import Trait
 
 
 def only_selects(node: Node) -> bool:
     """Whether every element of the result is an element of the first input, chosen by position or by rank."""
     if node.op in ("image.resize2d", "image.resize3d"):
         return node.attrs.method == "nearest_neighbor"
-    return node.op in _SELECTIONS or (node.op == "nn.pad" and node.attrs.pad_mode != "constant")
+    return node.has(Trait.SELECTS) or (node.op == "nn.pad" and node.attrs.pad_mode != "constant")
 
 
 def sink_dequantize(node: Node, builder: Builder) -> relax.Expr | None:
@@ -31,7 +26,7 @@ def sink_dequantize(node: Node, builder: Builder) -> relax.Expr | None:
     if not node.inputs:
         return None
     source, *others = node.inputs
-    if isinstance(source.qnn, qnn.DynamicDequantize) and node.op in VIEWS:
+    if isinstance(source.qnn, qnn.DynamicDequantize) and node.has(Trait.STRIDED):
         codes, scale, zero_point = source.inputs
         scalar = scale.shape == zero_point.shape == ()
         return source.on(node.on(codes.expr), scale.expr, zero_point.expr) if scalar else None

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import tvm
 
-from bridge.compiler import package
+from bridge import compiler, pipeline
 from bridge.linker import find_linker
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.machine import Machine
 from bridge.runtime.pool import Pool
-from bridge.targets.launch import Build
-from bridge.targets.passes.generate_code import backend_for, compile_lowered
+from bridge.targets.passes.legalize import Lowered
+from bridge.targets.registry import backend_for
 from bridge.targets.spec import parse_target
-from bridge.targets.tuning.apply import build_tuned
 from bridge.targets.tuning.records import Record
 
 
@@ -29,8 +28,8 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Lap:
-    """One program's part in a race."""
+class Measurement:
+    """Of one of the programs that took turns."""
 
     outputs: list[np.ndarray]
     seconds: list[float]
@@ -42,33 +41,31 @@ def build_model(
     mod: tvm.IRModule, target: dict[str, object], records: Sequence[Record], inputs: Sequence[np.ndarray]
 ) -> Program:
     parsed = parse_target(target)
-    built, _ = build_tuned(mod, parsed, records)
-    return Program(package(mod, parsed, built, find_linker(parsed)), inputs)
+    built = compiler.build_model(mod, parsed, records, lambda coverage: None)
+    return Program(compiler.package(mod, parsed, built, find_linker(parsed)), inputs)
 
 
 def build_kernel(lowered: tvm.IRModule, target: dict[str, object]) -> Artifact:
     parsed = parse_target(target)
-    backend = backend_for(parsed)
-    assert backend is not None
-    built = Build(compile_lowered(lowered, backend.target), (), lowered)
-    return package(lowered, parsed, built, find_linker(parsed))
+    built = pipeline.build(Lowered(lowered, ()), backend_for(parsed))
+    return compiler.package(lowered, parsed, built, find_linker(parsed))
 
 
-def race(
+def measure(
     programs: Sequence[Program],
     pool: Pool | None,
     threads: int | None,
     rounds: int,
     calls: int,
     limit: float | None,
-) -> list[Lap]:
+) -> list[Measurement]:
     """The programs take turns on one machine, in an order that reverses each round."""
     with contextlib.closing(Machine(pool, threads, limit)) as machine:
         numbers = [machine.load(each.artifact, each.inputs) for each in programs]
-        laps = [Lap(machine.outputs(number), [], machine.threads) for number in numbers]
+        measurements = [Measurement(machine.outputs(number), [], machine.threads) for number in numbers]
         for turn in range(rounds):
             for number in numbers[:: -1 if turn % 2 else 1]:
-                laps[number].seconds.append(
+                measurements[number].seconds.append(
                     statistics.median(machine.time(number, calls)) / programs[number].copies
                 )
-    return laps
+    return measurements

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import tvm
-from tvm.target import Target
 
 from bridge.relay_ops.errors import TargetError
 from bridge.relay_ops.ir import interpreter as reference
@@ -13,12 +12,14 @@ from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.quantization import BYTE_DTYPES
 from bridge.runtime.formats.manifest import TensorSpec
 from bridge.runtime.timing import filled
+from bridge.targets.backend import Backend
+from bridge.targets.kernel.search_space import AnyTiling
+from bridge.targets.tuning.agreement import agrees
 from bridge.targets.tuning.bench import weight_size, write_bench
 from bridge.targets.tuning.records import Record
-from bridge.targets.tuning.space import Space, Tiling
-from bridge.targets.tuning.tasks import Cut, Task
+from bridge.targets.tuning.tasks import Subgraph, Task
 from bridge.tuning import jobs
-from bridge.tuning.jobs import Lap, Program
+from bridge.tuning.jobs import Measurement, Program
 from bridge.tuning.settings import Settings
 from bridge.tuning.worker import JobError, Worker
 
@@ -27,21 +28,25 @@ _SLOWEST = 4
 
 
 @dataclass
-class Entrant:
-    """One tiling of a task: a program for each of its cuts."""
+class Candidate:
+    """One tiling of a task: a program for each of its subgraphs."""
 
-    tiling: Tiling
+    tiling: AnyTiling | None
+    """None gives each layer its default."""
     programs: list[Program]
     call_seconds: float | None = field(default=None, init=False)
     """One call of all the programs, once that has been measured."""
 
 
-class Lab:
-    def __init__(
-        self, mod: tvm.IRModule, target: Target, space: Space, settings: Settings, worker: Worker
-    ) -> None:
-        self.mod, self.target, self.settings, self.worker = mod, dict(target.export()), settings, worker
-        self.space = space
+class Runner:
+    def __init__(self, mod: tvm.IRModule, backend: Backend, settings: Settings, worker: Worker) -> None:
+        self.mod, self.target, self.settings, self.worker = (
+            mod,
+            dict(backend.target.export()),
+            settings,
+            worker,
+        )
+        self.backend = backend
         self.inputs = [_example(each) for each in Graph(mod).parameters]
         self.threads = 0
         """How many the measuring machine uses."""
@@ -51,52 +56,54 @@ class Lab:
 
     def run_probe(self, probe: tvm.IRModule) -> None:
         """Kernels get the values that the model gives them: random ones would saturate, or not be valid."""
-        (lap,) = self._race([self.build_model(probe, [])], 0, 0, None)
-        self._activations, self.threads = lap.outputs, lap.threads
+        (measurement,) = self._measure([self.build_model(probe, [])], 0, 0, None)
+        self._activations, self.threads = measurement.outputs, measurement.threads
 
     def build_model(self, mod: tvm.IRModule, records: Sequence[Record]) -> Program:
         return self.worker.call(None, jobs.build_model, mod, self.target, records, self.inputs)
 
-    def race_models(self, programs: Sequence[Program], rounds: int, calls: int) -> list[Lap]:
-        return self._race(programs, rounds, calls, None)
+    def measure_models(self, programs: Sequence[Program], rounds: int, calls: int) -> list[Measurement]:
+        return self._measure(programs, rounds, calls, None)
 
-    def build(self, task: Task, tiling: Tiling, timeout: float | None) -> Entrant:
+    def build(self, task: Task, tiling: AnyTiling | None, timeout: float | None) -> Candidate:
         programs = []
-        for cut in task.cuts:
+        for subgraph in task.subgraphs:
             try:
-                bench = write_bench(cut, self.space, tiling, self._weight_size)
+                bench = write_bench(subgraph, self.backend, tiling, self._weight_size)
             except Exception as error:
                 raise JobError.of(error) from error
             artifact = self.worker.call(timeout, jobs.build_kernel, bench.lowered, self.target)
             programs.append(
-                Program(artifact, [*self._inputs(cut), *bench.constants * bench.copies], bench.copies)
+                Program(artifact, [*self._inputs(subgraph), *bench.constants * bench.copies], bench.copies)
             )
-        return Entrant(tiling, programs)
+        return Candidate(tiling, programs)
 
-    def race(self, task: Task, entrants: Sequence[Entrant], rounds: int) -> list[list[float]]:
-        """For each entrant and round, the seconds of all the task's layers. The first entrant is the default.
+    def measure(self, task: Task, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
+        """For each candidate and round, the seconds of all the task's layers. The first candidate is the default.
 
         Raises JobError if one of them does not give the reference's answer.
         """
-        calls, usual = self.settings.number, entrants[0].call_seconds
-        limit = usual and self.settings.timeout + _SLOWEST * usual * len(entrants) * rounds * (calls + 2)
-        seconds, call_seconds = np.zeros((len(entrants), rounds)), 0.0
-        for number, cut in enumerate(task.cuts):
-            laps = self._race([each.programs[number] for each in entrants], rounds, calls, limit)
-            if not all(self._is_right(cut, lap.outputs[0]) for lap in laps):
+        calls, usual = self.settings.number, candidates[0].call_seconds
+        limit = usual and self.settings.timeout + _SLOWEST * usual * len(candidates) * rounds * (calls + 2)
+        seconds, call_seconds = np.zeros((len(candidates), rounds)), 0.0
+        for number, subgraph in enumerate(task.subgraphs):
+            measurements = self._measure([each.programs[number] for each in candidates], rounds, calls, limit)
+            if not all(self._is_right(subgraph, measurement.outputs[0]) for measurement in measurements):
                 raise JobError("did not give the reference's answer")
-            seconds += cut.count * np.array([lap.seconds for lap in laps])
-            call_seconds += max(laps[0].seconds) * entrants[0].programs[number].copies
-        entrants[0].call_seconds = call_seconds
+            seconds += subgraph.count * np.array([measurement.seconds for measurement in measurements])
+            call_seconds += max(measurements[0].seconds) * candidates[0].programs[number].copies
+        candidates[0].call_seconds = call_seconds
         return seconds.tolist()
 
-    def _race(self, programs: Sequence[Program], rounds: int, calls: int, limit: float | None) -> list[Lap]:
+    def _measure(
+        self, programs: Sequence[Program], rounds: int, calls: int, limit: float | None
+    ) -> list[Measurement]:
         pool = self.settings.pool
         try:
             # A server keeps the time itself, so that waiting for one does not count.
             timeout = None if pool else limit
             return self.worker.call(
-                timeout, jobs.race, programs, pool, self.settings.threads, rounds, calls, limit
+                timeout, jobs.measure, programs, pool, self.settings.threads, rounds, calls, limit
             )
         except TargetError as error:
             if limit is None:
@@ -105,15 +112,15 @@ class Lab:
                 pool.borrow()  # With no server left, every other trial would fail too.
             raise JobError(str(error)) from None
 
-    def _inputs(self, cut: Cut) -> list[np.ndarray]:
-        return [self._activations[each] for each in cut.inputs]
+    def _inputs(self, subgraph: Subgraph) -> list[np.ndarray]:
+        return [self._activations[each] for each in subgraph.inputs]
 
-    def _is_right(self, cut: Cut, output: np.ndarray) -> bool:
-        graph = Graph(cut.mod)
-        if id(cut) not in self._expected:
+    def _is_right(self, subgraph: Subgraph, output: np.ndarray) -> bool:
+        graph = Graph(subgraph.mod)
+        if id(subgraph) not in self._expected:
             with np.errstate(all="ignore"):
-                self._expected[id(cut)] = reference.evaluate(graph, self._inputs(cut))[0]
-        return reference.agrees(graph, output, self._expected[id(cut)])
+                self._expected[id(subgraph)] = reference.evaluate(graph, self._inputs(subgraph))[0]
+        return agrees(graph, output, self._expected[id(subgraph)])
 
 
 def _example(parameter: Node) -> np.ndarray:

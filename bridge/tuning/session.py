@@ -13,22 +13,24 @@ import numpy as np
 import tvm
 from tvm.target import Target
 
-from bridge import terminal
+from bridge import pipeline, terminal
 from bridge.compiler import check_module
 from bridge.linker import find_linker
 from bridge.relay_ops.errors import InputError, TargetError
 from bridge.runtime.pool import Pool
 from bridge.targets import host, spec
+from bridge.targets.backend import Backend
+from bridge.targets.kernel.search_space import summary
+from bridge.targets.registry import backend_for
 from bridge.targets.tuning.apply import for_target
 from bridge.targets.tuning.records import FAILED
 from bridge.targets.tuning.search import is_clearly_ahead, median_ratio
-from bridge.targets.tuning.space import Space, space_for, summary
 from bridge.targets.tuning.tasks import Task, find_tasks
 from bridge.tuning.log import Log
 from bridge.tuning.result import Records, TaskResult, TuningResult, records_in
-from bridge.tuning.runner import Lab
+from bridge.tuning.runner import Runner
 from bridge.tuning.settings import Settings
-from bridge.tuning.task_tuner import Contest
+from bridge.tuning.task_tuner import TaskTuner
 from bridge.tuning.worker import JobError, Worker
 
 _FINAL_LOADS, _FINAL_ROUNDS = 3, 10
@@ -64,13 +66,13 @@ def tune(
     pool = Pool.named(rpc_tracker, rpc_key)
     settings = Settings(trials, seconds, early_stopping, number, repeat, timeout, threads, pool)
     parsed = spec.parse_target(target)
-    space = tunable_space(parsed)
+    backend = tunable_backend(parsed)
     _check_measurable(parsed, pool)
     earlier = for_target(() if tuning_records is None else records_in(tuning_records), parsed)
     with terminal.progress() as status, contextlib.closing(Worker()) as worker:
         show = progress or status
         show("Finding the layers to tune")
-        found, probe = find_tasks(mod, space)
+        found, probe = find_tasks(pipeline.plan(mod, backend))
         if unknown := [each for each in tasks or () if each not in range(len(found))]:
             raise InputError(f"There is no task {unknown[0]!r}: the model has {len(found)}, numbered from 0.")
         log = Log(output)
@@ -80,7 +82,7 @@ def tune(
         if not chosen:
             warnings.warn("there is no dense layer, matmul or convolution to tune", stacklevel=2)
             return TuningResult(tuple(log.records))
-        session = _Session(spec.describe(parsed), Lab(mod, parsed, space, settings, worker), log, show)
+        session = _Session(spec.describe(parsed), Runner(mod, backend, settings, worker), log, show)
         try:
             return session.run(chosen, probe, started + (seconds or math.inf))
         except JobError as error:
@@ -89,14 +91,14 @@ def tune(
             ) from None
 
 
-def tunable_space(target: Target) -> Space:
-    space = space_for(target)
-    if space is None:
+def tunable_backend(target: Target) -> Backend:
+    backend = backend_for(target)
+    if not backend.is_tunable:
         raise TargetError(
             f'"{spec.describe(target)}" gets the portable lowering, which has nothing to tune. '
             "Tuning needs x86-64 with AVX2 and FMA, or CUDA."
         )
-    return space
+    return backend
 
 
 def _check_measurable(target: Target, pool: Pool | None) -> None:
@@ -114,14 +116,14 @@ def _check_measurable(target: Target, pool: Pool | None) -> None:
 
 
 class _Session:
-    def __init__(self, target: str, lab: Lab, log: Log, show: Callable[[str], None]) -> None:
-        self.target, self.lab, self.log, self.show = target, lab, log, show
-        self.contests: dict[int, Contest] = {}
+    def __init__(self, target: str, runner: Runner, log: Log, show: Callable[[str], None]) -> None:
+        self.target, self.runner, self.log, self.show = target, runner, log, show
+        self.tuners: dict[int, TaskTuner] = {}
 
     def run(self, tasks: Mapping[int, Task], probe: tvm.IRModule, deadline: float) -> TuningResult:
         first_new, before = len(self.log.records), time.monotonic()
         self.show("Running the model once")
-        self.lab.run_probe(probe)
+        self.runner.run_probe(probe)
         # The last check builds the model twice, each no slower than the probe with its worker's start.
         spent, left = time.monotonic() - before, deadline - time.monotonic()
         deadline -= min(2 * spent + 1.5 * _FINAL_SECONDS, max(left / 2, 0))
@@ -129,43 +131,44 @@ class _Session:
             if time.monotonic() < deadline:
                 self.show(f"Measuring the default of task {number}, {task.layers[0]}")
                 try:
-                    self.contests[number] = Contest(task, self.target, self.lab, self.log)
+                    self.tuners[number] = TaskTuner(task, self.target, self.runner, self.log)
                 except JobError as error:
                     warnings.warn(
                         f"{task.layers[0]!r} is not tuned: its default kernel {error}", stacklevel=3
                     )
         self._search(deadline)
-        if time.monotonic() >= deadline and not any(each.trials for each in self.contests.values()):
+        if time.monotonic() >= deadline and not any(each.trials for each in self.tuners.values()):
             warnings.warn("the time ran out before the first trial; allow more seconds", stacklevel=3)
         untuned_ms, tuned_ms, kept = self._check_whole_model()
         failures = sum(each.outcome == FAILED for each in self.log.records[first_new:])
-        results = tuple(_result(number, each) for number, each in sorted(self.contests.items()))
+        results = tuple(_result(number, each) for number, each in sorted(self.tuners.items()))
         return TuningResult(tuple(self.log.records), results, failures, untuned_ms, tuned_ms, kept)
 
     def _search(self, deadline: float) -> None:
-        trials, contests = self.lab.settings.trials, self.contests.values()
+        trials, tuners = self.runner.settings.trials, self.tuners.values()
         for trial in range(trials):
-            remaining = [each for each in contests if each.is_open]
+            remaining = [each for each in tuners if each.is_open]
             if not remaining or time.monotonic() >= deadline:
                 return
-            contest = max(remaining, key=lambda each: each.promise)
-            saved = 1 - sum(each.seconds for each in contests) / sum(
-                each.default_seconds for each in contests
-            )
+            tuner = max(remaining, key=lambda each: each.promise)
+            saved = 1 - sum(each.seconds for each in tuners) / sum(each.default_seconds for each in tuners)
             self.show(
-                f"Trial {trial + 1} of {trials}, {saved:.1%} of the products' time saved: {contest.task.layers[0]}"
+                f"Trial {trial + 1} of {trials}, {saved:.1%} of the products' time saved: {tuner.task.layers[0]}"
             )
-            contest.next_trial()
+            tuner.next_trial()
 
     def _check_whole_model(self) -> tuple[float | None, float | None, bool]:
         """Kernels share caches, so winners on their own need not win together."""
-        lab, winners = self.lab, [each for each in self.contests.values() if each.leader is not each.default]
+        runner, winners = (
+            self.runner,
+            [each for each in self.tuners.values() if each.leader is not each.default],
+        )
         if not winners:
             return None, None, False
         self.show("Checking the tuned model against the untuned one")
         ours = [each for each in self.log.records if each.target == self.target]
-        programs = [lab.build_model(lab.mod, records) for records in ([], ours)]
-        usual, tuned = lab.race_models(programs, 1, 1)
+        programs = [runner.build_model(runner.mod, records) for records in ([], ours)]
+        usual, tuned = runner.measure_models(programs, 1, 1)
         same = all(
             np.array_equal(a, b, equal_nan=True) for a, b in zip(usual.outputs, tuned.outputs, strict=True)
         )
@@ -177,9 +180,11 @@ class _Session:
                 "gave another answer when tuned, so the defaults stay. That is a bug in tvm-qnn-bridge"
             )
         turns = 2 * _FINAL_LOADS * _FINAL_ROUNDS
-        calls = max(min(int(_FINAL_SECONDS / turns / usual.seconds[0]), 10 * lab.settings.number), 1)
-        races = [lab.race_models(programs, _FINAL_ROUNDS, calls) for _ in range(_FINAL_LOADS)]
-        before, after = ([each for laps in races for each in laps[side].seconds] for side in (0, 1))
+        calls = max(min(int(_FINAL_SECONDS / turns / usual.seconds[0]), 10 * runner.settings.number), 1)
+        loads = [runner.measure_models(programs, _FINAL_ROUNDS, calls) for _ in range(_FINAL_LOADS)]
+        before, after = (
+            [each for measurements in loads for each in measurements[side].seconds] for side in (0, 1)
+        )
         kept = is_clearly_ahead(after, before, margin=0)
         for each in () if kept else winners:
             each.withdraw("the whole model was not clearly faster")
@@ -187,10 +192,8 @@ class _Session:
         return untuned_ms, untuned_ms * median_ratio(after, before), kept
 
 
-def _result(number: int, contest: Contest) -> TaskResult:
-    task, tiling = (
-        contest.task,
-        "default" if contest.leader is contest.default else summary(contest.leader.tiling),
-    )
-    times = (1000 * contest.default_seconds, 1000 * contest.seconds)
-    return TaskResult(number, task.op, tuple(task.layers), contest.trials, *times, tiling)
+def _result(number: int, tuner: TaskTuner) -> TaskResult:
+    task, winner = tuner.task, tuner.leader.tiling
+    tiling = "default" if winner is None else summary(winner)
+    times = (1000 * tuner.default_seconds, 1000 * tuner.seconds)
+    return TaskResult(number, task.op, tuple(task.layers), tuner.trials, *times, tiling)

@@ -26,4 +26,4 @@ OUTPUTS = Attribute("bridge.outputs")
 ARGUMENTS = Attribute("bridge.arguments")
 """How the source takes its inputs: the `arguments` of docs/formats.md."""
 DECLINED = Attribute("bridge.declined")
-"""By pass and then by layer, why the pass left something as it was."""
+"""By layer, why a product in it stays float."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -17,6 +18,8 @@ import tvm
 from tvm import relax
 
 from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.attributes import DECLINED
+from bridge.relay_ops.traits import TRAITS, Trait
 
 Fact = TypeVar("Fact")
 
@@ -48,6 +51,10 @@ class Node:
     @cached_property
     def qnn(self) -> qnn.QnnOp | None:
         return qnn.OPS[self.op].from_call(self.value) if self.op in qnn.OPS else None
+
+    def has(self, traits: Trait) -> bool:
+        """Whether the op has any of these traits."""
+        return bool(TRAITS.get(self.op, Trait.NONE) & traits)
 
     @property
     def call(self) -> relax.Call:
@@ -205,8 +212,15 @@ class Graph:
             node.uses = len(users) + (node in returned)
 
 
-Rule = Callable[[Node, "Builder"], "Node | relax.Expr | np.ndarray | None"]
-"""Gives what should replace a node, or None to decline. An expression may nest calls."""
+@dataclass(frozen=True)
+class Declined:
+    """A rule's answer for a node that is of its kind, but that it cannot rewrite."""
+
+    reason: str
+
+
+Rule = Callable[[Node, "Builder"], "Node | relax.Expr | np.ndarray | Declined | None"]
+"""Gives what should replace a node, or None if the node is not of its kind. An expression may nest calls."""
 
 MAX_REWRITES = 16
 """How often a replacement may be replaced in turn, and how many ops a rule may look back along.
@@ -222,6 +236,7 @@ class Builder:
         self.source, self.rules = source, rules
         self.layer = ""
         """The name that new bindings get."""
+        self.declined: dict[Node, Declined] = {}
         self._types = relax.BlockBuilder()
         self._depth = 0
         self._nodes: list[Node] = []
@@ -269,6 +284,8 @@ class Builder:
         old = self.source.mod["main"]
         mod = self.source.mod.clone()
         mod["main"] = relax.Function(old.params, body, result.ty, attrs=old.attrs)
+        if reasons := {node.layer: answer.reason for node, answer in self.declined.items() if node in live}:
+            DECLINED.set(mod, DECLINED.get(mod, {}) | reasons)
         return mod
 
     def _flatten(self, value: relax.Expr, inputs: list[Node]) -> relax.Expr:
@@ -304,7 +321,9 @@ class Builder:
         for rule in self.rules:
             first_new = len(self._nodes)
             replacement = rule(node, self)
-            if replacement is not None:
+            if isinstance(replacement, Declined):
+                self.declined[node] = replacement
+            elif replacement is not None:
                 result = self.emit(replacement)
                 is_new = result in self._nodes[first_new:]
                 result.uses = node.uses if is_new else result.uses + node.uses - 1

@@ -9,9 +9,7 @@ import numpy as np
 from tvm import relax
 
 from bridge.relay_ops.ir.graph import Builder, Node
-
-VIEWS = ("reshape", "permute_dims", "strided_slice", "broadcast_to")
-_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
+from bridge.relay_ops.traits import Trait
 
 
 def order_of(permute: Node) -> tuple[int, ...]:
@@ -75,7 +73,7 @@ def simplify_views(node: Node, builder: Builder) -> Node | relax.Expr | np.ndarr
         axis = int(split.attrs.axis) % len(node.shape)
         start = sum(int(part.shape[axis]) for part in list(split.expr.ty.fields)[: node.call.index])
         return slice_axis(split.inputs[0], axis, start, start + node.shape[axis])
-    if node.op not in (*VIEWS, *_RESHAPES):
+    if not node.has(Trait.STRIDED | Trait.RESHAPES):
         return None
     source = node.inputs[0]
     if node.op == "permute_dims":
@@ -109,6 +107,6 @@ def _simplify_permute(node: Node, source: Node) -> Node | relax.Expr | np.ndarra
 
 def behind_views(node: Node) -> Node:
     """The op that computed the elements which this one shows."""
-    while node.op in VIEWS:
+    while node.has(Trait.STRIDED):
         node = node.inputs[0]
     return node

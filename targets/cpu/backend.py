@@ -1,55 +1,72 @@
-"""Which kernel serves which op on x86."""
+"""CPUs with one of the instruction sets in `targets.cpu.isa`."""
 
-import functools
-
-import tvm
 from tvm import tirx
+from tvm.target import Target
 
 from bridge.relay_ops.ir.elementwise import divides_integers
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.backend import KernelTable
+from bridge.targets.backend import KernelBackend, Plan
 from bridge.targets.cpu.kernels import elementwise, normalize, pool
-from bridge.targets.cpu.product import algorithms as products
-from bridge.targets.cpu.product.tiling import USUAL_CORES, ChooseTiling, default_tiling
+from bridge.targets.cpu.product import algorithms
+from bridge.targets.cpu.product.depthwise import write_depthwise
+from bridge.targets.cpu.product.space import CpuSearchSpace
+from bridge.targets.cpu.product.tiling import Tiling
 from bridge.targets.cpu.vector.isa import Isa
+from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel import patterns as anchors
+from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.group import Group
-from bridge.targets.kernel.terms import Term, is_gathered
-from bridge.targets.kernel.writer import Kernel
-from bridge.targets.portable.loops import schedule_for_cpu
+from bridge.targets.kernel.patterns import Pattern
+from bridge.targets.kernel.problems import Convolution, problem_of
+from bridge.targets.kernel.terms import Term
+from bridge.targets.portable.loops import index_check, schedule_for_cpu
+
+_KERNELS = {
+    Pattern.SOFTMAX: normalize.write_softmax,
+    Pattern.LAYER_NORM: normalize.write_layer_norm,
+    Pattern.CHOOSE_PARAMS: normalize.write_choose_params,
+    Pattern.ROW_REDUCTION: normalize.write_row_reduction,
+    Pattern.POOL: pool.write_pool,
+    Pattern.CONCAT: elementwise.write_concat,
+    Pattern.TAKE: elementwise.write_take,
+}
 
 
-class CpuBackend(KernelTable[CpuWriter]):
-    def __init__(self, target: tvm.target.Target, isa: Isa, choose: ChooseTiling = default_tiling) -> None:
-        self.target = target
-        self.isa = isa
-        self.elementwise = elementwise.write_elementwise
-        self.kernels = [
-            (anchors.is_matmul, functools.partial(products.write_matmul, choose=choose)),
-            (anchors.is_conv, functools.partial(products.write_conv, choose=choose)),
-            (anchors.is_softmax, normalize.write_softmax),
-            (anchors.is_layer_norm, normalize.write_layer_norm),
-            (lambda node: node.op == "qnn.choose_params", normalize.write_choose_params),
-            (anchors.is_pool, pool.write_pool),
-            (anchors.is_row_reduction, normalize.write_row_reduction),
-            (anchors.is_reduction, pool.write_pool),
-            (lambda node: node.op == "concat", elementwise.write_concat),
-            (anchors.is_take, elementwise.write_take),
-        ]
+class CpuBackend(KernelBackend[CpuWriter]):
+    wants_2d_convolutions = True
+    kernels = _KERNELS
 
-    def computes(self, node: Node) -> bool:
+    def __init__(self, target: Target, isa: Isa) -> None:
+        super().__init__(target)
+        self.processor = Processor.of(target, isa)
+
+    def inlines(self, node: Node) -> bool:
         # An unused lane holds zero, which an integer division would trap on.
-        return anchors.is_elementwise(node) and not divides_integers(node)
+        return super().inlines(node) and not divides_integers(node)
 
-    def reads(self, anchor: Node, position: int, operand: Term) -> bool:
-        if anchors.is_matmul(anchor) or anchors.is_conv(anchor):
-            return products.product_reads(anchor, position, operand)
-        return not is_gathered(operand)
+    def writer(self, group: Group) -> CpuWriter:
+        return CpuWriter(self.processor, group)
 
-    def kernel(self, group: Group) -> Kernel:
-        writer = CpuWriter(self.isa, int(self.target.attrs.get("num-cores", USUAL_CORES)), group)
-        return writer.finish(self.write(writer, group.anchor))
+    def write_elementwise(self, writer: CpuWriter) -> str:
+        return elementwise.write_elementwise(writer)
+
+    def product_reads(self, product: Node, position: int, operand: Term) -> bool:
+        return algorithms.product_reads(problem_of(product), position, operand)
+
+    def search_space(self, product: Node, group: Group) -> CpuSearchSpace | None:
+        problem = problem_of(product)
+        if isinstance(problem, Convolution) and problem.is_depthwise:
+            return None
+        return CpuSearchSpace(self.processor, product, group.operands[0])
+
+    def write_product(self, writer: CpuWriter, product: Node, plan: Plan) -> str:
+        if plan.space is None:
+            return write_depthwise(writer, product)
+        assert isinstance(plan.space, CpuSearchSpace) and isinstance(plan.tiling, Tiling)
+        return algorithms.write_product(writer, product, plan.space.shape_for(plan.tiling), plan.tiling)
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return schedule_for_cpu(function)
+
+    def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
+        return index_check(indices, check)

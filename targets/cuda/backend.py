@@ -1,52 +1,81 @@
-"""Which kernel serves which op on a GPU."""
+"""NVIDIA cards, from Turing on."""
 
-import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import tvm
 from tvm import tirx
+from tvm.target import Target
 
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.backend import KernelTable
+from bridge.targets.backend import KernelBackend, Plan
 from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.kernels import elementwise, normalize, pool
-from bridge.targets.cuda.kernels.loops import schedule_for_gpu
-from bridge.targets.cuda.product import algorithms as products
-from bridge.targets.cuda.product.tiling import ChooseTiling, default_tiling
-from bridge.targets.kernel import patterns as anchors
+from bridge.targets.cuda.kernels.loops import index_check_on_gpu, schedule_for_gpu
+from bridge.targets.cuda.product import algorithms
+from bridge.targets.cuda.product.depthwise import is_depthwise, write_depthwise
+from bridge.targets.cuda.product.space import CudaSearchSpace
+from bridge.targets.cuda.product.thin import is_thin, write_thin
+from bridge.targets.cuda.product.tiling import Tiling
+from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.group import Group
-from bridge.targets.kernel.terms import Term, is_gathered
-from bridge.targets.kernel.writer import Kernel
+from bridge.targets.kernel.patterns import Pattern
+from bridge.targets.kernel.terms import Term
+
+_KERNELS = {
+    Pattern.SOFTMAX: normalize.write_softmax,
+    Pattern.LAYER_NORM: normalize.write_layer_norm,
+    Pattern.CHOOSE_PARAMS: normalize.write_choose_params,
+    Pattern.ROW_REDUCTION: normalize.write_row_reduction,
+    Pattern.POOL: pool.write_pool,
+    Pattern.CONCAT: elementwise.write_concat,
+    Pattern.TAKE: elementwise.write_take,
+}
+_KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 
 
-class CudaBackend(KernelTable[CudaWriter]):
-    def __init__(self, target: tvm.target.Target, choose: ChooseTiling = default_tiling) -> None:
-        self.target = target
-        arch = int(target.attrs["arch"].removeprefix("sm_"))
-        self.elementwise = elementwise.write_elementwise
-        self.kernels = [
-            (anchors.is_matmul, functools.partial(products.write_matmul, arch=arch, choose=choose)),
-            (products.is_conv, functools.partial(products.write_conv, arch=arch, choose=choose)),
-            (anchors.is_softmax, normalize.write_softmax),
-            (anchors.is_layer_norm, normalize.write_layer_norm),
-            (lambda node: node.op == "qnn.choose_params", normalize.write_choose_params),
-            (anchors.is_pool, pool.write_pool),
-            (anchors.is_row_reduction, normalize.write_row_reduction),
-            (anchors.is_reduction, pool.write_pool),
-            (lambda node: node.op == "concat", elementwise.write_concat),
-            (anchors.is_take, elementwise.write_take),
-        ]
+class CudaBackend(KernelBackend[CudaWriter]):
+    kernels = _KERNELS
 
-    def computes(self, node: Node) -> bool:
-        return anchors.is_elementwise(node)
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.arch = int(target.attrs["arch"].removeprefix("sm_"))
 
-    def reads(self, anchor: Node, position: int, operand: Term) -> bool:
-        if anchors.is_matmul(anchor) or products.is_conv(anchor):
-            return products.product_reads(anchor, position, operand)
-        return not is_gathered(operand)
+    def writer(self, group: Group) -> CudaWriter:
+        return CudaWriter(group)
 
-    def kernel(self, group: Group) -> Kernel:
-        writer = CudaWriter(group)
-        return writer.finish(self.write(writer, group.anchor))
+    def write_elementwise(self, writer: CudaWriter) -> str:
+        return elementwise.write_elementwise(writer)
+
+    def product_reads(self, product: Node, position: int, operand: Term) -> bool:
+        return algorithms.product_reads(product, position, operand)
+
+    def search_space(self, product: Node, group: Group) -> CudaSearchSpace | None:
+        if is_depthwise(product) or is_thin(product, group.operands[0]):
+            return None
+        return CudaSearchSpace(self.arch, product, group.operands[0])
+
+    def write_product(self, writer: CudaWriter, product: Node, plan: Plan) -> str:
+        if plan.space is None:
+            return (write_depthwise if is_depthwise(product) else write_thin)(writer, product)
+        assert isinstance(plan.space, CudaSearchSpace) and isinstance(plan.tiling, Tiling)
+        return algorithms.write_product(writer, product, plan.space.shape, plan.tiling)
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return schedule_for_gpu(function, self.target)
+
+    def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
+        return index_check_on_gpu(indices, check)
+
+    @contextmanager
+    def generating_code(self) -> Iterator[None]:
+        """Keep the kernels as source. With a driver, TVM would assemble them for the local card, not the target."""
+        earlier = os.environ.get(_KEEP_SOURCE)
+        os.environ[_KEEP_SOURCE] = "1"
+        try:
+            yield
+        finally:
+            if earlier is None:
+                os.environ.pop(_KEEP_SOURCE, None)
+            else:
+                os.environ[_KEEP_SOURCE] = earlier

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Apply, Load, Term, loads, walk
 
@@ -38,3 +39,21 @@ class Group:
         if self.anchor or not isinstance(load, Load) or not isinstance(load.source, Node):
             return False
         return load.layout == Layout.contiguous(load.source.size)
+
+    def __str__(self) -> str:
+        ops = " ".join(node.op for node in self.nodes)
+        return f"{self.nodes[0].layer!r}: {ops} -> {self.root.dtype}{list(self.root.shape)}"
+
+
+Step = TypeVar("Step")
+
+
+@dataclass(frozen=True)
+class Partition(Generic[Step]):
+    """A graph as the steps that compute its outputs, in order. A bare node is an op that TVM lowers."""
+
+    graph: Graph
+    steps: tuple[Step | Node, ...]
+
+    def script(self) -> str:
+        return "".join(f"{step}\n" for step in self.steps)

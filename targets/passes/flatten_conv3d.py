@@ -5,19 +5,20 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.products import geometry, input_zero_point
 from bridge.relay_ops.ir.views import take_ranges
 from bridge.relay_ops.window import Window
-from bridge.targets.kernel.patterns import geometry, input_zero_point
+from bridge.targets.kernel.patterns import is_convolution
+
+
+def is_conv3d(node: Node) -> bool:
+    return is_convolution(node) and len(node.shape) == 5
 
 
 def flatten_conv3d(node: Node, builder: Builder) -> relax.Expr | None:
-    op = node.qnn
-    is_float = node.op == "nn.conv3d" and (node.attrs.data_layout, node.attrs.kernel_layout) == (
-        "NDHWC",
-        "OIDHW",
-    )
-    if not (is_float or (isinstance(op, qnn.Conv3d) and op.channels_last)) or not node.inputs[1].is_constant:
+    if not is_conv3d(node):
         return None
+    op = node.qnn
     window, groups = geometry(node)
     data = _stack_frames(node, window, groups, builder)
     weight = np.swapaxes(node.inputs[1].data, 1, 2)

@@ -7,12 +7,17 @@ elementwise ops before it are done as it reads. Whatever remains of those makes 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Protocol
 
+import tvm
+
+from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir.elementwise import formula_of, relax_formula
 from bridge.relay_ops.ir.graph import Graph, Node
-from bridge.relay_ops.ir.views import VIEWS, order_of, ranges_of
-from bridge.targets.kernel.group import Group
+from bridge.relay_ops.ir.views import order_of, ranges_of
+from bridge.relay_ops.traits import Trait
+from bridge.targets.backend import Backend
+from bridge.targets.kernel.code import MAX_ELEMENTS
+from bridge.targets.kernel.group import Group, Partition
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Apply, Load, Result, Term, viewed
 
@@ -20,32 +25,27 @@ MAX_FUSED = 48
 """The most ops in an output stage, and in an operand. LLVM's time grows faster than a kernel's length."""
 
 
-class Abilities(Protocol):
-    def anchors(self, node: Node) -> bool:
-        """Whether the target has a kernel for this op."""
-
-    def computes(self, node: Node) -> bool:
-        """Whether this is an elementwise op that any of the target's kernels can do."""
-
-    def reads(self, anchor: Node, position: int, operand: Term) -> bool:
-        """Whether the anchor's kernel should compute this input itself. It must take a whole tensor."""
-
-
-def fuse(graph: Graph, target: Abilities) -> list[Group | Node]:
-    """The steps that compute the outputs, in order. A bare node is an op that the target has no kernel for."""
-    fuser = _Fuser(graph, target)
+def fuse(mod: tvm.IRModule, backend: Backend) -> Partition[Group]:
+    graph = Graph(mod)
+    for node in graph.nodes:
+        if node.is_tensor and node.size > MAX_ELEMENTS:
+            raise UnsupportedModelError(
+                f"{node.layer or node.op} has {node.size:,} elements, and the limit is {MAX_ELEMENTS:,}; "
+                "compile for a smaller batch"
+            )
+    fuser = _Fuser(graph, backend)
     needed, steps = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if node in needed:
             step = fuser.step(node)
             needed.update(step.inputs)
             steps.append(step)
-    return steps[::-1]
+    return Partition(graph, tuple(reversed(steps)))
 
 
 def _widens(node: Node) -> bool:
     """Whether it is cheaper to do this op again in each reader than to store its result."""
-    return node.op in ("qnn.dequantize", "qnn.dynamic_dequantize") and node.inputs[0].dtype != "int32"
+    return node.has(Trait.DEQUANTIZES) and node.inputs[0].dtype != "int32"
 
 
 def _is_cheap_scalar(node: Node) -> bool:
@@ -57,64 +57,64 @@ def _is_cheap_scalar(node: Node) -> bool:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, target: Abilities) -> None:
-        self.graph, self.target = graph, target
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self.graph, self.backend = graph, backend
         self.order = {node: number for number, node in enumerate(graph.nodes)}
-        self.stages: dict[Node, list[Node]] = {}
-        """An anchor and its output stage, under the last op of that stage."""
+        self.epilogues: dict[Node, list[Node]] = {}
+        """An anchor and its output stage, under the last op of it."""
         self.claimed: set[Node] = set()
         self.outputs = set(graph.outputs)
         self.room = MAX_FUSED
         """How many more ops the term that is being built may take."""
         for node in graph.nodes:
-            if target.anchors(node):
-                stage = self._output_stage(node)
-                self.stages[stage[-1]] = stage
-                self.claimed.update(stage)
+            if backend.anchors(node):
+                ops = self._epilogue(node)
+                self.epilogues[ops[-1]] = ops
+                self.claimed.update(ops)
 
     def step(self, root: Node) -> Group | Node:
         self.room = MAX_FUSED
-        if root in self.stages:
-            anchor, *rest = self.stages[root]
+        if root in self.epilogues:
+            anchor, *rest = self.epilogues[root]
             known: dict[Node, Term] = {anchor: Result(anchor.dtype)}
             for node in rest:
                 known[node] = self._compute(node, known)
             operands = [self._operand(anchor, position) for position in range(len(anchor.inputs))]
             return Group(root, known[root], anchor, tuple(operands))
-        return Group(root, self._compute(root, {})) if self._is_light(root) else root
+        return Group(root, self._compute(root, {})) if self.backend.inlines(root) else root
 
-    def _is_light(self, node: Node) -> bool:
-        return (node.op in VIEWS and node.size > 0) or self.target.computes(node)
-
-    def _output_stage(self, anchor: Node) -> list[Node]:
+    def _epilogue(self, anchor: Node) -> list[Node]:
         """The longest run of elementwise ops after the anchor from which only the last value escapes."""
-        stage, length = [anchor], 1
+        ops, length = [anchor], 1
         waiting = set(self.graph.users[anchor])
-        while waiting and stage[-1] not in self.outputs and len(stage) <= MAX_FUSED:
+        while waiting and ops[-1] not in self.outputs and len(ops) <= MAX_FUSED:
             node = min(waiting, key=self.order.__getitem__)
-            fits = (node.op == "reshape" or self.target.computes(node)) and node.size == anchor.size
-            if not fits or node in self.claimed:
+            keeps_order = node.has(Trait.RESHAPES) or not node.has(Trait.VIEW)
+            if (
+                not (keeps_order and node.size == anchor.size and self.backend.inlines(node))
+                or node in self.claimed
+            ):
                 break
             waiting.remove(node)
-            stage.append(node)
+            ops.append(node)
             if not waiting and (node in self.outputs or not (node.op == "reshape" or _widens(node))):
-                length = len(stage)
+                length = len(ops)
             waiting.update(self.graph.users[node])
-        return stage[:length]
+        return ops[:length]
 
     def _operand(self, anchor: Node, position: int) -> Term:
         source, self.room = anchor.inputs[position], MAX_FUSED
         term = self._inline(source, {})
-        return term if self.target.reads(anchor, position, term) else Load.whole(source)
+        return term if self.backend.reads(anchor, position, term) else Load.whole(source)
 
     def _inline(self, node: Node, known: dict[Node, Term], repeated: bool = False) -> Term:
         """The node's value in its reader. It is computed there if no work is thereby done twice."""
         if node in known:
             return known[node]
-        if not self.room or node not in self.order or node in self.claimed or not self._is_light(node):
+        if not self.room or node not in self.order or node in self.claimed or not self.backend.inlines(node):
             return Load.whole(node)
         repeated |= node.uses > 1
-        if repeated and not (node.op in VIEWS or _widens(node) or _is_cheap_scalar(node)):
+        if repeated and not (node.has(Trait.STRIDED) or _widens(node) or _is_cheap_scalar(node)):
             return Load.whole(node)
         self.room -= 1
         return self._compute(node, known, repeated)

@@ -23,10 +23,7 @@ from bridge.relay_ops.ir.views import (
     simplify_views,
     take_ranges,
 )
-
-POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))
-REDUCTIONS = ("sum", "mean", "max", "min")
-_SOFTMAXES = ("nn.softmax", "nn.log_softmax")
+from bridge.relay_ops.traits import Trait
 
 
 def put_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
@@ -68,7 +65,7 @@ class _ChannelsLast:
     def _wrap(self, node: Node) -> tuple[relax.Expr, tuple[int, ...]] | None:
         """An op that wants a certain axis last, on transposed data, and the transpose that undoes it."""
         rank, axis = len(node.shape), 1
-        if node.op in _SOFTMAXES:
+        if node.has(Trait.SOFTMAX):
             axis = int(node.attrs.axis) % rank
         order = (*(each for each in range(rank) if each != axis), axis)
         layout = "N" + "DHW"[5 - rank :] + "C"
@@ -81,11 +78,11 @@ class _ChannelsLast:
             return replace(node.qnn, channels_last=True)(data(), *others), inverse(order)
         if node.op in ("nn.conv2d", "nn.conv3d") and node.attrs.data_layout[1] == "C":
             return _with_attrs(node, [data(), *others], data_layout=layout, out_layout=layout), inverse(order)
-        if node.op in POOLS and node.attrs.layout[1] == "C":
+        if node.has(Trait.POOL) and node.attrs.layout[1] == "C":
             return _with_attrs(node, [data()], layout=layout, out_layout=layout), inverse(order)
         if node.op == "image.resize2d" and node.attrs.layout == "NCHW" and self._is_sinking(node.inputs[0]):
             return _with_attrs(node, [data()], layout=layout), inverse(order)
-        if node.op in _SOFTMAXES and axis != rank - 1:
+        if node.has(Trait.SOFTMAX) and axis != rank - 1:
             return _with_attrs(node, [data()], axis=-1), inverse(order)
         return None
 
@@ -94,7 +91,7 @@ class _ChannelsLast:
 
     def _sink(self, node: Node) -> tuple[relax.Expr, tuple[int, ...]] | None:
         """The same op before the transpose that feeds it, and the transpose to put after."""
-        rank = len(node.inputs[0].shape if node.op in ("reshape", *REDUCTIONS) else node.shape)
+        rank = len(node.inputs[0].shape if node.has(Trait.RESHAPES | Trait.REDUCTION) else node.shape)
         sinking = [each for each in node.inputs if self._is_sinking(each) and len(each.shape) == rank]
         if not sinking:
             return None
@@ -118,7 +115,7 @@ class _ChannelsLast:
         if node.op == "nn.pad":
             widths = np.reshape([int(each) for each in node.attrs.pad_width], (-1, 2))[list(back)]
             return _with_attrs(node, [source.expr], pad_width=widths.ravel().tolist()), order
-        if node.op in REDUCTIONS:
+        if node.has(Trait.REDUCTION):
             axes = [order[axis] for axis in axes_of(node)]
             kept = order if node.attrs.keepdims else inverse(inverse([a for a in order if a not in axes]))
             return _with_attrs(node, [source.expr], axis=sorted(axes)), kept

@@ -1,34 +1,16 @@
 """Compile with the tilings that records chose."""
 
+import dataclasses
+import json
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
-import tvm
 from tvm.target import Target
 
 from bridge.targets import spec
-from bridge.targets.kernel.group import Group
-from bridge.targets.kernel.writer import Kernel
-from bridge.targets.launch import Build
-from bridge.targets.passes.generate_code import build, build_with
+from bridge.targets.kernel.search_space import AnyTiling, SearchSpace, summary
 from bridge.targets.tuning.records import Record, key, standing
-from bridge.targets.tuning.space import Shape, Space, Tiling, key_of, space_for, summary
-
-
-@dataclass
-class Coverage:
-    """Counts of layers."""
-
-    tunable: int = 0
-    covered: int = 0
-    changed: int = 0
-
-    def __str__(self) -> str:
-        return (
-            f"Tuning records cover {self.covered} of {self.tunable} tunable layers; "
-            f"{self.changed} of them get a tiling other than the default."
-        )
 
 
 def for_target(records: Sequence[Record], target: Target) -> list[Record]:
@@ -44,48 +26,54 @@ def for_target(records: Sequence[Record], target: Target) -> list[Record]:
     return ours
 
 
-def checked_tiling(space: Space, shape: Shape, record: Record) -> Tiling | None:
-    """None, after a warning, if the record's tiling is unfit for the shape."""
+def shape_key(space: SearchSpace[Any]) -> dict[str, Any]:
+    """A record's `shape`, as JSON would give it back."""
+    return json.loads(json.dumps(dataclasses.asdict(space.problem)))
+
+
+class RecordedTilings:
+    """Chooses each layer's tiling from one target's records, and counts the layers as it goes."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self._standing = standing(records)
+        self._tunable = self._covered = self._changed = 0
+
+    def __call__(self, space: SearchSpace[Any]) -> AnyTiling:
+        record = self.record_for(space)
+        tiling = checked_tiling(space, record) if record else None
+        self._tunable += 1
+        self._covered += tiling is not None
+        self._changed += tiling not in (None, space.default)
+        return tiling or space.default
+
+    def record_for(self, space: SearchSpace[Any]) -> Record | None:
+        """The choice in force. One of format 1 counts only if there is no newer one, and gains its variant."""
+        if record := self._standing.get(key(space.op, shape_key(space))):
+            return record
+        for shape, variant in space.format_1_shapes():
+            if record := self._standing.get(key(space.op, shape, 1)):
+                return (
+                    record
+                    if record.tiling is None
+                    else dataclasses.replace(record, tiling=record.tiling | variant)
+                )
+        return None
+
+    @property
+    def coverage(self) -> str:
+        return (
+            f"Tuning records cover {self._covered} of {self._tunable} tunable layers; "
+            f"{self._changed} of them get a tiling other than the default."
+        )
+
+
+def checked_tiling(space: SearchSpace[Any], record: Record) -> AnyTiling | None:
+    """None, after a warning, if the record's tiling is unfit for the layer."""
     try:
-        return space.default(shape) if record.tiling is None else space.tiling_from(shape, record.tiling)
+        return space.default if record.tiling is None else space.tiling_from(record.tiling)
     except ValueError as error:
         warnings.warn(
-            f"the tuning record for {record.op} ({summary(shape)}) is ignored: {error}. Tune the model again",
+            f"the tuning record for {record.op} ({summary(space.problem)}) is ignored: {error}. Tune the model again",
             stacklevel=2,
         )
         return None
-
-
-def build_tuned(
-    mod: tvm.IRModule,
-    target: Target,
-    records: Sequence[Record],
-    progress: Callable[[str], None] = lambda step: None,
-) -> tuple[Build, Coverage]:
-    chosen, space, coverage = standing(for_target(records, target)), space_for(target), Coverage()
-    if space is None:
-        return build(mod, target, progress=progress), coverage
-
-    def choose(group: Group, shape: Shape) -> Tiling:
-        assert group.anchor is not None
-        record, default = chosen.get(key(group.anchor.op, key_of(shape))), space.default(shape)
-        tiling = record and checked_tiling(space, shape, record)
-        coverage.tunable += 1
-        coverage.covered += tiling is not None
-        coverage.changed += tiling not in (None, default)
-        return tiling or default
-
-    return build_with(mod, ByGroup(space, choose), target, progress), coverage
-
-
-class ByGroup:
-    """The space's backend, with a hook that also learns which kernel it is choosing for."""
-
-    def __init__(self, space: Space, choose: Callable[[Group, Shape], Tiling]) -> None:
-        self._backend = backend = space.backend(lambda shape: choose(self._group, shape))
-        self.target, self.schedule = backend.target, backend.schedule
-        self.anchors, self.computes, self.reads = backend.anchors, backend.computes, backend.reads
-
-    def kernel(self, group: Group) -> Kernel:
-        self._group = group
-        return self._backend.kernel(group)

@@ -4,18 +4,18 @@ There, the other layers push a layer's weights out of the cache between its turn
 written. Running the kernel on copies of its weights in rotation, as many as add up to the model's, does the same.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
 from tvm import relax
 
 from bridge.relay_ops.ir.graph import Graph
+from bridge.relay_ops.ir.products import multiply_adds
+from bridge.targets.backend import Backend
 from bridge.targets.kernel.code import ceil_div
-from bridge.targets.kernel.writer import FINISHED
-from bridge.targets.passes.write_kernels import multiply_adds
-from bridge.targets.tuning.space import Space, Tiling
-from bridge.targets.tuning.tasks import Cut
+from bridge.targets.kernel.search_space import AnyTiling
+from bridge.targets.tuning.tasks import Subgraph
 
 _BEYOND_ANY_CACHE = 64 << 20
 _MOST_COPIES = 64
@@ -26,7 +26,7 @@ _MOST_MULTIPLY_ADDS = 2 * 10**9
 @dataclass(frozen=True)
 class Bench:
     lowered: tvm.IRModule
-    """It takes the cut's inputs, and then the constants `copies` times."""
+    """It takes the subgraph's inputs, and then the constants `copies` times."""
     constants: list[np.ndarray]
     copies: int
 
@@ -36,18 +36,21 @@ def weight_size(mod: tvm.IRModule) -> int:
     return sum(each.data.nbytes for each in constants)
 
 
-def write_bench(cut: Cut, space: Space, tiling: Tiling, model_weight_size: int) -> Bench:
-    backend, group = space.backend(lambda shape: tiling), cut.group
-    with backend.target:
-        kernel = backend.kernel(group)
-        function = kernel.function if FINISHED in kernel.function.attrs else backend.schedule(kernel.function)
-    wanted = ceil_div(min(model_weight_size, _BEYOND_ANY_CACHE), max(weight_size(cut.mod), 1))
+def write_bench(
+    subgraph: Subgraph, backend: Backend, tiling: AnyTiling | None, model_weight_size: int
+) -> Bench:
+    """None is the layer's default tiling."""
+    group, kernel = (
+        subgraph.plan.group,
+        backend.write(replace(subgraph.plan, tiling=tiling or subgraph.plan.tiling)),
+    )
+    wanted = ceil_div(min(model_weight_size, _BEYOND_ANY_CACHE), max(weight_size(subgraph.mod), 1))
     copies = max(min(wanted, _MOST_COPIES, _MOST_MULTIPLY_ADDS // max(multiply_adds(group.nodes[0]), 1)), 1)
     inputs = [relax.Var(f"input{i}", each.expr.ty) for i, each in enumerate(group.inputs)]
     types = [relax.TensorType(each.shape, each.dtype.name) for each in kernel.constants]
     sets = [[relax.Var(f"weights{copy}_{i}", each) for i, each in enumerate(types)] for copy in range(copies)]
     builder = relax.BlockBuilder()
-    name = builder.add_func(function, "kernel")
+    name = builder.add_func(kernel.function, "kernel")
     with builder.function("main", [*inputs, *(each for weights in sets for each in weights)]):
         with builder.dataflow():
             for weights in sets:

@@ -12,7 +12,7 @@ from typing import Any
 from bridge.relay_ops.errors import ArtifactError
 
 FORMAT = "tvm-qnn-bridge-tuning"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 256 << 20
 _MAX_LINE = 1 << 16
 _START = json.dumps({"format": FORMAT})[:-1].encode()
@@ -32,18 +32,20 @@ class Record:
     ratio: float | None = None
     """Its time over the default's."""
     note: str = ""
+    format_version: int = FORMAT_VERSION
+    """In version 1, `shape` is the kernel's own view of the product, and `tiling` names no variant."""
 
     @property
     def key(self) -> str:
-        return key(self.op, self.shape)
+        return key(self.op, self.shape, self.format_version)
 
     def to_line(self) -> bytes:
-        fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        fields = {"format": FORMAT, "format_version": self.format_version, **dataclasses.asdict(self)}
         return json.dumps(fields).encode() + b"\n"
 
 
-def key(op: str, shape: dict[str, Any]) -> str:
-    return json.dumps([op, shape], sort_keys=True)
+def key(op: str, shape: dict[str, Any], format_version: int = FORMAT_VERSION) -> str:
+    return json.dumps([format_version, op, shape], sort_keys=True)
 
 
 def standing(records: Iterable[Record]) -> dict[str, Record]:
@@ -60,9 +62,9 @@ def parse_line(line: bytes) -> Record:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise ArtifactError("is not a tuning record of tvm-qnn-bridge")
     version = fields.get("format_version")
-    if type(version) is not int or version != FORMAT_VERSION:
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise ArtifactError(
-            f"has format version {version!r:.20}, and this release reads version {FORMAT_VERSION}"
+            f"has format version {version!r:.20}, and this release reads up to version {FORMAT_VERSION}"
         )
     for field in dataclasses.fields(Record):
         value = fields.setdefault(field.name, field.default)
@@ -81,7 +83,7 @@ def _is_valid(name: str, value: Any) -> bool:
             return value is None or (isinstance(value, dict) and _is_shallow(value))
         case "outcome":
             return value in (CHOSEN, PASSED_OVER, FAILED)
-        case "threads":
+        case "threads" | "format_version":
             return type(value) is int and value >= 0
         case "ratio":
             return value is None or (type(value) in (int, float) and 0 < value < 1e9)

@@ -2,47 +2,68 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
-from bridge.targets.tuning.space import Tiling
+from bridge.targets.kernel.search_space import AnyTiling
 
 MARGIN = 0.02
 """The share of the time that a tiling must save. Less is not told from where memory happened to land."""
 _SETBACK = 0.05
 """A value that has been this much slower waits as long as a tiling with one more change."""
+_FAILED = 10.0
+"""The ratio that a variant is taken to have if its first tiling fails."""
 
 
 class Search:
-    """Climbs from the best tiling so far through its neighbours, and avoids values that have been slow."""
+    """Tries each variant's default, and then climbs from the best tilings through their neighbours."""
 
-    def __init__(self, candidates: Sequence[Tiling]) -> None:
-        self.best: Tiling = candidates[0]
+    def __init__(self, candidates: Sequence[AnyTiling]) -> None:
+        self.best = candidates[0]
         self.ratio = 1.0
         """The best one's time over the default's."""
         self.since_gain = 0
-        self._untried = {each: rank / len(candidates) for rank, each in enumerate(candidates)}
-        self._records: dict[tuple[str, object], float] = {}
-        """The least ratio that each value of each field has had a part in."""
+        variants: dict[Hashable, list[AnyTiling]] = {}
+        for tiling in candidates:
+            variants.setdefault(tiling.variant, []).append(tiling)
+        self._untried = {
+            tiling: at / len(alike) for alike in variants.values() for at, tiling in enumerate(alike)
+        }
+        self._leaders: dict[Hashable, tuple[AnyTiling, float]] = {}
+        """The best of each variant that has been tried, with its ratio."""
+        self._least: dict[tuple[Hashable, str, object], float] = {}
+        """By variant, field and value: the least ratio that the value has had a part in."""
         self.observe(self.best, 1.0)
 
     @property
     def is_exhausted(self) -> bool:
         return not self._untried
 
-    def observe(self, tiling: Tiling, ratio: float | None) -> None:
+    def observe(self, tiling: AnyTiling, ratio: float | None) -> None:
         """`ratio` is None for a tiling that failed."""
         self._untried.pop(tiling, None)
+        variant, seen = tiling.variant, ratio or _FAILED
+        if variant not in self._leaders or (
+            variant != self.best.variant and seen < self._leaders[variant][1]
+        ):
+            self._leaders[variant] = tiling, seen
         for choice in vars(tiling).items() if ratio else ():
-            self._records[choice] = min(self._records.get(choice, math.inf), ratio or math.inf)
+            self._least[variant, *choice] = min(self._least.get((variant, *choice), math.inf), seen)
 
-    def adopt(self, tiling: Tiling, ratio: float) -> None:
+    def adopt(self, tiling: AnyTiling, ratio: float) -> None:
         self.observe(tiling, ratio)
         self.best, self.ratio, self.since_gain = tiling, ratio, 0
+        self._leaders[tiling.variant] = tiling, ratio
 
-    def propose(self) -> Tiling:
-        def cost(tiling: Tiling) -> float:
-            changes = vars(tiling).items() - vars(self.best).items()
-            setbacks = sum(math.log(self._records.get(each, self.ratio) / self.ratio) for each in changes)
+    def propose(self) -> AnyTiling:
+        def cost(tiling: AnyTiling) -> float:
+            if tiling.variant not in self._leaders:
+                return -math.inf
+            leader, ratio = self._leaders[tiling.variant]
+            changes = vars(tiling).items() - vars(leader).items()
+            setbacks = math.log(ratio / self.ratio)
+            setbacks += sum(
+                math.log(self._least.get((tiling.variant, *change), ratio) / ratio) for change in changes
+            )
             return len(changes) + setbacks / _SETBACK + 2 * self._untried[tiling]
 
         return min(self._untried, key=cost)

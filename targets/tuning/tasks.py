@@ -1,7 +1,7 @@
 """Find what can be tuned in a model, and cut each such kernel out."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,18 +9,20 @@ import tvm
 from tvm import relax
 
 from bridge.relay_ops.ir.graph import Graph, Node
-from bridge.targets.kernel.group import Group
-from bridge.targets.passes.write_kernels import multiply_adds, steps_for
+from bridge.relay_ops.ir.products import multiply_adds
+from bridge.targets.backend import Plan
+from bridge.targets.kernel.group import Partition
+from bridge.targets.kernel.search_space import AnyTiling, SearchSpace
+from bridge.targets.tuning.apply import shape_key
 from bridge.targets.tuning.records import key
-from bridge.targets.tuning.space import Shape, Space, Tiling, key_of
 
 
 @dataclass(frozen=True)
-class Cut:
-    """One fused kernel, with its prologue and its output stage."""
+class Subgraph:
+    """One fused kernel, with its prologue and its epilogue."""
 
-    group: Group
-    """In the model's own graph, since a backend may look beyond a kernel's ops when it writes it."""
+    plan: Plan
+    """In the model's own graph, since a backend may look beyond a kernel's ops."""
     mod: tvm.IRModule
     """Those ops alone."""
     inputs: tuple[int, ...]
@@ -31,55 +33,52 @@ class Cut:
 
 @dataclass
 class Task:
-    """The layers that one record serves."""
+    """The layers that one record serves. Their weights may give them different defaults."""
 
-    op: str
-    shape: Shape
     layers: list[str] = field(default_factory=list)
-    cuts: list[Cut] = field(default_factory=list)
+    spaces: list[SearchSpace[Any]] = field(default_factory=list)
+    """One for each layer."""
+    subgraphs: list[Subgraph] = field(default_factory=list)
     multiply_adds: int = 0
 
     @property
+    def space(self) -> SearchSpace[Any]:
+        return self.spaces[0]
+
+    @property
+    def op(self) -> str:
+        return self.space.op
+
+    @property
     def key(self) -> str:
-        return key(self.op, key_of(self.shape))
+        return key(self.op, shape_key(self.space))
+
+    def admits(self, tiling: AnyTiling) -> bool:
+        return all(space.admits(tiling) for space in self.spaces)
+
+    def candidates(self) -> list[AnyTiling]:
+        """The first layer's default, and then the tilings that every layer admits."""
+        default, *others = self.space.candidates()
+        return [default, *filter(self.admits, others)]
 
 
-class _ShapeFound(Exception):
-    """Stops the writing of a kernel, once it has asked for its tiling."""
-
-
-def _shape_of(group: Group, space: Space) -> Shape | None:
-    def stop(shape: Shape) -> Tiling:
-        raise _ShapeFound(shape)
-
-    try:
-        space.backend(stop).kernel(group)
-    except _ShapeFound as found:
-        return found.args[0]
-    return None
-
-
-def find_tasks(mod: tvm.IRModule, space: Space) -> tuple[list[Task], tvm.IRModule]:
+def find_tasks(planned: Partition[Plan]) -> tuple[list[Task], tvm.IRModule]:
     """The tasks in the model's order, and the probe: a model that returns what their kernels read."""
-    backend = space.backend(space.default)
-    alike: dict[tuple[Any, ...], list[Group]] = collections.defaultdict(list)
-    tasks: dict[tuple[str, Shape], Task] = {}
-    with backend.target:
-        graph, steps = steps_for(mod, backend)
-        for group in steps:
-            if isinstance(group, Group) and group.anchor and (shape := _shape_of(group, space)):
-                name = (group.anchor.op, shape)
-                task = tasks.setdefault(name, Task(*name))
-                task.layers.append(group.anchor.layer)
-                task.multiply_adds += multiply_adds(group.anchor)
-                types = [(each.shape, each.dtype) for each in (*group.inputs, group.root)]
-                alike[name, *types, *(each.op for each in group.nodes)].append(group)
+    graph, tasks = planned.graph, collections.defaultdict[Hashable, Task](Task)
+    alike: dict[tuple[Hashable, ...], list[Plan]] = collections.defaultdict(list)
+    for plan in planned.steps:
+        if isinstance(plan, Plan) and plan.space:
+            group, name = plan.group, (plan.space.op, plan.space.problem)
+            tasks[name].layers.append(group.nodes[0].layer)
+            tasks[name].spaces.append(plan.space)
+            tasks[name].multiply_adds += multiply_adds(group.nodes[0])
+            types = [(node.shape, node.dtype) for node in (*group.inputs, group.root)]
+            alike[name, plan.tiling, *types, *(node.op for node in group.nodes)].append(plan)
     probed: dict[Node, int] = {}
-    for (found, *_), (group, *others) in alike.items():
-        inputs = tuple(probed.setdefault(each, len(probed)) for each in group.inputs)
-        tasks[found].cuts.append(
-            Cut(group, _between(graph, group.inputs, [group.root]), inputs, 1 + len(others))
-        )
+    for (found, *_), (plan, *others) in alike.items():
+        inputs = tuple(probed.setdefault(node, len(probed)) for node in plan.group.inputs)
+        mod = _between(graph, plan.group.inputs, [plan.group.root])
+        tasks[found].subgraphs.append(Subgraph(plan, mod, inputs, 1 + len(others)))
     return list(tasks.values()), _between(graph, graph.parameters, list(probed))
 
 
@@ -90,7 +89,7 @@ def _between(graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node]) -> t
             needed.update(node.inputs)
     values = {node: relax.Var(f"input{number}", node.expr.ty) for number, node in enumerate(inputs)}
     builder = relax.BlockBuilder(graph.mod.clone())
-    with builder.function("cut", list(values.values())):
+    with builder.function("subgraph", list(values.values())):
         with builder.dataflow():
             for node in graph.nodes:
                 if node in needed and node not in values:
@@ -99,4 +98,4 @@ def _between(graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node]) -> t
                     )
             result = builder.emit_output(relax.Tuple([values[each] for each in outputs]))
         builder.emit_func_output(result)
-    return tvm.IRModule({"main": builder.get()["cut"].with_attr("global_symbol", "main")})
+    return tvm.IRModule({"main": builder.get()["subgraph"].with_attr("global_symbol", "main")})

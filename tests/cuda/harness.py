@@ -8,8 +8,8 @@ from bridge.compiler import package
 from bridge.linker import find_linker
 from bridge.runtime.model import CompiledModel
 from bridge.targets.cuda.backend import CudaBackend
-from bridge.targets.passes.generate_code import build_with
 from bridge.targets.spec import parse_target
+from tests import harness
 from tests.cuda.shim.card import Run
 from tests.harness import module, reference
 
@@ -23,9 +23,8 @@ class RealCard:
         return Run(CompiledModel(artifact).run_flat(inputs), 0)
 
 
-def build(mod, arch=80, **options):
-    target = parse_target(f"cuda -arch=sm_{arch}")
-    return build_with(mod, CudaBackend(target, **options), target, lambda step: None)
+def build(mod, arch=80, choose=None):
+    return harness.build(mod, CudaBackend(parse_target(f"cuda -arch=sm_{arch}")), choose)
 
 
 def source_of(built):

@@ -81,7 +81,7 @@ TILINGS = [
 @pytest.mark.parametrize(("arch", "tiling"), TILINGS, ids=str)
 def test_tilings_give_the_same_bits_without_bank_conflicts(card, arch, tiling):
     data, apply = layer(np.random.default_rng(4), 131, 384, 144)
-    assert check_exact(card, apply, data, arch=arch, choose=lambda shape: tiling).bank_conflicts == 0
+    assert check_exact(card, apply, data, arch=arch, choose=lambda space: tiling).bank_conflicts == 0
 
 
 @pytest.mark.slow
@@ -89,7 +89,7 @@ def test_tilings_give_the_same_bits_without_bank_conflicts(card, arch, tiling):
 def test_every_candidate(card, arch):
     data, apply = layer(np.random.default_rng(4), 131, 400, 80)
     for tiling in candidates(ProductShape(arch, DOT[arch], 1, 131, 80, 400, 16)):
-        check_exact(card, apply, data, arch=arch, choose=lambda shape, tiling=tiling: tiling)
+        check_exact(card, apply, data, arch=arch, choose=lambda space, tiling=tiling: tiling)
 
 
 def test_every_shape_has_a_tiling_that_fits():

@@ -4,8 +4,7 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
-from bridge.targets.cpu.product.tiling import Tiling
-from tests.harness import check_exact, each_isa, output_stage, random_codes, random_parameters
+from tests.harness import check_exact, each_isa, output_stage, random_codes, random_parameters, tiled
 
 
 def layer(rng, rows, depth, units, dtype="uint8"):
@@ -82,12 +81,11 @@ def test_residual_add_and_table_join_the_output_stage(isa):
     check_exact(isa, network, data, random_codes(rng, (15, 70), "int8"), launches=1)
 
 
-@pytest.mark.parametrize(
-    "tiling", [Tiling(1, 1, 1), Tiling(5, 2, 3, 4, True), Tiling(3, 6, 15, 2, True)], ids=str
-)
+@pytest.mark.parametrize("tiling", [(1, 1, 1, 1, False), (5, 2, 3, 4, True), (3, 6, 15, 2, True)], ids=str)
 def test_every_tiling_gives_the_same_bits(tiling):
     data, apply = layer(np.random.default_rng(4), 43, 101, 170)
-    check_exact("avx2", apply, data, choose=lambda shape: tiling)
+    fields = dict(zip(("rows", "vectors", "blocks", "unroll", "prefetch"), tiling, strict=True))
+    check_exact("avx2", apply, data, choose=tiled(**fields))
 
 
 @pytest.mark.parametrize("isa", ["vbmi", "avx2"])

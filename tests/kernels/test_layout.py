@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from bridge.passes import to_qnn
+from bridge.pipeline import lower, to_qnn
 from bridge.relay_ops import qnn
 from bridge.relay_ops.errors import UnsupportedModelError
-from bridge.targets.passes.generate_code import build, plan
+from bridge.targets.passes.generate_code import generated_source
+from bridge.targets.registry import backend_for
 from bridge.targets.spec import parse_target
-from tests.harness import build_for, execute, module, run_plainly
+from tests.harness import build, build_for, execute, module, run_plainly
 from tests.passes.graphs import floats, rounded, weights
 
 op, nn = relax.op, relax.op.nn
@@ -53,9 +54,8 @@ def test_layers_that_differ_only_in_their_numbers_share_a_kernel():
             x = rounded(op.linear(x, weights((32, 32), scale=0.001 * number)), 0.02 * number, 100 + number)
         return x
 
-    launches = plan(
-        to_qnn(module(network, np.zeros((4, 32), "float32"))), parse_target("llvm -mcpu=cascadelake")
-    )
+    mod = to_qnn(module(network, np.zeros((4, 32), "float32")))
+    launches = lower(mod, backend_for(parse_target("llvm -mcpu=cascadelake"))).launches
     assert len(launches) == 5
     assert len({launch.symbol for launch in launches[1:-1]}) == 1
 
@@ -72,7 +72,9 @@ def test_layers_that_differ_only_in_their_numbers_share_a_kernel():
 def test_each_cpu_gets_its_own_instructions(cpu, instruction, absent):
     weight = qnn.constant(np.ones((64, 64), "int8"))
     mod = module(lambda x: qnn.Dense(128, np.array(0))(x, weight), np.zeros((24, 64), "uint8"))
-    assembly = build(mod, parse_target(f"llvm -mcpu={cpu}")).executable.mod.imports[0].inspect_source("s")
+    assembly = generated_source(
+        build(mod, backend_for(parse_target(f"llvm -mcpu={cpu}"))).executable, form="s"
+    )
     assert re.search(instruction, assembly)
     assert absent not in assembly
 

@@ -9,8 +9,9 @@ import bridge
 from bridge.comparison.exact_onnxruntime import run_exactly
 from bridge.frontend.onnx.importer import import_model
 from bridge.frontend.onnx.reading import read_model
-from bridge.passes import to_qnn, why_float
+from bridge.pipeline import to_qnn
 from bridge.relay_ops.ir.graph import Graph
+from bridge.relay_ops.traits import Trait
 
 MICROSOFT = "com.microsoft"
 node = helper.make_node
@@ -68,7 +69,7 @@ def ops_of(mod):
 
 
 def float_products(mod):
-    return {each.layer: why_float(each) for each in Graph(mod).nodes if why_float(each)}
+    return [node.layer for node in Graph(mod).nodes if node.has(Trait.PRODUCT) and not node.qnn]
 
 
 def assert_agrees(model, feed, steps=0):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from bridge.passes import to_qnn
+from bridge.pipeline import to_qnn
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
 from tests.harness import module, run

@@ -3,10 +3,10 @@ import pytest
 import torch
 from tvm import relax
 
-from bridge.passes import to_qnn, why_float
+from bridge.layers import describe_layers
+from bridge.pipeline import to_qnn
 from bridge.relay_ops import qnn
 from bridge.relay_ops.errors import UnsupportedModelError
-from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.quantization import Quantization
 from tests.harness import module, ops, run
 from tests.passes.graphs import check, floats, rounded, rounded_dynamically, weights
@@ -116,8 +116,31 @@ def test_transposed_convolution_agrees_with_pytorch(seed):
     np.testing.assert_allclose(run("avx2", converted, data), expected, atol=1e-5)
 
 
-def test_a_product_that_stays_float_says_why():
-    converted = to_qnn(module(lambda x: op.matmul(rounded(x), op.tanh(x)), np.zeros((4, 4), "float32")))
-    assert [why_float(node) for node in Graph(converted).nodes if why_float(node)] == [
-        "its second operand is not quantized to 8 bits"
-    ]
+def _codes(shape, axis):
+    scales = np.linspace(0.01, 0.02, shape[axis])
+    return qnn.Dequantize(Quantization.of(scales, 0, "int8", axis))(qnn.constant(np.ones(shape, "int8")))
+
+
+def _by_channel(x, axis):
+    parameters = Quantization.of(np.linspace(0.01, 0.02, 4), 0, "int8", axis)
+    return qnn.Dequantize(parameters)(qnn.Quantize(parameters)(x))
+
+
+@pytest.mark.parametrize(
+    ("network", "reason"),
+    [
+        (lambda x: op.matmul(rounded(x), op.tanh(x)), "its second operand is not quantized to 8 bits"),
+        (lambda x: op.matmul(x, floats(4, 4)), "its first and second operands are not quantized to 8 bits"),
+        (lambda x: op.matmul(_by_channel(x, 3), rounded(x)), "cannot be applied after the sum"),
+        (lambda x: nn.conv2d(rounded(x), rounded(x)), "its weights are not constant"),
+        (lambda x: nn.conv2d(rounded(x), _codes((2, 4, 1, 1), 1)), "scales on an axis that it sums over"),
+        (lambda x: nn.conv2d(_by_channel(x, 1), _codes((2, 4, 1, 1), 0)), "a scale for each channel"),
+    ],
+)
+def test_a_product_that_stays_float_says_why(network, reason):
+    (layer,) = (
+        layer
+        for layer in describe_layers(to_qnn(module(network, np.zeros((4,) * 4, "float32"))), ())
+        if layer.multiply_adds
+    )
+    assert layer.arithmetic == "float" and reason in layer.why_float

@@ -14,12 +14,9 @@ from torch.ao.quantization import DeQuantStub, QuantStub
 
 import bridge
 from benchmarks.workloads import settle
-from bridge.targets.cpu.backend import CpuBackend
-from bridge.targets.cpu.isa import isa_of
-from bridge.targets.cpu.product.tiling import default_tiling
-from bridge.targets.passes.generate_code import build_with
+from bridge.targets.registry import backend_for
 from bridge.targets.spec import parse_target
-from tests.harness import execute
+from tests.harness import build, execute
 from tests.pytorch import flows
 from tests.pytorch.flows import Fn, distance
 from tests.pytorch.test_networks import Joining
@@ -175,12 +172,10 @@ def with_stubs_around_float_layers(model):
 def with_small_tiles(mod):
     """The same passes and kernels in half the time, most of which goes to unrolling the default tiles."""
 
-    def choose(shape):
-        return replace(default_tiling(shape), rows=min(shape.rows, 2), vectors=1, unroll=1)
+    def choose(space):
+        return replace(space.default, rows=min(space.default.rows, 2), vectors=1, unroll=1)
 
-    target = parse_target("llvm")
-    backend = CpuBackend(target, isa_of(target), choose) if isa_of(target) else None
-    executable = build_with(mod, backend, target, lambda step: None).executable
+    executable = build(mod, backend_for(parse_target("llvm")), choose).executable
     return lambda x: torch.from_numpy(execute(executable, x.numpy()))
 
 

@@ -57,7 +57,7 @@ def test_a_failure_inside_tvm_is_one_line_that_names_the_layer(monkeypatch):
         raise RuntimeError("Check failed: (a == b) is false: no such thing\n" + "R.Tensor((1, 2))\n" * 99)
 
     mod = bridge.from_pytorch_quantized(after_a_layer(), X)
-    monkeypatch.setattr("bridge.targets.passes.write_kernels._Lowering.add", fail)
+    monkeypatch.setattr("bridge.targets.passes.write_kernels._ModuleWriter.add", fail)
     with pytest.raises(
         UnsupportedModelError, match=r"^cannot compile .* in layer '0' \(no such thing\).*it$"
     ):

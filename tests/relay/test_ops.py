@@ -11,7 +11,7 @@ from tvm import relax
 from tvm.relax import op
 
 import bridge
-from bridge.passes import to_qnn
+from bridge.pipeline import to_qnn
 from bridge.relay_ops import qnn
 from bridge.relay_ops.qnn import constant
 from bridge.relay_ops.quantization import Quantization

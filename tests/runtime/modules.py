@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax
 
 import bridge
-from bridge.passes import to_qnn
+from bridge.pipeline import to_qnn
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
 

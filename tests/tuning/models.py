@@ -5,13 +5,15 @@ import functools
 import numpy as np
 from tvm import relax
 
+from bridge import pipeline
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
+from bridge.targets.registry import backend_for
 from bridge.targets.spec import describe, parse_target
+from bridge.targets.tuning.apply import shape_key
 from bridge.targets.tuning.records import CHOSEN, Record
-from bridge.targets.tuning.space import key_of, space_for
 from bridge.targets.tuning.tasks import find_tasks
-from tests.harness import module
+from tests.harness import module, random_codes
 
 HASWELL = "llvm -mcpu=haswell"
 X = ((np.arange(40 * 64).reshape(40, 64) * 11 % 256 - 128) / 16).astype("float32")
@@ -38,9 +40,20 @@ def chain(zero_point=128):
     return module(network, X)
 
 
+def convolution(size, channels, outputs, stride=1):
+    rng = np.random.default_rng(0)
+    op = qnn.Conv2d(7, np.array(0, "int32"), (stride, stride), (1,) * 4, (1, 1), 1)
+    weights = qnn.constant(random_codes(rng, (outputs, channels, 3, 3), "int8"))
+    return lambda x: op(x, weights), random_codes(rng, (1, channels, size, size), "uint8")
+
+
+def backend_of(target):
+    return backend_for(parse_target(target))
+
+
 def tasks_of(mod, target=HASWELL):
-    return find_tasks(mod, space_for(parse_target(target)))[0]
+    return find_tasks(pipeline.plan(mod, backend_of(target)))[0]
 
 
 def record_for(task, tiling, target=HASWELL, outcome=CHOSEN):
-    return Record(describe(parse_target(target)), task.op, key_of(task.shape), tiling, outcome)
+    return Record(describe(parse_target(target)), task.op, shape_key(task.space), tiling, outcome)

@@ -100,8 +100,8 @@ def test_a_server_ends_a_measurement_that_runs_too_long(tvmc, remote):
     pool, artifact = Pool.named(tracker, key), Artifact.read("model.tar")
     program = jobs.Program(artifact, [filled(each, "ones") for each in artifact.manifest.inputs])
     with pytest.raises(bridge.TargetError, match="failed on the RPC server 'pool'"):
-        jobs.race([program], pool, 1, rounds=10**9, calls=1, limit=0.5)
-    assert len(jobs.race([program], pool, 1, rounds=2, calls=1, limit=None)[0].seconds) == 2
+        jobs.measure([program], pool, 1, rounds=10**9, calls=1, limit=0.5)
+    assert len(jobs.measure([program], pool, 1, rounds=2, calls=1, limit=None)[0].seconds) == 2
 
 
 def test_a_port_with_no_tracker(tvmc):

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import warnings
 from pathlib import Path
@@ -9,16 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bridge
+from bridge.compiler import build_model
 from bridge.targets.spec import parse_target
 from bridge.targets.tuning import records
-from bridge.targets.tuning.apply import build_tuned, checked_tiling
+from bridge.targets.tuning.apply import checked_tiling
 from bridge.targets.tuning.records import CHOSEN, FAILED, PASSED_OVER, Record
-from bridge.targets.tuning.space import key_of, space_for
-from tests.harness import reference
-from tests.tuning.models import HASWELL, X, chain, record_for, tasks_of
+from tests.harness import module, reference
+from tests.tuning.models import HASWELL, X, chain, convolution, record_for, tasks_of
 
 PINNED = Path(__file__).with_name("format-1.json")
-TILING = {"rows": 3, "vectors": 1, "blocks": 5, "unroll": 3, "prefetch": True}
+VARIANT = {"algorithm": "dense", "microkernel": "int16_dot"}
+TILING = {"rows": 3, "vectors": 1, "blocks": 5, "unroll": 3, "prefetch": True, **VARIANT}
 
 scalars = st.none() | st.booleans() | st.integers() | st.integers(-1, 9) | st.floats() | st.text(max_size=5)
 values = st.recursive(
@@ -104,18 +104,18 @@ def test_other_bytes_are_no_records(data):
 
 @pytest.mark.parametrize("target", [HASWELL, "cuda -arch=sm_90"])
 def test_an_edited_tiling_is_sane_or_refused(target):
-    space, task = space_for(parse_target(target)), tasks_of(chain(), target)[0]
-    default = vars(space.default(task.shape))
+    task = tasks_of(chain(), target)[0]
+    default = vars(task.space.default)
 
     @given(st.dictionaries(st.sampled_from([*default, "new"]), values | st.integers(-2, 300), max_size=2))
     def check(edits):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            tiling = checked_tiling(space, task.shape, record_for(task, default | edits, target))
+            tiling = checked_tiling(task.space, record_for(task, default | edits, target))
         assert len(caught) == (tiling is None)
         if tiling is not None:
             assert vars(tiling) == default | edits
-            assert all(isinstance(each, bool) or 0 < each <= 256 for each in vars(tiling).values())
+            assert all(isinstance(each, bool | str) or 0 < each <= 256 for each in vars(tiling).values())
 
     check()
 
@@ -127,6 +127,8 @@ def test_an_edited_tiling_is_sane_or_refused(target):
         ({"blocks": 15}, "blocks cannot be 15"),
         ({"vectors": 2.0}, "vectors cannot be 2.0"),
         ({"rows": True}, "rows cannot be True"),
+        ({"algorithm": "winograd"}, "algorithm cannot be 'winograd' here"),
+        ({"microkernel": "byte_dot"}, "microkernel cannot be 'byte_dot' here"),
         ({"order": 1}, "no choice named 'order'"),
     ],
 )
@@ -140,7 +142,7 @@ def test_an_unfit_tiling_gets_a_warning_and_the_default(tmp_path, capsys, edit, 
 def test_the_last_choice_holds_and_other_outcomes_do_not(tmp_path, capsys):
     first, last = tasks_of(chain())
     loser = record_for(first, TILING | {"rows": 2}, outcome=PASSED_OVER)
-    small = record_for(last, {"rows": 1, "vectors": 1, "blocks": 1})
+    small = record_for(last, {"rows": 1, "vectors": 1, "blocks": 1, **VARIANT})
     kernels = compile_with(tmp_path, record_for(first, TILING), loser, small, record_for(last, None))
     assert "3x8" in kernels[0] and "1x8" not in kernels[-1]
     assert "cover 4 of 4 tunable layers; 3 of them" in capsys.readouterr().err
@@ -156,19 +158,60 @@ def test_records_for_another_target_get_a_warning(tmp_path):
 
 def test_cuda_takes_records_with_no_card():
     target = "cuda -arch=sm_90"
-    space, task = space_for(parse_target(target)), tasks_of(chain(), target)[0]
-    record = record_for(task, vars(space.candidates(task.shape)[-1]), target)
-    (plain, _), (tuned, coverage) = (
-        build_tuned(chain(), parse_target(target), each) for each in ([], [record])
+    task = tasks_of(chain(), target)[0]
+    record = record_for(task, vars(task.candidates()[-1]), target)
+    said = []
+    plain, tuned = (
+        build_model(chain(), parse_target(target), given, said.append) for given in ([], [record])
     )
-    assert coverage.covered == coverage.changed == 3
+    assert "cover 3 of 3 tunable layers; 3 of them" in said[1]
     assert tuned.lowered.script() != plain.lowered.script()
 
 
-def test_a_new_field_of_a_shape_changes_no_key():
-    shape = tasks_of(chain())[0].shape
-    later = dataclasses.make_dataclass("Later", [("extra", int, 1)], bases=(type(shape),), frozen=True)
-    assert key_of(later(**vars(shape))) == key_of(shape) != key_of(later(**vars(shape), extra=2))
+def test_the_key_is_the_op_and_its_logical_shapes():
+    """Users' files hold these fields. If this fails, mend the code."""
+    assert record_for(tasks_of(chain())[0], None).shape == {
+        "dtypes": ["uint8", "int8"],
+        "batches": 1,
+        "m": 40,
+        "n": 64,
+        "k": 64,
+        "has_weights": True,
+    }
+    assert record_for(tasks_of(module(*convolution(13, 5, 40, 2)))[0], None).shape == {
+        "dtypes": ["uint8", "int8"],
+        "batches": 1,
+        "image": [13, 13],
+        "in_channels": 5,
+        "out_channels": 40,
+        "groups": 1,
+        "window": {"kernel": [3, 3], "strides": [2, 2], "padding": [1, 1, 1, 1], "dilation": [1, 1]},
+    }
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_records_outlive_recalibration(tmp_path, capsys, version):
+    """With no VNNI, the zero point decides the default microkernel."""
+    before, after = chain(), chain(zero_point=60)
+    assert tasks_of(before)[0].space.default.microkernel != tasks_of(after)[0].space.default.microkernel
+    (tmp_path / "records.json").write_bytes(record_for(tasks_of(before)[0], TILING).to_line())
+    compiled = bridge.compile(
+        after, HASWELL, tuning_records=PINNED if version == 1 else tmp_path / "records.json"
+    )
+    assert "3 of them get" in capsys.readouterr().err
+    assert "int16, 3x8 tiles" in compiled.manifest.launches[0].kernel
+    np.testing.assert_array_equal(compiled(X), reference(after, X))
+
+
+def test_a_newer_record_overrides_one_of_version_1(tmp_path):
+    kernels = compile_with(
+        tmp_path, record_for(tasks_of(chain())[0], TILING | {"rows": 2}), *records.read(PINNED)
+    )
+    assert "2x8" in kernels[0]
+
+
+def test_a_record_of_version_1_is_written_back_as_it_was():
+    assert b"".join(record.to_line() for record in records.read(PINNED)) == PINNED.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -176,7 +219,7 @@ def test_a_new_field_of_a_shape_changes_no_key():
     [
         (None, "No such file"),
         (b'{"input": ["llvm", "dense"], "config": {}, "version": 0.2}\n', "AutoTVM"),
-        (b'{"format": "tvm-qnn-bridge-tuning", "format_version": 2}\n', "format version 2"),
+        (b'{"format": "tvm-qnn-bridge-tuning", "format_version": 3}\n', "format version 3"),
         (b"[" * 50000, "not valid JSON"),
     ],
     ids=["missing", "autotvm", "newer", "nested"],

@@ -4,26 +4,24 @@ import dataclasses
 import os
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from tvm import relax
 
 import bridge
-from bridge.targets.spec import parse_target
 from bridge.targets.tuning import records
 from bridge.targets.tuning.bench import write_bench
 from bridge.targets.tuning.search import Search, is_clearly_ahead
-from bridge.targets.tuning.space import space_for
-from bridge.tuning import jobs, session
-from bridge.tuning import runner as lab
+from bridge.tuning import jobs, runner, session
 from bridge.tuning.worker import JobError, Worker
 from tests.harness import module, reference
-from tests.tuning.models import HASWELL, X, chain, tasks_of
+from tests.tuning.models import HASWELL, X, chain, convolution, tasks_of
 
-SPACE, TASK = space_for(parse_target(HASWELL)), tasks_of(chain())[0]
-DEFAULT = SPACE.default(TASK.shape)
-FIRST = Search(SPACE.candidates(TASK.shape)).propose()
+TASK = tasks_of(chain())[0]
+FIRST = Search(TASK.candidates()).propose()
+DEFAULT = None  # What a bench is given for it.
 
 
 class Scripted:
@@ -34,12 +32,14 @@ class Scripted:
         self.tilings, self.built = {}, []
 
     def call(self, timeout, job, *arguments):
-        if job is jobs.race:
+        if job is jobs.measure:
             programs, _, _, rounds, *_ = arguments
-            laps = jobs.race(programs, None, 1, 0, 0, None)
-            for program, lap in zip(programs, laps, strict=True):
-                lap.seconds.extend(self._seconds(*self.tilings[id(program.artifact)]) for _ in range(rounds))
-            return laps
+            measurements = jobs.measure(programs, None, 1, 0, 0, None)
+            for program, measurement in zip(programs, measurements, strict=True):
+                measurement.seconds.extend(
+                    self._seconds(*self.tilings[id(program.artifact)]) for _ in range(rounds)
+                )
+            return measurements
         result = job(*arguments)
         if job is jobs.build_kernel:
             self.tilings[id(result)] = (self.built[-1], result)
@@ -47,9 +47,9 @@ class Scripted:
             self.tilings[id(result.artifact)] = (arguments[2], result.artifact)
         return result
 
-    def write_bench(self, cut, space, tiling, size):
+    def write_bench(self, subgraph, backend, tiling, size):
         self.built.append(tiling)
-        return self.spoil(tiling, write_bench(cut, space, tiling, size))
+        return self.spoil(tiling, write_bench(subgraph, backend, tiling, size))
 
     def _seconds(self, tiling, artifact):
         if isinstance(tiling, list):
@@ -64,7 +64,7 @@ class Scripted:
 def worker(monkeypatch):
     scripted = Scripted()
     monkeypatch.setattr(session, "Worker", lambda: scripted)
-    monkeypatch.setattr(lab, "write_bench", scripted.write_bench)
+    monkeypatch.setattr(runner, "write_bench", scripted.write_bench)
     return scripted
 
 
@@ -142,18 +142,38 @@ def test_early_stopping_and_the_time_budget(worker):
 
 
 def test_the_search_climbs_to_a_distant_best():
-    candidates = SPACE.candidates(TASK.shape)
+    candidates = [tiling for tiling in TASK.candidates() if tiling.variant == TASK.space.default.variant]
     search, goal = Search(candidates), candidates[len(candidates) // 2]
 
     def distance(tiling):
         return len(vars(tiling).items() - vars(goal).items())
 
-    assert distance(DEFAULT) >= 3
+    assert distance(candidates[0]) >= 3
     for _ in range(len(candidates) // 4):
         tiling = search.propose()
-        ratio = 1.1 ** (distance(tiling) - distance(DEFAULT))
+        ratio = 1.1 ** (distance(tiling) - distance(candidates[0]))
         (search.adopt if ratio < search.ratio else search.observe)(tiling, ratio)
     assert search.best == goal
+
+
+def test_every_variant_is_tried_first_and_the_best_one_is_climbed():
+    candidates = tasks_of(module(*convolution(14, 32, 40)))[0].candidates()
+    variants, search, tried = {tiling.variant for tiling in candidates}, Search(candidates), []
+    assert {"direct", "borders", "winograd", "fresh_winograd"} == {algorithm for algorithm, _ in variants}
+    for _ in range(len(variants) + 4):
+        tried.append(search.propose())
+        ratio = 0.7 if tried[-1].algorithm == "winograd" else 1.2
+        (search.adopt if ratio < search.ratio else search.observe)(tried[-1], ratio)
+    assert {tiling.variant for tiling in [candidates[0], *tried[:-5]]} == variants
+    assert {tiling.algorithm for tiling in tried[-5:]} == {"winograd"}
+
+
+def test_a_record_of_version_1_is_resumed_and_must_win_again(worker, tmp_path):
+    worker.cost = lambda tiling: 0.8 if tiling and (tiling.rows, tiling.blocks) == (3, 5) else 1.0
+    old = Path(__file__).with_name("format-1.json")
+    assert in_force(tune(trials=1, tuning_records=old).records)["blocks"] == 5
+    worker.cost = lambda tiling: 1.0
+    assert in_force(tune(trials=1, tuning_records=old).records) is None
 
 
 def test_noise_is_seldom_taken_for_a_win():

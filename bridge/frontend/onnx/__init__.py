@@ -6,7 +6,7 @@ import tvm
 
 from bridge.frontend.onnx.importer import import_model
 from bridge.frontend.onnx.reading import ModelSource, read_model, require_quantized
-from bridge.passes import to_qnn
+from bridge.pipeline import to_qnn
 from bridge.relay_ops.errors import reported
 
 __all__ = ["from_onnx_quantized"]

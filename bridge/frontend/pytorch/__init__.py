@@ -16,7 +16,7 @@ from bridge.frontend.pytorch.export import to_exported_program
 from bridge.frontend.pytorch.importer import to_relax
 from bridge.frontend.pytorch.inputs import example_call
 from bridge.frontend.pytorch.loading import as_module, load_model
-from bridge.passes import to_qnn
+from bridge.pipeline import to_qnn
 from bridge.relay_ops.errors import reported
 
 __all__ = ["capture_model", "export_quantized", "from_pytorch_quantized", "load_model", "to_relax"]

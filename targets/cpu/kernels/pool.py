@@ -5,19 +5,20 @@ import math
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.traits import Trait
 from bridge.targets.cpu.kernels.elementwise import instructions
 from bridge.targets.cpu.vector.chunks import Chunk, Packed, Vectors
 from bridge.targets.cpu.vector.expressions import cast, splat
 from bridge.targets.cpu.vector.reduction import BY_NAME
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import ceil_div
-from bridge.targets.kernel.patterns import Pooling, is_pool, pooling_of
+from bridge.targets.kernel.pooling import Pooling, pooling_of
 from bridge.targets.kernel.writer import Span
 
 
 def write_pool(writer: CpuWriter, anchor: Node) -> str:
     _write(writer, pooling_of(anchor))
-    return "pool" if is_pool(anchor) else "column reduction"
+    return "pool" if anchor.has(Trait.POOL) else "column reduction"
 
 
 def _write(writer: CpuWriter, pooling: Pooling) -> None:

@@ -1,155 +1,157 @@
-"""Set up the product kernel for each op that uses it."""
+"""For each algorithm: the matrix product that it makes of a problem, and the two sides that feed the driver."""
 
+import functools
 import math
-from collections.abc import Callable
 
-from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.cpu.product.depthwise import write_depthwise
+from bridge.relay_ops.ir.products import input_zero_point, rhs_zero_point
 from bridge.targets.cpu.product.driver import Product
-from bridge.targets.cpu.product.lhs.borders import BorderRows, plan_tiles, products_in
-from bridge.targets.cpu.product.lhs.image import Band, ImageRows, as_planes
+from bridge.targets.cpu.product.lhs.borders import BorderRows
+from bridge.targets.cpu.product.lhs.image import Band, ImageRows, as_planes, run_length
 from bridge.targets.cpu.product.lhs.matrix import MatrixRows
-from bridge.targets.cpu.product.microkernels.short_sums import stretch_for
-from bridge.targets.cpu.product.operands import Operand, Weights, prepare_weights, takes_bytes
+from bridge.targets.cpu.product.microkernels.base import Microkernel
+from bridge.targets.cpu.product.operands import Operand, Weights, prepare_weights
 from bridge.targets.cpu.product.panels import ActivationPanels, ConstantPanels
-from bridge.targets.cpu.product.tiling import ChooseTiling, ProductShape
+from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling
 from bridge.targets.cpu.product.winograd import kernel as winograd
+from bridge.targets.cpu.product.winograd.filters import POSITIONS
 from bridge.targets.cpu.vector.isa import Dot
+from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.patterns import geometry, input_zero_point, is_conv
-from bridge.targets.kernel.strided import Layout
-from bridge.targets.kernel.terms import Term, is_gathered, loads, viewed
+from bridge.targets.kernel.code import ceil_div
+from bridge.targets.kernel.problems import Convolution, Matmul, Problem, over_batches, problem_of
+from bridge.targets.kernel.terms import Term, is_gathered, viewed
+
+_DESCRIPTIONS = {
+    Algorithm.DENSE: "dense",
+    Algorithm.MATMUL: "matmul",
+    Algorithm.DIRECT: "convolution",
+    Algorithm.BORDERS: "small convolution",
+    Algorithm.WINOGRAD: "Winograd",
+    Algorithm.FRESH_WINOGRAD: "small Winograd",
+}
 
 
-def product_reads(anchor: Node, position: int, operand: Term) -> bool:
-    shape = anchor.inputs[position].shape
-    if not all(each.layout.split(shape) is not None for each in loads(operand)):
-        return False
-    if is_conv(anchor):
-        return not is_gathered(operand) or (
-            as_planes(operand, shape) is not None and not _is_pointwise(anchor)
+def product_reads(problem: Problem, position: int, operand: Term) -> bool:
+    if not is_gathered(operand):
+        return True
+    if isinstance(problem, Matmul):
+        return position == 1
+    return not problem.is_pointwise and as_planes(operand, problem.input_shape) is not None
+
+
+def as_matrix(problem: Problem, lhs: Term) -> Term | None:
+    """The left side as rows of K elements. An image is that for a 1x1 window, if its strides can be a view."""
+    if isinstance(problem, Matmul):
+        return lhs
+    if not problem.is_pointwise:
+        return None
+    shape, steps = problem.input_shape, (1, *problem.window.strides, 1)
+    ranges = [range(0, size, step) for size, step in zip(shape, steps, strict=True)]
+    return viewed(lhs, lambda layout: layout.sliced(shape, ranges))
+
+
+def _matrix_sizes(problem: Problem) -> tuple[int, int, int, int]:
+    """Batches, M, N and K."""
+    if isinstance(problem, Matmul):
+        return problem.batches, problem.m, problem.n, problem.k
+    return 1, problem.batches * problem.pixels, problem.out_channels, problem.in_channels
+
+
+def shape_of(
+    processor: Processor, problem: Problem, algorithm: Algorithm, microkernel: type[Microkernel]
+) -> ProductShape:
+    dot = Dot(processor.isa, microkernel.element)
+    shape = functools.partial(ProductShape, processor=processor, algorithm=algorithm, microkernel=microkernel)
+    if algorithm in (Algorithm.DENSE, Algorithm.MATMUL):
+        batches, m, n, k = _matrix_sizes(problem)
+        words = ceil_div(k, dot.k_step)
+        return shape(batches=batches, rows=m, columns=n, words=words, row_size=4 * words)
+    assert isinstance(problem, Convolution)
+    window, groups, channels = problem.window, problem.groups, problem.in_channels // problem.groups
+    taps, pixel_size = math.prod(window.kernel), problem.in_channels * dot.element_size
+    if algorithm is Algorithm.DIRECT:
+        run = run_length(window, channels, groups)
+        return shape(
+            rows=problem.batches * problem.pixels,
+            groups=groups,
+            columns=problem.out_channels // groups,
+            words=taps * channels // run * ceil_div(run, dot.k_step),
+            row_size=pixel_size * math.prod(window.strides),
         )
-    return position == 1 or not is_gathered(operand)
+    shape, words = functools.partial(shape, columns=problem.out_channels), ceil_div(channels, dot.k_step)
+    if algorithm is Algorithm.BORDERS:
+        return shape(batches=problem.batches, rows=problem.pixels, words=taps * words, row_size=pixel_size)
+    return shape(
+        rows=problem.batches * winograd.patches_in(problem),
+        words=POSITIONS * words,
+        row_size=POSITIONS * winograd.patch_pitch(processor.isa, channels),
+    )
 
 
-def _is_pointwise(conv: Node) -> bool:
-    window, groups = geometry(conv)
-    return window.kernel == (1, 1) and not any(window.padding) and groups == 1
-
-
-def _view(term: Term, view: Callable[[Layout], Layout | None]) -> Term:
-    found = viewed(term, view)
-    assert found is not None, "product_reads admits only operands that split along their axes"
-    return found
-
-
-def write_matmul(writer: CpuWriter, anchor: Node, choose: ChooseTiling) -> str:
-    (lhs, rhs), (left_term, right_term) = anchor.inputs, writer.group.operands
-    depth, columns = lhs.shape[-1], anchor.shape[-1]
-    if anchor.op != "qnn.batch_matmul" and rhs.is_constant and len(rhs.shape) == 2:
-        return _write_dense(writer, anchor, left_term, (1, anchor.size // columns, depth), choose)
-
-    def over_batches(node: Node, term: Term) -> Term:
-        return _view(
-            term, lambda layout: layout.broadcast(node.shape, (*anchor.shape[:-2], *node.shape[-2:]))
-        )
-
-    batches, rows = math.prod(anchor.shape[:-2]), anchor.shape[-2]
-    left_term = over_batches(lhs, left_term)
-    if math.prod(rhs.shape[:-2]) == 1:
-        batches, rows = 1, batches * rows
+def write_product(writer: CpuWriter, product: Node, shape: ProductShape, tiling: Tiling) -> str:
+    problem = problem_of(product)
+    if shape.algorithm is Algorithm.DENSE:
+        _write_dense(writer, product, problem, shape, tiling)
+    elif isinstance(problem, Matmul):
+        _write_matmul(writer, product, problem, shape, tiling)
     else:
-        right_term = over_batches(rhs, right_term)
-    op = anchor.qnn
-    dot = Dot(
-        writer.isa, "float32" if op is None else "uint8" if takes_bytes(writer.isa, anchor) else "int16"
-    )
-    left = Operand(writer, left_term, input_zero_point(anchor), dot.element)
-    right_zero = op.rhs_zero_point if isinstance(op, qnn.BatchMatmul) else 0
-    right = Operand(writer, right_term, right_zero, dot.element.removeprefix("u"))
-    panels = ActivationPanels(left, right, dot, (batches, depth, columns))
-    matrix = MatrixRows(left, dot, (batches, rows, depth), -right.zero_point if panels.has_terms else None)
-    shape = ProductShape(
-        "matmul", dot, batches, rows, 1, columns, matrix.words, matrix.row_size, writer.cores
-    )
-    return Product(shape, matrix, panels, choose(shape)).write()
+        _write_convolution(writer, product, problem, shape, tiling)
+    tiles = f"{tiling.rows}x{tiling.vectors * writer.isa.lanes} tiles"
+    sums = f", 16-bit sums of {length}" if (length := shape.microkernel.sum_length) else ""
+    return f"{_DESCRIPTIONS[shape.algorithm]} in {shape.dot.element}, {tiles}{sums}"
 
 
 def _write_dense(
-    writer: CpuWriter, anchor: Node, term: Term, rows: tuple[int, int, int], choose: ChooseTiling
-) -> str:
-    weights = prepare_weights(writer.isa, anchor, sums_rows=True, splits_excess=True)
-    dot, columns = weights.dot, len(weights.values)
-    left = Operand(writer, term, input_zero_point(anchor), dot.element)
-    matrix = MatrixRows(left, dot, rows, None if weights.zero_points is None else 1)
-    panels = ConstantPanels(left, weights, weights.values.reshape(1, columns, 1, -1))
-    stretch = stretch_for(anchor, weights, rows[1])
-    shape = ProductShape(
-        "dense", dot, 1, rows[1], 1, columns, matrix.words, matrix.row_size, writer.cores, stretch
+    writer: CpuWriter, product: Node, problem: Problem, shape: ProductShape, tiling: Tiling
+) -> None:
+    (_, m, n, k), term = _matrix_sizes(problem), as_matrix(problem, writer.group.operands[0])
+    assert term is not None
+    weights, left = (
+        prepare_weights(product, shape.dot),
+        Operand(writer, term, input_zero_point(product), shape.dot.element),
     )
-    return Product(shape, matrix, panels, choose(shape)).write()
+    sum_factor = None if weights.zero_points is None else 1
+    rows = MatrixRows(left, shape.dot, (1, m, k), sum_factor, shape.microkernel.rewrites_lhs)
+    Product(shape, rows, ConstantPanels(left, weights, weights.values.reshape(1, n, 1, k)), tiling).write()
 
 
-def write_conv(writer: CpuWriter, anchor: Node, choose: ChooseTiling) -> str:
-    (window, groups), image, term = geometry(anchor), anchor.inputs[0].shape, writer.group.operands[0]
-    outputs, pixels = anchor.shape[-1], anchor.size // anchor.shape[-1]
-    if _is_pointwise(anchor):
-        ranges = [range(0, size, step) for size, step in zip(image, (1, *window.strides, 1), strict=True)]
-        if (sampled := viewed(term, lambda layout: layout.sliced(image, ranges))) is not None:
-            return _write_dense(writer, anchor, sampled, (1, pixels, image[-1]), choose)
-
-    is_depthwise = 1 < groups == image[-1] == outputs
-    weights = prepare_weights(writer.isa, anchor, sums_rows=False, splits_excess=not is_depthwise)
-    dot, values = weights.dot, weights.values
-    narrowest = Operand(writer, term, input_zero_point(anchor), "uint8" if anchor.qnn else "float32")
-    if is_depthwise:
-        return write_depthwise(Band(narrowest, Dot(writer.isa, narrowest.element), image, window), weights)
-    if (
-        anchor.qnn
-        and groups == 1
-        and winograd.applies(writer.isa, window, image, values, narrowest.zero_point)
-    ):
-        return winograd.write_winograd(narrowest, image, window, values, choose)
-    band = Band(Operand(writer, term, input_zero_point(anchor), dot.element), dot, image, window)
-    stretch = stretch_for(anchor, weights, pixels // image[0]) if groups == 1 else 0
-    if groups == 1 and _skips_much_padding(band, outputs):
-        return _write_small_image(band, weights, stretch, choose)
-    rows = ImageRows(band, groups)
-    runs = values.transpose(0, 2, 3, 1).reshape(groups, outputs // groups, -1, rows.run)
-    words = runs.shape[2] * rows.words
-    shape = ProductShape(
-        "convolution", dot, 1, pixels, groups, outputs // groups, words, rows.row_size, writer.cores, stretch
+def _write_matmul(
+    writer: CpuWriter, product: Node, matmul: Matmul, shape: ProductShape, tiling: Tiling
+) -> None:
+    (lhs, rhs), (left_term, right_term), dot = product.inputs, writer.group.operands, shape.dot
+    if matmul.batches > 1:
+        right_term = over_batches(product, right_term, rhs.shape)
+    left = Operand(
+        writer, over_batches(product, left_term, lhs.shape), input_zero_point(product), dot.element
     )
-    return Product(shape, rows, ConstantPanels(band.operand, weights, runs), choose(shape)).write()
-
-
-def _skips_much_padding(band: Band, outputs: int) -> bool:
-    """With few channels, the shorter loops would cost more than the skipped taps save."""
-    pixels = math.prod(band.output)
-    if not 16 <= pixels <= 1024 or min(band.shape[3], outputs) < 64:
-        return False
-    needed = min(products_in(plan_tiles(band.window, band.shape[1:3], height)) for height in (5, 6))
-    return needed < 0.97 * pixels * math.prod(band.window.kernel)
-
-
-def _write_small_image(band: Band, weights: Weights, stretch: int, choose: ChooseTiling) -> str:
-    dot, values, rows = weights.dot, weights.values, BorderRows(band)
-    runs = values.transpose(0, 2, 3, 1).reshape(1, len(values), -1, values.shape[1])
-    words = runs.shape[2] * rows.words
-    shape = ProductShape(
-        "small convolution",
-        dot,
-        band.shape[0],
-        rows.rows,
-        1,
-        len(values),
-        words,
-        rows.row_size,
-        band.writer.cores,
-        stretch,
+    right = Operand(writer, right_term, rhs_zero_point(product), dot.element.removeprefix("u"))
+    panels = ActivationPanels(left, right, dot, (matmul.batches, matmul.k, matmul.n))
+    sum_factor = -right.zero_point if panels.has_terms else None
+    rows = MatrixRows(
+        left, dot, (matmul.batches, matmul.m, matmul.k), sum_factor, shape.microkernel.rewrites_lhs
     )
-    tiling = choose(shape)
-    boxes = rows.arrange(tiling.rows)
-    variants = [Weights(dot, values[:, :, ys.start : ys.stop, xs.start : xs.stop]) for ys, xs in boxes]
-    return Product(shape, rows, ConstantPanels(band.operand, weights, runs, variants), tiling).write()
+    Product(shape, rows, panels, tiling).write()
+
+
+def _write_convolution(
+    writer: CpuWriter, product: Node, conv: Convolution, shape: ProductShape, tiling: Tiling
+) -> None:
+    dot, term, zero_point = shape.dot, writer.group.operands[0], input_zero_point(product)
+    weights = prepare_weights(product, dot)
+    values = weights.values
+    if shape.algorithm in (Algorithm.WINOGRAD, Algorithm.FRESH_WINOGRAD):
+        winograd.write_winograd(Operand(writer, term, zero_point, "uint8"), conv, values, shape, tiling)
+        return
+    band = Band(Operand(writer, term, zero_point, dot.element), dot, conv.input_shape, conv.window)
+    by_tap = values.transpose(0, 2, 3, 1)
+    if shape.algorithm is Algorithm.DIRECT:
+        rows = ImageRows(band, conv.groups)
+        runs = by_tap.reshape(conv.groups, shape.columns, -1, rows.run)
+        Product(shape, rows, ConstantPanels(band.operand, weights, runs), tiling).write()
+        return
+    borders = BorderRows(band)
+    boxes = borders.arrange(tiling.rows)
+    tap_sets = [Weights(dot, values[:, :, ys.start : ys.stop, xs.start : xs.stop]) for ys, xs in boxes]
+    runs = by_tap.reshape(1, shape.columns, -1, conv.in_channels)
+    Product(shape, borders, ConstantPanels(band.operand, weights, runs, tap_sets), tiling).write()

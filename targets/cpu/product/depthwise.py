@@ -11,20 +11,35 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.products import (
+    centered_weights,
+    fits_int8,
+    geometry,
+    input_zero_point,
+    zero_point_terms,
+)
 from bridge.targets.cpu.product.lhs.image import Band
-from bridge.targets.cpu.product.operands import Weights
-from bridge.targets.cpu.product.panels import load_weights, pack_words, zero_point_terms
+from bridge.targets.cpu.product.operands import Operand, Weights, prepare_weights
+from bridge.targets.cpu.product.panels import load_weights, pack_words
 from bridge.targets.cpu.product.tiling import enough_blocks
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.expressions import cast, filled, interleave, kind_of, shuffle
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
+from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, share
 from bridge.targets.kernel.writer import Span
 
 _BAND_SIZE = 2**16
 
 
-def write_depthwise(band: Band, weights: Weights) -> str:
+def write_depthwise(writer: CpuWriter, product: Node) -> str:
+    isa, element = writer.isa, "uint8" if product.qnn else "float32"
+    is_exact = product.qnn is None or (isa.has_byte_dot and fits_int8(centered_weights(product)))
+    weights = prepare_weights(product, Dot(isa, element if is_exact else "int16"))
+    image = Operand(writer, writer.group.operands[0], input_zero_point(product), element)
+    band = Band(image, Dot(isa, element), product.inputs[0].shape, geometry(product)[0])
     kernel = _Depthwise(band, weights)
     kernel.write()
     return f"depthwise in {weights.dot.element}, {kernel.width} channels at a time"
@@ -67,7 +82,9 @@ class _Depthwise:
         self.vector_size = packed[0, 0, 0].nbytes
         self.terms = None
         if self.dot.accumulator == "int32":
-            self.terms = self.writer.constant(zero_point_terms(weights, band.operand.zero_point)[order])
+            self.terms = self.writer.constant(
+                zero_point_terms(weights.values, band.operand.zero_point)[order]
+            )
 
     def _reorders(self, channels: int) -> bool:
         return self.dot.element == "int16" and channels == self.dot.isa.width
@@ -76,7 +93,7 @@ class _Depthwise:
         band, code, writer = self.band, self.code, self.writer
         lines, stride = band.shape[0] * band.output[0], band.window.strides[0]
         blocks = ceil_div(lines, max(_BAND_SIZE // (band.pitch * stride), 4))
-        blocks = enough_blocks(blocks, lines, 1, writer.cores)
+        blocks = enough_blocks(blocks, lines, 1, writer.processor.cores)
         vectors = lines * band.output[1] * ceil_div(self.channels, self.dot.isa.lanes)
         with writer.threads(vectors * (self.words * self.columns + 6)):
             self.block_lines = ceil_div(lines, blocks)

@@ -7,10 +7,11 @@ from tvm import tirx
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.cpu.product.microkernels.byte_pairs import may_have_small_pairs
+from bridge.relay_ops.ir.products import centered_weights, fits_int8
+from bridge.relay_ops.quantization import along
 from bridge.targets.cpu.vector.chunks import Chunk, Packed, Vectors
 from bridge.targets.cpu.vector.expressions import bits_as, cast, like, splat
-from bridge.targets.cpu.vector.isa import Dot, Isa
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr
 from bridge.targets.kernel.terms import Term
@@ -63,26 +64,24 @@ class Weights:
     zero_points: np.ndarray | None = None
     """One a channel, where they could not be taken off the values. The product then needs row sums."""
 
+    @property
+    def centered(self) -> np.ndarray:
+        if self.zero_points is None:
+            return self.values
+        return self.values - along(self.zero_points.astype("int16"), 0, self.values.ndim)
 
-def takes_bytes(isa: Isa, product: Node, splits_excess: bool = True) -> bool:
-    """Whether the dot on bytes is the fastest exact one for this product's activations."""
-    return product.inputs[0].dtype != "int16" and (
-        isa.has_byte_dot or (splits_excess and may_have_small_pairs(product))
-    )
 
-
-def prepare_weights(isa: Isa, anchor: Node, sums_rows: bool, splits_excess: bool) -> Weights:
-    """Choose the fastest exact dot. The flags say what the kernel can do."""
-    op, codes = anchor.qnn, anchor.inputs[1].data
-    if not isinstance(op, qnn.Dense | qnn.Conv):
-        return Weights(Dot(isa, "float32"), codes.T if anchor.op == "matmul" else codes)
-    centered = op.centered_weights(codes)
-    fits = centered.min() >= -128 and centered.max() <= 127
-    if takes_bytes(isa, anchor, splits_excess):
-        if fits:
-            return Weights(Dot(isa, "uint8"), centered.astype("int8"))
-        if sums_rows and op.kernel_zero_point.shape[1:] in ((), (1,)):
-            shift = 128 if codes.dtype == "uint8" else 0
-            zeros = np.broadcast_to(op.kernel_zero_point.reshape(-1) - shift, len(codes)).astype("int32")
-            return Weights(Dot(isa, "uint8"), (codes.astype("int16") - shift).astype("int8"), zeros)
-    return Weights(Dot(isa, "int16"), centered.astype("int8" if fits else "int16"))
+def prepare_weights(product: Node, dot: Dot) -> Weights:
+    """For a dot on bytes, they must fit int8 when centered, or have one zero point for each output channel."""
+    centered = centered_weights(product)
+    if dot.element == "float32":
+        return Weights(dot, centered)
+    if fits_int8(centered):
+        return Weights(dot, centered.astype("int8"))
+    if dot.element == "int16":
+        return Weights(dot, centered.astype("int16"))
+    assert isinstance(product.qnn, qnn.Dense | qnn.Conv)
+    codes = product.inputs[1].data
+    shift = 128 if codes.dtype == "uint8" else 0
+    zeros = np.broadcast_to(product.qnn.kernel_zero_point.reshape(-1) - shift, len(codes)).astype("int32")
+    return Weights(dot, (codes.astype("int16") - shift).astype("int8"), zeros)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bridge.relay_ops.ir.products import zero_point_terms
 from bridge.targets.cpu.product.lhs.matrix import stage_row
 from bridge.targets.cpu.product.operands import Operand, Weights
 from bridge.targets.cpu.vector.expressions import cast, deinterleave, filled, interleave, splat
@@ -26,15 +27,6 @@ def pack_words(dot: Dot, values: np.ndarray, width: int) -> np.ndarray:
     return np.ascontiguousarray(words.transpose(0, 1, 3, 2, 4))
 
 
-def zero_point_terms(weights: Weights, input_zero_point: int) -> np.ndarray:
-    """What the input's zero point adds to each channel's total; totals start from its negative. It may wrap."""
-    filters = weights.values.reshape(len(weights.values), -1)
-    sums = filters.sum(1, dtype="int64")
-    if weights.zero_points is not None:
-        sums -= filters.shape[1] * weights.zero_points.astype("int64")
-    return (-input_zero_point * sums).astype("int32")
-
-
 def load_weights(dot: Dot, place: Pointer, dtype: str) -> Expr:
     """One vector. Weights that fit 8 bits are stored so even for a 16-bit dot, and widened here."""
     vector = place.load(dtype, dot.isa.lanes * dot.k_step)
@@ -45,16 +37,18 @@ class ConstantPanels:
     """Weights, packed when compiling."""
 
     def __init__(
-        self, left: Operand, weights: Weights, runs: np.ndarray, variants: Sequence[Weights] = ()
+        self, left: Operand, weights: Weights, runs: np.ndarray, tap_sets: Sequence[Weights] = ()
     ) -> None:
-        """`runs` is the values as (group, column, run, element). `variants` are the parts that tiles use."""
+        """`runs` is the values as (group, column, run, element). Each of `tap_sets` is a part that some tile uses."""
         self.writer, self.dot, self.runs = left.writer, weights.dot, runs
         self.dtype = runs.dtype.name
         self.vector_size = self.dot.isa.lanes * self.dot.k_step * runs.itemsize
-        self.variants = variants or [weights]
+        self.tap_sets = tap_sets or [weights]
         self.terms = None
         if self.dot.element == "uint8":
-            self.terms = np.array([zero_point_terms(each, left.zero_point) for each in self.variants])
+            self.terms = np.array(
+                [zero_point_terms(part.centered, left.zero_point) for part in self.tap_sets]
+            )
         self.zero_points = None if weights.zero_points is None else -weights.zero_points
 
     def allocate(self, vectors: int) -> None:
@@ -63,11 +57,11 @@ class ConstantPanels:
     def pack(self, batch: Index) -> None:
         pass
 
-    def initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
+    def initial(self, column: Index, row_sum: Expr | None, tap_set: Index) -> Expr:
         lanes, constant = self.dot.isa.lanes, self.writer.constant
         if self.terms is None:
             return filled(0, self.dot.accumulator, lanes)
-        start = (constant(self.terms) + 4 * (variant * self.terms.shape[1] + column)).load("int32", lanes)
+        start = (constant(self.terms) + 4 * (tap_set * self.terms.shape[1] + column)).load("int32", lanes)
         if self.zero_points is None:
             return start
         return start + splat(row_sum, lanes) * (constant(self.zero_points) + 4 * column).load("int32", lanes)
@@ -108,7 +102,7 @@ class ActivationPanels:
         if self.has_terms:
             self._sum_columns()
 
-    def initial(self, column: Index, row_sum: Expr | None, variant: Index) -> Expr:
+    def initial(self, column: Index, row_sum: Expr | None, tap_set: Index) -> Expr:
         lanes = self.dot.isa.lanes
         if not self.has_terms:
             return filled(0, self.dot.accumulator, lanes)
@@ -168,3 +162,6 @@ class ActivationPanels:
                     )
             for i, total in enumerate(totals):
                 (self.terms + (panel * self.vectors + i) * isa.width).store(total.value * by_sum + constant)
+
+
+Panels = ConstantPanels | ActivationPanels

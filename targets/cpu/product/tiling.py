@@ -1,35 +1,55 @@
 """The choices in a product's loop nest: the rules that make them, and the ones that a tuner may try."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import enum
+from dataclasses import dataclass, field, replace
 
+from bridge.targets.cpu.product.microkernels.base import Microkernel
 from bridge.targets.cpu.vector.isa import Dot
+from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.kernel.code import ceil_div
 
-USUAL_CORES = 4
-"""Unless the target has -num-cores. Fewer threads than this lose next to nothing."""
-_SECOND_LEVEL_CACHE = 2**20
 _MOST_ROWS = 12
 """Each row of a tile needs an address, and there are 16 general registers."""
+_LARGEST_BLOCK = 2**18
+"""Bytes. Beyond this a block saves little of the weights' traffic."""
+_L1_BLOCK = 2**14
 
 
-@dataclass(frozen=True)
+class Algorithm(enum.StrEnum):
+    """How an op becomes a matrix product. Tuning records store these values."""
+
+    DENSE = "dense"
+    """Rows by constant weights, which covers 1x1 convolutions."""
+    MATMUL = "matmul"
+    """The right side is packed on each call."""
+    DIRECT = "direct"
+    """A convolution whose windows are read in place."""
+    BORDERS = "borders"
+    """The same, without the taps that see only padding."""
+    WINOGRAD = "winograd"
+    FRESH_WINOGRAD = "fresh_winograd"
+    """With filters that are transformed on each call."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ProductShape:
-    """`batches` products of (rows, words) by (words, groups * columns)."""
+    """What an algorithm makes of a problem: `batches` products of (rows, words) by (words, groups * columns)."""
 
-    kind: str
-    dot: Dot
-    batches: int
+    processor: Processor
+    algorithm: Algorithm
+    microkernel: type[Microkernel]
+    batches: int = 1
     rows: int
-    groups: int
+    groups: int = 1
     columns: int
     words: int
+    """K, in the 32-bit words that one lane of a dot takes."""
     row_size: int
     """Bytes that each further row adds to a block."""
-    cores: int = USUAL_CORES
-    """How many threads there should be work for."""
-    stretch: int = 0
-    """Words that `short_sums` adds in 16 bits, if it is used."""
+
+    @property
+    def dot(self) -> Dot:
+        return Dot(self.processor.isa, self.microkernel.element)
 
     @property
     def vectors(self) -> int:
@@ -48,20 +68,22 @@ class Tiling:
     """Words for each turn of the innermost loop."""
     prefetch: bool = False
     """Whether to fetch the next panel during this one."""
+    algorithm: str = field(kw_only=True)
+    microkernel: str = field(kw_only=True)
 
-
-ChooseTiling = Callable[[ProductShape], Tiling]
+    @property
+    def variant(self) -> tuple[str, str]:
+        return self.algorithm, self.microkernel
 
 
 def default_tiling(shape: ProductShape) -> Tiling:
-    widest = 4 if shape.dot.isa.registers > 16 else 2
     if shape.rows <= 2:
-        widest = 8 // shape.rows  # Enough independent totals to hide the dot's latency.
-    elif (shape.dot.element == "uint8" and not shape.dot.isa.has_byte_dot) and widest < 4 <= shape.vectors:
-        # Shallow products spend their time in the output stage, which is faster on long rows.
-        widest = 8 if shape.kind == "matmul" and shape.words <= 8 else 4 if shape.words <= 2 else widest
+        widest = 8 // shape.rows  # Enough independent accumulators to hide the dot's latency.
+    else:
+        usual, packs_rhs = 4 if shape.dot.isa.registers > 16 else 2, shape.algorithm is Algorithm.MATMUL
+        widest = shape.microkernel.widest_tile(usual, shape.words, shape.vectors, packs_rhs)
     vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
-    most = _most_rows(shape.dot, vectors) - bool(shape.stretch)  # Short sums leave room for some totals.
+    most = max(shape.microkernel.default_rows(_most_rows(shape.dot, vectors)), 1)
     return _around_tile(shape, _tile_rows(shape.rows, most), vectors)
 
 
@@ -121,12 +143,18 @@ def _tile_rows(total: int, most: int) -> int:
 def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
     tiles = ceil_div(shape.rows, rows)
     weight_size = shape.groups * shape.vectors * shape.words * shape.dot.isa.width
+    # Half of the second-level cache is left to the panels and the output.
+    budget = min(shape.processor.l2_size // 2, _LARGEST_BLOCK)
     # Weights that stay in cache can be passed over often, so their blocks are small enough for the first level.
-    block_size = 2**14 if weight_size <= _SECOND_LEVEL_CACHE // 4 else _SECOND_LEVEL_CACHE // 4
-    fewest_tiles = 128 // rows if shape.stretch else 8  # Short sums cost each block one more row.
-    blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), fewest_tiles))
-    blocks = enough_blocks(
-        blocks, tiles, shape.batches * shape.groups * ceil_div(shape.vectors, vectors), shape.cores
+    block_size = _L1_BLOCK if weight_size <= budget else budget
+    blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), shape.microkernel.fewest_tiles(rows)))
+    others = shape.batches * shape.groups * ceil_div(shape.vectors, vectors)
+    return Tiling(
+        rows,
+        vectors,
+        blocks=enough_blocks(blocks, tiles, others, shape.processor.cores),
+        unroll=2 if rows * vectors < 20 else 1,
+        prefetch=weight_size > 2**15 and tiles > 1 and shape.algorithm is not Algorithm.FRESH_WINOGRAD,
+        algorithm=shape.algorithm.value,
+        microkernel=shape.microkernel.name,
     )
-    prefetch = weight_size > 2**15 and tiles > 1 and shape.kind != "small Winograd"
-    return Tiling(rows, vectors, blocks, 2 if rows * vectors < 20 else 1, prefetch)

@@ -12,8 +12,8 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.targets.cpu.vector.chunks import Chunk, Lanes, Stored, Uniform
 from bridge.targets.cpu.vector.expressions import concat, splat
 from bridge.targets.cpu.vector.formulas import lower_formula
-from bridge.targets.cpu.vector.isa import Isa
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer, byte_buffer
+from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.tables import stored_form
 from bridge.targets.kernel.code import Code, Expr, Index, index, round_up
 from bridge.targets.kernel.group import Group
@@ -22,28 +22,19 @@ from bridge.targets.kernel.writer import Kernel, KernelWriter, Span
 
 _WORTH_THREADS = 6000
 """Vector instructions below which starting the threads costs more than they save."""
-_STAYS_IN_CACHE = 2**20
 _MOST_PREFETCHED = 512
 """Bytes of one run. The CPU follows a longer one by itself."""
 _STACK_LIMIT = 1024
 """TVM puts smaller buffers on the stack, without a cache line's alignment."""
 
 
-def _prefetch(tensor: Node, start: Pointer, count: int) -> None:
-    size = size_of(tensor.dtype)
-    if tensor.size * size > _STAYS_IN_CACHE:
-        start = start.pinned()
-        for offset in range(0, min(count * size, _MOST_PREFETCHED), CACHE_LINE):
-            (start + offset).prefetch()
-
-
 class CpuWriter(KernelWriter[Code, Pointer]):
     alignment = 1  # A caller's array is read where it lies.
     cache_line = CACHE_LINE
 
-    def __init__(self, isa: Isa, cores: int, group: Group) -> None:
+    def __init__(self, processor: Processor, group: Group) -> None:
         super().__init__(group, Code())
-        self.isa, self.cores = isa, cores
+        self.processor, self.isa = processor, processor.isa
         self._tables: dict[int, Pointer] = {}
         self._threaded = False
 
@@ -83,7 +74,7 @@ class CpuWriter(KernelWriter[Code, Pointer]):
     def scalar(self, number: float, dtype: str) -> Pointer:
         return self.constant(np.array(number, dtype))
 
-    def hidden(self, count: int) -> Expr:
+    def opaque_count(self, count: int) -> Expr:
         """A positive count that LLVM cannot see, so that it does not unroll the loop whole."""
         return tirx.Max(self.scalar(count, "int64").load("int64"), index(1))
 
@@ -110,14 +101,14 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         """Start to fetch what the term reads at a place, from those of its tensors that do not stay in cache."""
         for load in loads(term):
             if isinstance(load.source, Node) and load.layout.innermost[1] == 1:
-                _prefetch(load.source, self.address(load, place), place.count)
+                self._prefetch(load.source, self.address(load, place), place.count)
 
     def prefetch_output_stage(self, place: Span) -> None:
         """The same for what `emit` will read and, where rows are whole cache lines, write."""
         self.prefetch(self.group.result, place)
         size = size_of(self.group.root.dtype)
         if place.shape[-1] * size % CACHE_LINE == 0:
-            _prefetch(self.group.root, self.output + place.flat * size, place.count)
+            self._prefetch(self.group.root, self.output + place.flat * size, place.count)
 
     def emit(self, place: Span, result: Chunk | None = None) -> None:
         """Take the main op's result for a place through the output stage, and store it."""
@@ -128,6 +119,13 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         """Loop along the last axis, a chunk at a time."""
         for start, count in self.code.pieces(shape[-1], self.isa.width):
             yield Span(shape, (*outer, start), count, self.isa.width)
+
+    def _prefetch(self, tensor: Node, start: Pointer, count: int) -> None:
+        size = size_of(tensor.dtype)
+        if tensor.size * size > self.processor.l2_size:
+            start = start.pinned()
+            for offset in range(0, min(count * size, _MOST_PREFETCHED), CACHE_LINE):
+                (start + offset).prefetch()
 
     def _table(self, entries: np.ndarray) -> Pointer:
         if id(entries) not in self._tables:

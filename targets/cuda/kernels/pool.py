@@ -6,18 +6,19 @@ import math
 import numpy as np
 
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.traits import Trait
 from bridge.targets.cuda.device.formulas import exactly, number
 from bridge.targets.cuda.device.grid import int32
 from bridge.targets.cuda.device.writer import CudaWriter, vector_count
 from bridge.targets.cuda.kernels.normalize import COMBINE
 from bridge.targets.kernel.code import Expr, Index
-from bridge.targets.kernel.patterns import Pooling, is_pool, pooling_of
+from bridge.targets.kernel.pooling import Pooling, pooling_of
 from bridge.targets.kernel.writer import Span
 
 
 def write_pool(writer: CudaWriter, anchor: Node) -> str:
     _write(writer, pooling_of(anchor))
-    return "pool" if is_pool(anchor) else "column reduction"
+    return "pool" if anchor.has(Trait.POOL) else "column reduction"
 
 
 def _write(writer: CudaWriter, pooling: Pooling) -> None:

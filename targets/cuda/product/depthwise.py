@@ -6,13 +6,13 @@ import math
 import numpy as np
 
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.products import centered_weights, geometry, input_zero_point
 from bridge.targets.cuda.device import runs
 from bridge.targets.cuda.device.formulas import fma, number
 from bridge.targets.cuda.device.grid import below, clamped, int32, within
 from bridge.targets.cuda.device.writer import CudaWriter
-from bridge.targets.cuda.product.weights import centered_weights
 from bridge.targets.kernel.code import Index, ceil_div
-from bridge.targets.kernel.patterns import geometry, input_zero_point
+from bridge.targets.kernel.problems import Convolution, problem_of
 from bridge.targets.kernel.writer import Span
 
 _CHANNELS = 4
@@ -20,9 +20,9 @@ _MOST_COLUMNS = 16
 """The pixels of one line that a thread may hold."""
 
 
-def is_depthwise(conv: Node) -> bool:
-    window, groups = geometry(conv)
-    return 1 < groups == conv.inputs[0].shape[-1] == conv.shape[-1] and window.kernel[-1] <= _MOST_COLUMNS
+def is_depthwise(product: Node) -> bool:
+    conv = problem_of(product)
+    return isinstance(conv, Convolution) and conv.is_depthwise and conv.window.kernel[-1] <= _MOST_COLUMNS
 
 
 def write_depthwise(writer: CudaWriter, anchor: Node) -> str:

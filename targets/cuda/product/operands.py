@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from bridge.relay_ops.dtypes import size_of
-from bridge.relay_ops.window import Window
 from bridge.targets.cuda.device import runs
 from bridge.targets.cuda.device.grid import VECTOR, Pointer, all_of, clamped, int32, within
 from bridge.targets.cuda.device.writer import CudaWriter, aligned_run
 from bridge.targets.kernel.code import Expr, Index, round_up
+from bridge.targets.kernel.problems import Convolution
 from bridge.targets.kernel.strided import Layout
-from bridge.targets.kernel.terms import Load, Term, loads
+from bridge.targets.kernel.terms import Load, Term
 from bridge.targets.kernel.writer import Span
 
 
@@ -21,6 +21,51 @@ def _word_of(writer: CudaWriter, dtype: str, zero_point: int) -> Expr:
     if dtype == "float32":
         return int32(0)
     return writer.scalar(int.from_bytes(bytes([zero_point % 256] * 4), signed=True), "int32")
+
+
+def stored_piece(matrix: Term, k: int) -> int:
+    """The bytes of a row that lie unbroken in memory just as the product takes them, or 0 if less than a word."""
+    if not isinstance(matrix, Load) or matrix.dtype == "int16":
+        return 0
+    size = size_of(matrix.dtype)
+    run = size * aligned_run(matrix.layout, math.gcd(k, VECTOR // size))
+    return run if run >= 4 else 0
+
+
+def element_size(dtype: str) -> int:
+    """In shared memory. int16 codes are multiplied a byte at a time."""
+    return 4 if dtype == "float32" else 1
+
+
+def matrix_piece(matrix: Term, k: int) -> int:
+    """The bytes that a thread fetches at once."""
+    return stored_piece(matrix, k) or max(math.gcd(k * element_size(matrix.dtype), VECTOR), 4)
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    """How the product reads an image: in place if its pixels are whole aligned words, else from a padded copy."""
+
+    is_in_place: bool
+    shape: tuple[int, ...]
+    layout: Layout
+    channels: int
+    """Those of one group, as stored."""
+    piece: int
+
+    @staticmethod
+    def of(term: Term, conv: Convolution) -> "ImageLayout":
+        shape, size, given = conv.input_shape, size_of(term.dtype), conv.in_channels // conv.groups
+        channels = round_up(given, 4 // size)
+        most = math.gcd(channels, VECTOR // size)
+        if isinstance(term, Load) and (axes := term.layout.split(shape)) is not None:
+            is_strided = all(len(axis.modes) <= 1 for axis in axes) and term.layout.innermost[1] == 1
+            run = aligned_run(term.layout, most)
+            if is_strided and size * math.gcd(given, run) >= 4:
+                return ImageLayout(True, shape, term.layout, channels, size * run)
+        shape = (*shape[:-1], conv.groups * channels)
+        layout = Layout.contiguous(math.prod(shape))
+        return ImageLayout(False, shape, layout, channels, size * aligned_run(layout, most))
 
 
 @dataclass(frozen=True)
@@ -47,23 +92,12 @@ class Matrix:
         return self.shape[2]
 
     @property
-    def _stored_run(self) -> int:
-        """The bytes that lie unbroken in memory just as the product takes them."""
-        if not isinstance(self.term, Load) or self.dtype != self.term.dtype:
-            return 0
-        size = size_of(self.dtype)
-        return size * aligned_run(self.term.layout, math.gcd(self.depth, VECTOR // size))
-
-    @property
     def is_stored(self) -> bool:
-        return self._stored_run >= 4
+        return stored_piece(self.term, self.depth) > 0
 
     @property
     def piece(self) -> int:
-        """The bytes that a thread fetches at once."""
-        return (
-            self._stored_run if self.is_stored else max(math.gcd(self.depth * size_of(self.dtype), VECTOR), 4)
-        )
+        return matrix_piece(self.term, self.depth)
 
     def zeros(self) -> Expr:
         return _word_of(self.writer, self.dtype, self.zero_point)
@@ -93,47 +127,27 @@ class Matrix:
 
 
 class Image:
-    """A convolution as a product: a row is an output pixel's window, tap by tap, and a batch is a group.
-
-    An image whose pixels are not whole aligned words in memory is first copied to one whose pixels are.
-    """
+    """A convolution as a product: a row is an output pixel's window, tap by tap, and a batch is a group."""
 
     is_stored = True
 
-    def __init__(
-        self,
-        writer: CudaWriter,
-        term: Term,
-        shape: tuple[int, ...],
-        window: Window,
-        groups: int,
-        zero_point: int,
-    ) -> None:
-        self.writer, self.window, self.zero_point, self.dtype = writer, window, zero_point, term.dtype
-        self.batches, self.extents, size = shape[0], shape[1:-1], size_of(term.dtype)
-        given = shape[-1] // groups
-        self.channels = round_up(given, 4 // size)
-        """Those of one group, as stored."""
-        self.rows = self.batches * math.prod(window.output(self.extents))
-        self.depth = math.prod(window.kernel) * self.channels
-
-        axes = term.layout.split(shape) if isinstance(term, Load) else None
-        is_strided = axes is not None and all(len(axis.modes) <= 1 for axis in axes)
-        is_strided = is_strided and all(each.layout.innermost[1] == 1 for each in loads(term))
-        most = math.gcd(self.channels, VECTOR // size)
-        if (
-            isinstance(term, Load)
-            and is_strided
-            and size * math.gcd(given, aligned_run(term.layout, most)) >= 4
-        ):
-            self.start, layout = writer.start(term), term.layout
+    def __init__(self, writer: CudaWriter, term: Term, conv: Convolution, zero_point: int) -> None:
+        self.writer, self.window, self.zero_point, self.dtype = writer, conv.window, zero_point, term.dtype
+        stored = ImageLayout.of(term, conv)
+        self.batches, self.extents, self.channels, self.piece = (
+            conv.batches,
+            conv.image,
+            stored.channels,
+            stored.piece,
+        )
+        self.rows, self.depth = conv.batches * conv.pixels, math.prod(conv.window.kernel) * self.channels
+        if stored.is_in_place:
+            assert isinstance(term, Load)
+            self.start = writer.start(term)
         else:
-            self.start = self._stage(term, (math.prod(shape[:-1]), shape[-1]), groups)
-            shape = (*shape[:-1], groups * self.channels)
-            layout = Layout.contiguous(math.prod(shape))
-        self.start += layout.start
-        self.strides = [axis.innermost[1] for axis in layout.split(shape) or ()]
-        self.piece = size * aligned_run(layout, most)
+            self.start = self._stage(term, (math.prod(stored.shape[:-1]), conv.in_channels), conv.groups)
+        self.start += stored.layout.start
+        self.strides = [axis.innermost[1] for axis in stored.layout.split(stored.shape) or ()]
 
     def _stage(self, term: Term, shape: tuple[int, int], groups: int) -> Pointer:
         """The channels that are added repeat the last one; their weights stand for zero."""

@@ -1,7 +1,6 @@
 """The choices in a product's kernel, the rules that make them when nothing was tuned, and a tuner's options."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from bridge.targets.cuda.device.ptx import WARP
@@ -44,6 +43,10 @@ class Tiling:
     """The steps that shared memory holds: one in use, and the others on their way."""
 
     @property
+    def variant(self) -> None:
+        """There is one algorithm, and the card decides its instruction."""
+
+    @property
     def threads(self) -> int:
         return self.rows // self.warp_rows * (self.columns // self.warp_columns) * WARP
 
@@ -57,8 +60,6 @@ class Tiling:
         """Left to itself (0), the assembler spills a small block's registers to make room for one more."""
         return 0 if self.threads > 4 * WARP else 2 if self.totals > 64 else 3
 
-
-ChooseTiling = Callable[[ProductShape], Tiling]
 
 # Rows and columns of a block, then of a warp. Large tiles read least memory; small ones fill the card.
 _DEEP_TILES = [(128, 128, 64, 64), (128, 64, 64, 32)]

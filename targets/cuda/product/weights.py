@@ -10,10 +10,10 @@ import numpy as np
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.products import fits_int8, input_zero_point, zero_point_terms
 from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.product.operands import Matrix
 from bridge.targets.kernel.code import round_up
-from bridge.targets.kernel.patterns import input_zero_point
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Load
 
@@ -43,23 +43,15 @@ class Weights:
         return found
 
 
-def centered_weights(anchor: Node) -> np.ndarray:
-    """Output channels first, less their zero points: int16, or float32."""
-    op, codes = anchor.qnn, anchor.inputs[1].data
-    if isinstance(op, qnn.Dense | qnn.Conv):
-        return op.centered_weights(codes)
-    return codes.T if anchor.op == "matmul" else codes
-
-
 def prepare_weights(anchor: Node, centered: np.ndarray) -> Weights:
     """`centered` is `centered_weights` as (groups, columns, depth)."""
     op, dtype = anchor.qnn, anchor.inputs[1].dtype
     if not isinstance(op, qnn.Dense | qnn.Conv):
         return Weights([centered])
     zero_point = input_zero_point(anchor) + (2**15 if anchor.inputs[0].dtype == "int16" else 0)
-    terms = (-zero_point * centered.sum(2, dtype="int64")).astype("int32").ravel()
+    terms = zero_point_terms(centered.reshape(-1, centered.shape[2]), zero_point)
     low = centered.astype("int8")
-    if (low == centered).all():
+    if fits_int8(centered):
         return Weights([low], terms)
     if op.kernel_zero_point.shape[-1:] in ((), (1,)) or isinstance(op, qnn.Conv):
         zeros = np.array(np.broadcast_to(op.kernel_zero_point.ravel(), terms.size), "int32")

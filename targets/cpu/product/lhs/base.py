@@ -31,17 +31,15 @@ class Tile:
     taps: list[Taps]
     sums: list[Expr] = field(default_factory=list)
     """Each row's sum times a factor, if the product needs them."""
-    variant: Index = 0
+    tap_set: Index = 0
     """Which set of zero-point terms goes with these taps."""
 
 
-class Left:
+class Lhs:
     writer: CpuWriter
     rows: int
     words: int
     """Words in each unbroken run of a row."""
-    row_size: int
-    """Bytes that each further row adds to a block."""
     group_size = 0
     """Bytes from one group's channels to the next group's."""
     starts_are_even = True
@@ -61,7 +59,7 @@ class Left:
         raise NotImplementedError
 
 
-class ConsecutiveRows(Left):
+class ConsecutiveRows(Lhs):
     """Tiles of neighbouring rows. The last may be shorter."""
 
     def reserve(self, rows: int) -> None:

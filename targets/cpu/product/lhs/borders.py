@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bridge.relay_ops.window import Window
-from bridge.targets.cpu.product.lhs.base import Left, Taps, Tile
+from bridge.targets.cpu.product.lhs.base import Lhs, Taps, Tile
 from bridge.targets.cpu.product.lhs.image import Band
 from bridge.targets.cpu.vector.expressions import cast
 from bridge.targets.kernel.code import Index, ceil_div
@@ -66,16 +66,16 @@ def products_in(plan: Plan) -> int:
     return sum(math.prod(map(len, box)) * len(pixels) for box, pixels in plan)
 
 
-class BorderRows(Left):
+class BorderRows(Lhs):
     """Each image is one batch of the product, and is staged whole."""
 
     def __init__(self, band: Band) -> None:
         self.band, self.writer, self.rows = band, band.writer, math.prod(band.output)
-        self.words, self.row_size = ceil_div(band.shape[3], band.dot.k_step), band.pixel_size
+        self.words = ceil_div(band.shape[3], band.dot.k_step)
         self.starts_are_even = band.pixel_size % 2 == 0
 
     def arrange(self, height: int) -> list[Box]:
-        """Fix the tiles. Returns the box of each variant."""
+        """Fix the tiles. Returns the box of each tap set."""
         band, strides = self.band, self.band.window.strides
         self.plan = plan_tiles(band.window, band.shape[1:3], height)
         boxes = list(dict.fromkeys(box for box, _ in self.plan))
@@ -106,4 +106,4 @@ class BorderRows(Left):
             steps = (window.dilation[0] * band.pitch, window.dilation[1] * band.pixel_size)
             taps = [Taps(window.kernel[i], steps[i], *fields[1 + 2 * i : 3 + 2 * i]) for i in (0, 1)]
             rows, offsets = fields[5 : 5 + self.height], fields[5 + self.height :]
-            yield Tile(number, rows, [band.start + each for each in offsets], taps, variant=fields[0])
+            yield Tile(number, rows, [band.start + each for each in offsets], taps, tap_set=fields[0])

@@ -26,6 +26,15 @@ def as_planes(term: Term, shape: tuple[int, ...]) -> Term | None:
     return None if planes is None or is_gathered(planes) else planes
 
 
+def _rows_are_runs(window: Window, groups: int) -> bool:
+    return groups == 1 and window.dilation[1] == 1
+
+
+def run_length(window: Window, channels: int, groups: int) -> int:
+    """The elements of a window that lie unbroken. Taking a whole row of it wastes least with few channels."""
+    return channels * window.kernel[1] if _rows_are_runs(window, groups) else channels
+
+
 class Band:
     def __init__(self, operand: Operand, dot: Dot, shape: tuple[int, ...], window: Window) -> None:
         self.operand, self.dot, self.shape, self.window = operand, dot, shape, window
@@ -119,15 +128,12 @@ class ImageRows(ConsecutiveRows):
         self.band, window, channels = band, band.window, band.shape[3] // groups
         self.writer, self.rows = band.writer, band.shape[0] * math.prod(band.output)
         self.taps = [Taps.all(window.kernel[0], window.dilation[0] * band.pitch)]
-        # A window's pixels on one row are one run of words, which wastes least with few channels.
-        self.run = channels * window.kernel[1]
-        if groups > 1 or window.dilation[1] > 1:
-            self.run = channels
+        self.run = run_length(window, channels, groups)
+        if not _rows_are_runs(window, groups):
             self.taps.append(Taps.all(window.kernel[1], window.dilation[1] * band.pixel_size))
         self.words = ceil_div(self.run, band.dot.k_step)
         self.group_size = channels * band.dot.element_size if groups > 1 else 0
         self.starts_are_even = channels * band.dot.element_size % 2 == 0
-        self.row_size = band.pixel_size * math.prod(window.strides)
 
     def reserve(self, rows: int) -> None:
         self.block = self.band.allocate(ceil_div(rows - 1, self.band.output[1]) + 1)

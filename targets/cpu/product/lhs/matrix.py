@@ -23,7 +23,7 @@ def stage_row(
 
 class MatrixRows(ConsecutiveRows):
     def __init__(
-        self, operand: Operand, dot: Dot, shape: tuple[int, int, int], sum_factor: int | None
+        self, operand: Operand, dot: Dot, shape: tuple[int, int, int], sum_factor: int | None, must_copy: bool
     ) -> None:
         """With a `sum_factor`, tiles come with each row's sum times it."""
         self.operand, self.dot, self.shape, self.needs_sums = operand, dot, shape, sum_factor is not None
@@ -37,7 +37,7 @@ class MatrixRows(ConsecutiveRows):
             and axes[-1].modes == ((shape[2], 1),)
             and shape[2] % dot.k_step == 0
             and operand.is_unchanged
-            and not (dot.element == "uint8" and not dot.isa.has_byte_dot)
+            and not must_copy
         )
 
     def reserve(self, rows: int) -> None:

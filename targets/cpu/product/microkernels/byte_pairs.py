@@ -4,44 +4,60 @@ pmaddubsw adds two neighbouring products in 16 bits. It cannot saturate while th
 less. Each staged block is checked, and is treated by how many larger pairs it has:
 
 - None, as is usual for codes calibrated to 0..127: it stays as it is.
-- A few: their excess moves to a second plane, whose loop skips every stretch that is empty.
+- A few: their excess moves to a second plane, whose loop skips the parts that are zero.
 - Many: its even and its odd codes are widened into a plane each, and take the 16-bit dot.
 """
 
 import functools
 import operator
-from collections.abc import Iterator
+from dataclasses import replace
 
 from tvm import tirx
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.products import input_zero_point
 from bridge.relay_ops.ir.views import behind_views
+from bridge.targets.cpu.isa.x86 import X86
+from bridge.targets.cpu.product.lhs.base import Lhs
+from bridge.targets.cpu.product.microkernels.base import Accumulators, Microkernel, Run
+from bridge.targets.cpu.product.panels import Panels
 from bridge.targets.cpu.vector.expressions import any_set, bits_as, cast, filled, intrinsic, like, splat
-from bridge.targets.cpu.vector.memory import Pointer
-from bridge.targets.cpu.vector.writer import CpuWriter
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.kernel.code import Expr, Index, divide, index
-from bridge.targets.kernel.patterns import input_zero_point
 
 _HALF_A_PAIR = 128
+_USUAL_DEVIATION = 24
+"""How far above the zero point a pair's mean often lies."""
 _REGISTERS_FOR_EACH_PAIR = 8
 """Large pairs any closer together would make the second loop cost more than widening."""
 
 
 def may_have_small_pairs(product: Node) -> bool:
-    """If not, the 16-bit dot is better from the start. Real zeros are common, and so is the code for them."""
+    """If not, the 16-bit dot is better from the start. Codes gather around their zero point."""
     codes = behind_views(product.inputs[0])
     if isinstance(codes.qnn, qnn.DynamicQuantize):
         params = behind_views(codes.inputs[1]).qnn
         return codes.dtype == "uint8" and isinstance(params, qnn.ChooseParams) and params.high <= _HALF_A_PAIR
-    return input_zero_point(product) + 128 * (codes.dtype == "int8") < 104
+    return input_zero_point(product) + 128 * (codes.dtype == "int8") < _HALF_A_PAIR - _USUAL_DEVIATION
 
 
-class Excess:
-    def __init__(self, writer: CpuWriter, block: tuple[Pointer, int], can_widen: bool) -> None:
-        """Widening needs every word to begin at an even byte."""
-        self.writer, self.code, self.isa, self.can_widen = writer, writer.code, writer.isa, can_widen
-        self._staged, self._plane = block[0], writer.scratch(block[1])
+class BytePairs(Microkernel):
+    name, element = "byte_pairs", "uint8"
+    rewrites_lhs = True
+    isa: X86
+
+    @classmethod
+    def widest_tile(cls, usual: int, words: int, vectors: int, packs_rhs: bool) -> int:
+        """With a short K the time goes to the epilogue, which is faster on long rows."""
+        if not usual < 4 <= vectors:
+            return usual
+        return 8 if packs_rhs and words <= 8 else 4 if words <= 2 else usual
+
+    def __init__(self, lhs: Lhs, rhs: Panels, vectors: int, unroll: int) -> None:
+        super().__init__(lhs, rhs, vectors, unroll)
+        self.can_widen = lhs.starts_are_even
+        self.staged, self._plane = lhs.block[0], self.writer.scratch(lhs.block[1])
         self._large_pairs, self._few = self.code.register(0), self.code.register(0)
 
     @property
@@ -52,9 +68,9 @@ class Excess:
     def _is_split(self) -> Expr:
         return tirx.And(self._large_pairs.value > 0, tirx.Not(self.is_widened))
 
-    def treat(self, size: Index) -> None:
+    def begin_block(self, size: Index) -> None:
         """Make the bytes that were just staged safe to multiply, wherever their pairs begin."""
-        code, isa, width, staged = self.code, self.isa, self.isa.width, self._staged
+        code, isa, width, staged = self.code, self.isa, self.isa.width, self.staged
         for offset in (0, width):  # What lies past the end must raise no alarm.
             (staged + (size + offset)).store(filled(0, "uint8", width))
         pieces, counts = code.let(divide(size, width) + 1), code.register(filled(0, "uint8", width))
@@ -81,21 +97,40 @@ class Excess:
             (staged + number * width).store(pairs & like(pairs, 255))
             (self._plane + number * width).store(pairs >> 8)
 
-    def words(self, starts: list[Pointer], count: int) -> Iterator[tuple[Index, list[Pointer]]]:
-        """Loop over those of a run's words that may have an excess. Gives each one's number, and its places."""
-        code, lanes = self.code, self.isa.lanes
-        rows = [self._plane + start.offset for start in starts]
-        with code.when(self._is_split):
-            for first, length in code.pieces(count, lanes):
-                stretch = functools.reduce(
-                    operator.or_, [(row + 4 * first).load("int32", lanes) for row in rows]
-                )
-                with code.when(any_set(stretch)), code.loop(self.writer.hidden(length), "word") as word:
-                    yield first + word, [row + 4 * (first + word) for row in rows]
+    def multiply(self, accumulators: Accumulators, run: Run) -> None:
+        with self.code.when(tirx.Not(self.is_widened)):
+            self.multiply_bytes(accumulators, run)
+            self._multiply_excess(accumulators, run)
+        if self.can_widen:
+            with self.code.when(self.is_widened):
+                self._multiply_widened(accumulators, run)
 
-    def halves(self, starts: list[Pointer]) -> Iterator[tuple[list[Pointer], Expr]]:
-        """For a widened block: the rows of each plane, and the multipliers that pick its weights from a word."""
-        for plane, pair in ((self._staged, 1), (self._plane, 256)):
+    def multiply_bytes(self, accumulators: Accumulators, run: Run) -> None:
+        """The staged block, in which no pair can saturate."""
+        super().multiply(accumulators, run)
+
+    def _multiply_excess(self, accumulators: Accumulators, run: Run) -> None:
+        """The second plane, skipping each register's worth of it that is all zeros."""
+        code, lanes = self.code, self.isa.lanes
+        excess = replace(run, rows=[self._plane + row.offset for row in run.rows])
+        with code.when(self._is_split):
+            for first, length in code.pieces(self.lhs.words, lanes):
+                words = [(row + 4 * first).load("int32", lanes) for row in excess.rows]
+                with (
+                    code.when(any_set(functools.reduce(operator.or_, words))),
+                    code.loop(self.writer.opaque_count(length), "word") as word,
+                ):
+                    self.add_word(accumulators, excess, first + word)
+
+    def _multiply_widened(self, accumulators: Accumulators, run: Run) -> None:
+        """Each plane of 16-bit codes meets the half of the weights that a multiply by (1, 0) or (0, 1) picks."""
+        code, isa = self.code, self.isa
+        for plane, pair in ((self.staged, 1), (self._plane, 256)):
             # Were they known, LLVM would spell the multiply as shifts, which are slower here.
-            picker = splat(self.writer.scalar(pair * 0x10001, "int32").load("int32"), self.isa.lanes)
-            yield [plane + start.offset for start in starts], self.code.let(bits_as("uint8", picker))
+            picker = splat(self.writer.scalar(pair * 0x10001, "int32").load("int32"), isa.lanes)
+            picker = code.let(bits_as("uint8", picker))
+            for word, _ in self.pieces(run, 1):
+                weights = self.load_weights(run, word, len(accumulators[0]))
+                halves = [code.let(isa.call("multiply_byte_pairs", picker, vector)) for vector in weights]
+                words = [plane + row.offset + 4 * word for row in run.rows]
+                self.outer_product(Dot(isa, "int16"), accumulators, words, halves)

@@ -1,11 +1,11 @@
 """Byte products that are summed in 16 bits, on CPUs with no VNNI, wherever that is proved exact.
 
-Widening each pmaddubsw to 32 bits takes a second multiply. A stretch of words can share one, if its sums fit
+Widening each pmaddubsw to 32 bits takes a second multiply. A segment of words can share one, if its sums fit
 16 bits. With c the mean of a staged block, the Cauchy-Schwarz inequality bounds each 16-bit lane:
 
     |sum((a - c) * w)| <= norm(a - c) * norm(w)
 
-The weights' norms are known when compiling, and the activations' are measured as they are staged. A stretch that
+The weights' norms are known when compiling, and the activations' are measured as they are staged. A segment that
 passes starts from -c * sum(w), so that its wrapping sum ends within range. One that fails is widened word by word.
 """
 
@@ -19,75 +19,99 @@ from tvm import tirx
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.products import input_zero_point
 from bridge.relay_ops.ir.views import behind_views
 from bridge.targets.cpu.isa.x86 import AVX2
-from bridge.targets.cpu.product.operands import Weights
-from bridge.targets.cpu.product.panels import ConstantPanels
+from bridge.targets.cpu.product.lhs.base import Lhs
+from bridge.targets.cpu.product.microkernels.base import Accumulators, Run
+from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs
+from bridge.targets.cpu.product.panels import ConstantPanels, Panels
 from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, intrinsic, like, part, shuffle, splat
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Expr, Index, Register, ceil_div, divide, index
-from bridge.targets.kernel.patterns import input_zero_point
 
 _LARGEST = 2**15 - 1
-_LENGTHS = (32, 16, 8)
-"""Words in a stretch. Shorter ones gain nothing."""
 _FEWEST_ROWS, _FEWEST_USES = 24, 128
 """A block costs one more row, and measuring a code costs about as much as using it eight times."""
+_SAMPLED_FILTERS = 24
+_HEADROOM = 1.35
+"""A sum whose codes spread this much more than usual should still pass."""
 
 
-def stretch_for(anchor: Node, weights: Weights, rows: int) -> int:
-    """The longest stretch that will mostly pass, or 0. A guess, on which only speed depends."""
-    values = weights.values
-    if (
-        not (weights.dot.element == "uint8" and not weights.dot.isa.has_byte_dot)
-        or rows < _FEWEST_ROWS
-        or values.size < _FEWEST_USES * values.shape[1]
-    ):
-        return 0
-    sample = np.moveaxis(values[:: ceil_div(len(values), 24)], 1, -1)
-    for words in _LENGTHS:
-        if values.shape[1] % (4 * words) == 0:
-            usual_norm = words * (1.35 * _usual_spread(anchor)) ** 2
-            if np.median(_limits(sample, words, len(sample))) >= usual_norm:
-                return words
-    return 0
+def mostly_fit(product: Node, values: np.ndarray, rows: int, length: int) -> bool:
+    """Whether sums of this many words will pass often enough to pay. A guess, on which only speed depends."""
+    if rows < _FEWEST_ROWS or values.size < _FEWEST_USES * values.shape[1]:
+        return False
+    sample = np.moveaxis(values[:: ceil_div(len(values), _SAMPLED_FILTERS)], 1, -1)
+    usual_norm = length * (_HEADROOM * _usual_spread(product)) ** 2
+    return bool(np.median(_limits(sample, length, len(sample))) >= usual_norm)
 
 
-def _usual_spread(anchor: Node) -> float:
-    """The standard deviation of codes that were calibrated to 7 bits. One-sided ones have less range to spare."""
-    source, spread = behind_views(anchor.inputs[0]).qnn, 16 if input_zero_point(anchor) >= 32 else 22
+def _usual_spread(product: Node) -> float:
+    """The standard deviation of codes that were calibrated to 0..127.
+
+    Calibration puts about eight deviations in the range of two-sided codes, and six in that of one-sided ones.
+    A table's results spread as its entries for the middle half of that range do.
+    """
+    source, spread = behind_views(product.inputs[0]).qnn, 16 if input_zero_point(product) >= 32 else 22
     return max(float(source.table[32:96].std()), spread) if isinstance(source, qnn.Lookup) else spread
 
 
 def _limits(filters: np.ndarray, words: int, width: int) -> np.ndarray:
-    """By (panel, stretch, half of a word): the largest norm(a - c) ** 2 / 2 that is safe for every column."""
+    """By (panel, segment, half of a word): the largest norm(a - c) ** 2 / 2 that is safe for every column."""
     half_of = np.tile(np.repeat(np.eye(2, dtype="float32"), 2, 0), (words, 1))
     squares = np.square(filters, dtype="float32").reshape(-1, 4 * words) @ half_of  # Whole, and below 2**24.
     norms = np.maximum.reduceat(squares.reshape(len(filters), -1, 2), range(0, len(filters), width))
     return np.minimum(_LARGEST**2 // np.maximum(2 * norms.astype("int64"), 1), _LARGEST - 1)
 
 
-class ShortSums:
-    def __init__(self, right: ConstantPanels, block: tuple[Pointer, int], words: int, vectors: int) -> None:
-        writer = self.writer = right.writer
-        self.code, self.dot, self.isa, self.words = writer.code, right.dot, writer.isa, words
-        self.staged, self.width, self.word_size = block[0], vectors * self.isa.lanes, vectors * self.isa.width
-        limits = _limits(right.runs[0], words, self.width)
-        self.columns, self.stretches = right.runs.shape[1], limits.shape[1]
+class ShortSums(BytePairs):
+    @classmethod
+    def default_rows(cls, most: int) -> int:
+        """The 16-bit sums need registers beside the accumulators."""
+        return most - 1
+
+    @classmethod
+    def fewest_tiles(cls, rows: int) -> int:
+        """Summing the panel costs each block one more row."""
+        return 128 // rows
+
+    def __init__(self, lhs: Lhs, rhs: Panels, vectors: int, unroll: int) -> None:
+        super().__init__(lhs, rhs, vectors, unroll)
+        assert isinstance(rhs, ConstantPanels)
+        writer, self.width = self.writer, vectors * self.isa.lanes
+        limits = _limits(rhs.runs[0], self.sum_length, self.width)
+        self.columns, self.segments = rhs.runs.shape[1], limits.shape[1]
         self._margins = writer.constant((_LARGEST - limits).astype("int16"))
         """Added to a norm, these carry it into the top bit if it is too large."""
-        sums = [each.values.reshape(self.columns, -1).sum(1, "int32") for each in right.variants]
+        sums = [each.values.reshape(self.columns, -1).sum(1, "int32") for each in rhs.tap_sets]
         self._column_sums = writer.constant(np.array(sums))
-        self._norms = writer.scratch(block[1] // words)
-        self._sums, self._starts = (writer.scratch(self.stretches * self.word_size) for _ in range(2))
+        self._norms = writer.scratch(lhs.block[1] // self.sum_length)
+        self._sums, self._starts = (writer.scratch(self.segments * self.word_size) for _ in range(2))
         self._center = self.code.register(tirx.const(0, "int32"))
 
-    def forget(self) -> None:
-        """Until `measure`, no center is taken off the totals."""
-        self._center.set(tirx.const(0, "int32"))
+    def begin_block(self, size: Index) -> None:
+        super().begin_block(size)
+        self._center.set(tirx.const(0, "int32"))  # A widened block is not centered.
+        with self.code.when(tirx.Not(self.is_widened)):
+            self._measure(size)
 
-    def measure(self, size: Index) -> None:
-        """Find the center of the bytes that were just staged, and the two norms of each of their stretches."""
+    def begin_panel(self, weights: Pointer, column: Index, columns: int) -> None:
+        with self.code.when(tirx.Not(self.is_widened)):
+            self._sum_panel(weights, column, columns)
+
+    def initial(self, column: Index, row_sum: Expr | None, tap_set: Index) -> Expr:
+        """With the term that centering takes off."""
+        start = super().initial(column, row_sum, tap_set)
+        sums = (self._column_sums + 4 * (tap_set * self.columns + column)).load("int32", self.isa.lanes)
+        return start + sums * splat(self._center.value, self.isa.lanes)
+
+    def multiply_bytes(self, accumulators: Accumulators, run: Run) -> None:
+        for first, _ in self.pieces(run, self.sum_length):
+            self._add_segment(accumulators, run, first)
+
+    def _measure(self, size: Index) -> None:
+        """Find the center of the bytes that were just staged, and the two norms of each of their segments."""
         code, piece = self.code, AVX2.width
         total = code.register(filled(0, "int64", piece // 8))
         with code.loop(divide(size, piece), "piece") as number:
@@ -107,58 +131,49 @@ class ShortSums:
         def add(a: Expr, b: Expr) -> Expr:
             return code.let(intrinsic(str(a.ty), "sadd.sat", a, bits_as("int16", b)))
 
-        with code.loop(divide(size, 4 * self.words), "stretch") as number:
-            first = self.staged + number * (4 * self.words)
+        with code.loop(divide(size, 4 * self.sum_length), "segment") as number:
+            first = self.staged + number * (4 * self.sum_length)
             norms = code.let(
-                functools.reduce(add, [squares(first + i) for i in range(0, 4 * self.words, piece)])
+                functools.reduce(add, [squares(first + i) for i in range(0, 4 * self.sum_length, piece)])
             )
             for step in (4, 2, 1):
                 norms = add(norms, shuffle([bits_as("int32", norms)], (lane ^ step for lane in range(8))))
             (self._norms + 4 * number).store(part(norms, 0, 2))
 
-    def start_panel(self, weights: Pointer, column: Index, columns: int) -> None:
-        """Sum each stretch of the panel that the next tiles will use."""
+    def _sum_panel(self, weights: Pointer, column: Index, columns: int) -> None:
+        """Sum each segment of the panel that the next tiles will use."""
         code, isa = self.code, self.isa
-        self._panel_margins = self._margins + divide(column, self.width) * (4 * self.stretches)
-        with code.loop(self.stretches, "stretch") as stretch:
-            first = (weights + stretch * (self.words * self.word_size)).pinned()
+        self._panel_margins = self._margins + divide(column, self.width) * (4 * self.segments)
+        with code.loop(self.segments, "segment") as segment:
+            first = (weights + segment * (self.sum_length * self.word_size)).pinned()
             sums = [code.register(filled(0, "int16", 2 * isa.lanes)) for _ in range(0, columns, isa.lanes)]
-            for word in self._each_word():
-                self._accumulate([sums], [filled(1, "uint8", isa.width)], first + word * self.word_size)
+            for word in self._words():
+                self._add_in_16_bits([sums], [filled(1, "uint8", isa.width)], first + word * self.word_size)
             for number, total in enumerate(sums):
-                offset = stretch * self.word_size + number * isa.width
+                offset = segment * self.word_size + number * isa.width
                 (self._sums + offset).store(total.value)
                 (self._starts + offset).store(total.value * self._less_center())
 
-    def initial(self, column: Index, variant: Index) -> Expr:
-        """What centering takes off a vector of totals."""
-        sums = (self._column_sums + 4 * (variant * self.columns + column)).load("int32", self.isa.lanes)
-        return sums * splat(self._center.value, self.isa.lanes)
-
-    def add(
-        self, totals: list[list[Register]], rows: list[Pointer], weights: Pointer, run: Index, start: Index
-    ) -> Iterator[Index]:
-        """Add the stretch from word `start` of a run, which begins at `rows`, `weights` and the panel's word `run`.
-
-        If it fails the check, this loops over its words instead, for the caller to add.
-        """
+    def _add_segment(self, totals: Accumulators, run: Run, start: Index) -> None:
+        """The segment from word `start` of the run: in 16 bits if it passes the check, else word by word."""
+        rows, weights = run.rows, run.weights
         code, isa, number = self.code, self.isa, self._count(start)
-        stretch = code.let(self._count(run) + number)
-        margins = (self._panel_margins + 4 * stretch).load("uint32")
+        segment = code.let(self._count(run.first_word) + number)
+        margins = (self._panel_margins + 4 * segment).load("uint32")
         norms = [self._norms + (self._count(row.offset) + 4 * number) for row in rows]
         carried = functools.reduce(operator.or_, [each.load("uint32") + margins for each in norms])
         passes = code.let(tirx.EQ(carried & tirx.const(0x80008000, "uint32"), tirx.const(0, "uint32")))
 
         def vectors(plane: Pointer) -> list[Expr]:
-            place = plane + stretch * self.word_size
+            place = plane + segment * self.word_size
             return [(place + i * isa.width).load("int16", 2 * isa.lanes) for i in range(len(totals[0]))]
 
         with code.when(passes):
             starts = vectors(self._starts)
             sums = [[code.register(each) for each in starts] for _ in rows]
-            for word in self._each_word(start):
+            for word in self._words(start):
                 spreads = (splat((row + 4 * word).load("int32"), isa.lanes) for row in rows)
-                self._accumulate(sums, spreads, weights + word * self.word_size)
+                self._add_in_16_bits(sums, spreads, weights + word * self.word_size)
             for wide, short in zip(itertools.chain(*totals), itertools.chain(*sums), strict=True):
                 wide.set(wide.value + isa.call("multiply_word_pairs", short.value, like(short.value, 1)))
         with code.when(tirx.Not(passes)):
@@ -166,18 +181,18 @@ class ShortSums:
                 term = code.let(isa.call("multiply_word_pairs", each, self._less_center()))
                 for total in column:
                     total.set(total.value + term)
-            with code.loop(self.writer.hidden(self.words), "word") as word:
-                yield start + word
+            with code.loop(self.writer.opaque_count(self.sum_length), "word") as word:
+                self.add_word(totals, run, start + word)
 
     def _count(self, words: Index) -> Expr:
-        return index(words) >> (self.words.bit_length() - 1)
+        return index(words) >> (self.sum_length.bit_length() - 1)
 
-    def _each_word(self, first: Index = 0) -> Iterator[Index]:
+    def _words(self, first: Index = 0) -> Iterator[Index]:
         """Two a turn. With more, LLVM regroups the sums until they spill."""
-        with self.code.loop(self.writer.hidden(self.words // 2), "pair") as pair:
+        with self.code.loop(self.writer.opaque_count(self.sum_length // 2), "pair") as pair:
             yield from (first + 2 * pair + i for i in (0, 1))
 
-    def _accumulate(self, sums: list[list[Register]], codes: Iterable[Expr], weights: Pointer) -> None:
+    def _add_in_16_bits(self, sums: list[list[Register]], codes: Iterable[Expr], weights: Pointer) -> None:
         isa = self.isa
         vectors = [(weights + i * isa.width).load("int8", isa.width) for i in range(len(sums[0]))]
         for registers, word in zip(sums, codes, strict=True):
@@ -187,3 +202,17 @@ class ShortSums:
 
     def _less_center(self) -> Expr:
         return splat(cast("int16", 0 - self._center.value), 2 * self.isa.lanes)
+
+
+class ShortSums32(ShortSums):
+    name, sum_length = "short_sums_32", 32
+
+
+class ShortSums16(ShortSums):
+    name, sum_length = "short_sums_16", 16
+
+
+class ShortSums8(ShortSums):
+    """Shorter sums gain nothing."""
+
+    name, sum_length = "short_sums_8", 8

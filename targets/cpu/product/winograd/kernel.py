@@ -5,7 +5,7 @@ so a dot does half as many; that leaves half the work, or a quarter on a CPU wit
 
 With d a 6x6 patch of input and g a filter, 576 * total = A' [(G g G') * (B' d B)] A. The right side wraps in
 int32. Since 576 = 9 * 64 and 9 has an inverse modulo 2**32, it still gives the total modulo 2**26, which is the
-total itself if that is known to lie within +-2**25. `applies` checks that bound, from the weights.
+total itself if that is known to lie within +-2**25. `is_exact` checks that bound, from the weights.
 """
 
 import dataclasses
@@ -14,73 +14,57 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bridge.relay_ops.ir.products import zero_point_terms
 from bridge.relay_ops.window import Window
 from bridge.targets.cpu.product.driver import Product, Task
 from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, Tile
 from bridge.targets.cpu.product.lhs.image import Band, ImageRows
 from bridge.targets.cpu.product.operands import Operand
-from bridge.targets.cpu.product.tiling import ChooseTiling, ProductShape
+from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling
 from bridge.targets.cpu.product.winograd.filters import POSITIONS, SPAN, Filters, FreshFilters, StoredFilters
 from bridge.targets.cpu.vector.expressions import cast
 from bridge.targets.cpu.vector.isa import Dot, Isa
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, least, round_up
+from bridge.targets.kernel.problems import Convolution
 
 _PATCH = 4
 _INVERSE_OF_9 = pow(9, -1, 2**32)
-_FEWEST_CHANNELS = 32
-_FEWEST_FOR_STORED, _FEWEST_FOR_FRESH = 32, 12
-"""Patches in an image. Beside VNNI's direct products, transforming filters on each call would gain too little."""
 
 
-def _patches(output: tuple[int, ...]) -> int:
-    return math.prod(ceil_div(size, _PATCH) for size in output)
+def patches_in(conv: Convolution) -> int:
+    """Of one output image."""
+    return math.prod(ceil_div(size, _PATCH) for size in conv.output)
 
 
-def applies(isa: Isa, window: Window, image: tuple[int, ...], weights: np.ndarray, zero_point: int) -> bool:
-    """`weights` are centered, and `zero_point` is that of the input as uint8."""
-    if (window.kernel, window.strides, window.dilation) != ((3, 3), (1, 1), (1, 1)):
-        return False
-    output = window.output(image[1:3])
-    patches = _patches(output)
-    if (
-        patches < (_FEWEST_FOR_STORED if isa.has_byte_dot else _FEWEST_FOR_FRESH)
-        or math.prod(output) < 12 * patches
-        or min(weights.shape[:2]) < _FEWEST_CHANNELS
-    ):
-        return False
-    filters = weights.reshape(len(weights), -1).astype("int64")
+def fits_window(conv: Convolution) -> bool:
+    window = conv.window
+    return conv.groups == 1 and (window.kernel, window.strides, window.dilation) == ((3, 3), (1, 1), (1, 1))
+
+
+def is_exact(centered: np.ndarray, zero_point: int) -> bool:
+    """Whether no accumulator can leave +-2**25, nor a transformed filter int16. The input is taken as uint8."""
+    filters = centered.reshape(len(centered), -1).astype("int64")
     above, below = np.maximum(filters, 0).sum(1), np.maximum(-filters, 0).sum(1)
     reaches = (255 - zero_point, zero_point)
     worst = max((above * reaches[i] + below * reaches[1 - i]).max() for i in (0, 1))
     return bool(worst < 2**25 and np.abs(filters).max() * 144 < 2**15)
 
 
+def patch_pitch(isa: Isa, channels: int) -> int:
+    """Bytes of one transformed patch at one position."""
+    return round_up(4 * ceil_div(channels, 2), isa.width)
+
+
 def write_winograd(
-    operand: Operand, image: tuple[int, ...], window: Window, weights: np.ndarray, choose: ChooseTiling
-) -> str:
-    isa, output = operand.writer.isa, window.output(image[1:3])
-    after = tuple(pad + -size % _PATCH for pad, size in zip(window.after, output, strict=True))
-    patches = Window((SPAN, SPAN), (_PATCH, _PATCH), window.before + after, (1, 1))
-    left, dot = _Patches(Band(operand, Dot(isa, "uint8"), image, patches)), Dot(isa, "int16")
-    is_stored = _patches(output) >= _FEWEST_FOR_STORED
-    right = (StoredFilters if is_stored else FreshFilters)(operand, weights)
-    shape = ProductShape(
-        "Winograd" if is_stored else "small Winograd",
-        dot,
-        1,
-        left.rows,
-        1,
-        len(weights),
-        POSITIONS * left.words,
-        left.row_size,
-        operand.writer.cores,
-    )
-    kernel = _Winograd(shape, left, right, choose(shape))
-    sums = weights.reshape(len(weights), -1).sum(1, dtype="int64")
-    kernel.terms = operand.writer.constant((-576 * operand.zero_point * sums).astype("int32"))
-    kernel.output = (image[0], *output, len(weights))
-    return kernel.write()
+    image: Operand, conv: Convolution, weights: np.ndarray, shape: ProductShape, tiling: Tiling
+) -> None:
+    after = tuple(pad + -size % _PATCH for pad, size in zip(conv.window.after, conv.output, strict=True))
+    patches = Window((SPAN, SPAN), (_PATCH, _PATCH), conv.window.before + after, (1, 1))
+    left = _Patches(Band(image, Dot(image.writer.isa, "uint8"), conv.input_shape, patches))
+    right = (StoredFilters if shape.algorithm is Algorithm.WINOGRAD else FreshFilters)(image, weights)
+    terms = image.writer.constant(zero_point_terms(weights, 576 * image.zero_point))
+    _Winograd(shape, left, right, tiling, terms, (conv.batches, *conv.output, conv.out_channels)).write()
 
 
 def _spread(code: Code, d: list[Expr]) -> list[Expr]:
@@ -122,7 +106,7 @@ class _Patches(ConsecutiveRows):
     def __init__(self, band: Band) -> None:
         self.band, self.writer, self.windows = band, band.writer, ImageRows(band, groups=1)
         self.rows, self.words = self.windows.rows, ceil_div(band.shape[3], 2)
-        self.pitch = round_up(4 * self.words, self.writer.isa.width)
+        self.pitch = patch_pitch(self.writer.isa, band.shape[3])
         self.row_size = POSITIONS * self.pitch
 
     def reserve(self, rows: int) -> None:
@@ -163,8 +147,18 @@ class _Patches(ConsecutiveRows):
 class _Winograd(Product):
     left: _Patches
     right: Filters
-    terms: Pointer
-    output: tuple[int, ...]
+
+    def __init__(
+        self,
+        shape: ProductShape,
+        left: _Patches,
+        right: Filters,
+        tiling: Tiling,
+        terms: Pointer,
+        output: tuple[int, ...],
+    ) -> None:
+        super().__init__(shape, left, right, tiling)
+        self.terms, self.output = terms, output
 
     def allocate(self) -> None:
         super().allocate()

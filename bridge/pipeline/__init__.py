@@ -1,0 +1,105 @@
+"""The whole compiler, as a list of named stages. The API, `tvmc`, `compare` and `tune` all run these."""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import relax
+
+from bridge.linker import link
+from bridge.passes.canonicalize import canonicalize
+from bridge.passes.fold_constants import fold_constants, fold_weights
+from bridge.passes.fold_tables import fold_float_tables, fold_tables
+from bridge.passes.form_batch_matmul import form_batch_matmul
+from bridge.passes.form_conv import form_conv
+from bridge.passes.form_dense import form_dense
+from bridge.passes.form_epilogue import fold_clamp_after, fold_clamp_before, form_binary, form_requantize
+from bridge.passes.form_layer_norm import form_layer_norm
+from bridge.passes.hoist_pointwise import hoist_pointwise
+from bridge.passes.mend_edges import mend_edges
+from bridge.passes.reduce_conv import reduce_conv
+from bridge.passes.sink_dequantize import sink_dequantize
+from bridge.pipeline import rules
+from bridge.pipeline.stage import Stage
+from bridge.relay_ops.ir.graph import Rule, rewrite
+from bridge.relay_ops.ir.views import simplify_views
+from bridge.targets.backend import Backend, Plan
+from bridge.targets.kernel.group import Partition
+from bridge.targets.launch import Build
+from bridge.targets.passes.flatten_conv3d import flatten_conv3d
+from bridge.targets.passes.fuse import fuse
+from bridge.targets.passes.generate_code import generate_code, generated_source
+from bridge.targets.passes.legalize import Lowered, legalize
+from bridge.targets.passes.plan_kernels import ChooseTiling, plan_kernels
+from bridge.targets.passes.plan_memory import plan_memory
+from bridge.targets.passes.put_channels_last import put_channels_last
+from bridge.targets.passes.write_kernels import write_kernels
+
+
+def _sweep(*own: Rule) -> Callable[[tvm.IRModule], tvm.IRModule]:
+    """One pass over the graph. Every rule may count on shared subexpressions, plain views and folded constants."""
+    return lambda mod: rewrite(
+        relax.transform.EliminateCommonSubexpr()(mod), simplify_views, fold_constants, *own
+    )
+
+
+def _read(frontend: Callable[[], tvm.IRModule]) -> tvm.IRModule:
+    return frontend()
+
+
+def _flatten_conv3d(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, simplify_views, flatten_conv3d)
+
+
+# For every target: from float ops between quantize and dequantize to qnn ops.
+IMPORT = Stage("import", _read, rules.static_shapes)
+TO_QNN = (
+    Stage("canonicalize", _sweep(canonicalize, mend_edges), rules.canonical),
+    Stage("form_layer_norm", _sweep(form_layer_norm), rules.whole_layer_norms),
+    Stage("sink_dequantize", _sweep(sink_dequantize), rules.selections_on_codes),
+    Stage(
+        "form_products",
+        _sweep(reduce_conv, form_conv, form_dense, form_batch_matmul, sink_dequantize),
+        rules.products_formed_or_declined,
+    ),
+    Stage(
+        "form_epilogues",
+        _sweep(
+            fold_clamp_before, hoist_pointwise, form_requantize, fold_tables, form_binary, sink_dequantize
+        ),
+        rules.clamps_in_epilogues,
+    ),
+    Stage("fold_weights", _sweep(fold_clamp_after, fold_weights, fold_float_tables), rules.folded_weights),
+)
+# For one backend: from qnn ops to a library.
+PUT_CHANNELS_LAST = Stage("put_channels_last", put_channels_last, rules.channels_last)
+FLATTEN_CONV3D = Stage("flatten_conv3d", _flatten_conv3d, rules.no_conv3d)
+FUSE = Stage("fuse", fuse, rules.ordered_groups)
+PLAN_KERNELS = Stage("plan_kernels", plan_kernels, rules.admitted_tilings)
+WRITE_KERNELS = Stage("write_kernels", write_kernels, rules.traceable_calls)
+LEGALIZE = Stage("legalize", legalize, rules.only_calls)
+PLAN_MEMORY = Stage("plan_memory", plan_memory, rules.explicit_buffers)
+GENERATE_CODE = Stage("generate_code", generate_code, rules.has_entry, generated_source)
+LINK = Stage("link", link, rules.shared_library, lambda library: f"{len(library):,} bytes\n")
+
+
+def to_qnn(mod: tvm.IRModule) -> tvm.IRModule:
+    for stage in TO_QNN:
+        mod = stage(mod)
+    return mod
+
+
+def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None) -> Partition[Plan]:
+    if backend.wants_channels_last:
+        mod = PUT_CHANNELS_LAST(mod)
+    if backend.wants_2d_convolutions:
+        mod = FLATTEN_CONV3D(mod)
+    return PLAN_KERNELS(FUSE(mod, backend), backend, choose)
+
+
+def lower(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None) -> Lowered:
+    return LEGALIZE(WRITE_KERNELS(plan(mod, backend, choose), backend), backend)
+
+
+def build(lowered: Lowered, backend: Backend) -> Build:
+    executable = GENERATE_CODE(PLAN_MEMORY(lowered.mod, backend), backend)
+    return Build(executable, lowered.launches, lowered.mod)

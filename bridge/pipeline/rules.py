@@ -1,0 +1,127 @@
+"""What each stage must not leave behind. A rule yields a few words for each fault that it finds."""
+
+from collections.abc import Callable, Iterator
+
+import tvm
+from tvm import relax, tirx
+
+from bridge.passes.form_epilogue import byte_output, clamp_bounds
+from bridge.passes.form_layer_norm import normalization
+from bridge.passes.operands import activations
+from bridge.passes.sink_dequantize import only_selects
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.attributes import DECLINED
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.traits import Trait
+from bridge.targets.backend import Plan
+from bridge.targets.kernel.group import Group, Partition
+from bridge.targets.passes.flatten_conv3d import is_conv3d
+from bridge.targets.passes.fuse import MAX_FUSED
+from bridge.targets.passes.legalize import Lowered
+from bridge.targets.passes.write_kernels import Written
+
+GraphRule = Callable[[tvm.IRModule], Iterator[str]]
+
+
+def _forbidding(what: str, is_faulty: Callable[[Node], object], *earlier: GraphRule) -> GraphRule:
+    def rule(mod: tvm.IRModule) -> Iterator[str]:
+        for other in earlier:
+            yield from other(mod)
+        yield from (f"{what}: {node.op} in {node.layer!r}" for node in Graph(mod).nodes if is_faulty(node))
+
+    return rule
+
+
+def _has_symbolic_shape(node: Node) -> bool:
+    shape = node.expr.ty.shape if node.is_tensor else ()
+    return shape is None or not all(isinstance(extent, tirx.IntImm) for extent in shape)
+
+
+def _is_other_reshape(node: Node) -> bool:
+    return node.has(Trait.RESHAPES) and not node.has(Trait.STRIDED)
+
+
+def _selects_dequantized(node: Node) -> bool:
+    return only_selects(node) and activations(node.inputs[0]) is not None
+
+
+def _quantizes_a_clamp(node: Node) -> bool:
+    return bool(byte_output(node) and clamp_bounds(node.inputs[0]))
+
+
+def _dequantizes_a_constant(node: Node) -> bool:
+    return isinstance(node.qnn, qnn.Dequantize) and node.inputs[0].is_constant
+
+
+def _has_channels_first(node: Node) -> bool:
+    if node.has(Trait.POOL):
+        return node.attrs.layout[-1] != "C"
+    return isinstance(node.qnn, qnn.Conv) and not node.qnn.channels_last
+
+
+static_shapes = _forbidding("a shape that is not fixed", _has_symbolic_shape)
+canonical = _forbidding("a reshape by another name", _is_other_reshape, static_shapes)
+whole_layer_norms = _forbidding("a spelled-out layer norm", normalization, canonical)
+selections_on_codes = _forbidding("a selection of dequantized values", _selects_dequantized, canonical)
+clamps_in_epilogues = _forbidding("a clamp before a quantize", _quantizes_a_clamp, canonical)
+folded_weights = _forbidding("a dequantized constant", _dequantizes_a_constant, canonical)
+channels_last = _forbidding("channels first", _has_channels_first, canonical)
+no_conv3d = _forbidding("a 3-D convolution", is_conv3d, channels_last)
+
+
+def products_formed_or_declined(mod: tvm.IRModule) -> Iterator[str]:
+    declined = DECLINED.get(mod, {})
+
+    def is_unexplained(node: Node) -> bool:
+        return node.has(Trait.PRODUCT) and node.qnn is None and node.layer not in declined
+
+    return _forbidding("a float product with no reason", is_unexplained, canonical)(mod)
+
+
+def ordered_groups(fused: Partition[Group]) -> Iterator[str]:
+    stored = set(fused.graph.parameters)
+    for step in fused.steps:
+        if not all(source in stored or source.is_constant for source in step.inputs):
+            yield f"a step before its input: {step}"
+        if isinstance(step, Group) and len(step.nodes) > (MAX_FUSED + 1) * (len(step.operands) + 1):
+            yield f"a group that is too long: {step}"
+        stored.add(step if isinstance(step, Node) else step.root)
+    yield from (
+        f"no step for {node}" for node in fused.graph.outputs if not (node in stored or node.is_constant)
+    )
+
+
+def admitted_tilings(planned: Partition[Plan]) -> Iterator[str]:
+    for plan in planned.steps:
+        if isinstance(plan, Plan) and plan.space and not plan.space.admits(plan.tiling):
+            yield f"a tiling out of range: {plan}"
+
+
+def traceable_calls(written: Written) -> Iterator[str]:
+    def has_no_origin(node: Node) -> bool:
+        return node.op == "call_tir" and node.expr not in written.origins
+
+    return _forbidding("a kernel of unknown origin", has_no_origin)(written.mod)
+
+
+def only_calls(lowered: Lowered) -> Iterator[str]:
+    allowed = ("call_tir", "reshape", "tuple", "item")
+    return _forbidding("an op with no kernel", lambda node: node.op not in allowed)(lowered.mod)
+
+
+def explicit_buffers(mod: tvm.IRModule) -> Iterator[str]:
+    for block in mod["main"].body.blocks:
+        for binding in block.bindings:
+            op = binding.value.op if isinstance(binding.value, relax.Call) else None
+            if isinstance(op, tvm.ir.Op) and op.name in ("relax.call_tir", "relax.builtin.alloc_tensor"):
+                yield f"a result with no buffer: {op.name}"
+
+
+def has_entry(executable: tvm.runtime.Executable) -> Iterator[str]:
+    if not executable.mod.implements_function("vm_load_executable"):
+        yield "an executable that the virtual machine cannot load"
+
+
+def shared_library(library: bytes) -> Iterator[str]:
+    if not library.startswith((b"\x7fELF", b"\xcf\xfa\xed\xfe")):
+        yield "a library that is neither ELF nor Mach-O"

@@ -1,0 +1,121 @@
+"""What the product's driver needs of a microkernel, with the plain form: one dot for each word of K."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from bridge.targets.cpu.product.lhs.base import Lhs
+from bridge.targets.cpu.product.panels import Panels, load_weights
+from bridge.targets.cpu.vector.expressions import splat
+from bridge.targets.cpu.vector.isa import Dot
+from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
+from bridge.targets.kernel.code import Expr, Index, Register
+
+_SHORT_RUN = 8
+"""A run of up to this many words is unrolled whole."""
+
+Accumulators = list[list[Register]]
+"""A register tile, by row and vector."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """The part of K that lies unbroken in each of a tile's rows."""
+
+    rows: list[Pointer]
+    weights: Pointer
+    first_word: Index
+    """Where in the panel `weights` is."""
+    upcoming: Pointer
+    """Where to start prefetching."""
+    prefetch_step: int
+    """The bytes to prefetch for each word."""
+
+
+class Microkernel:
+    name: ClassVar[str]
+    """As tuning records store it."""
+    element: ClassVar[str]
+    """Of the `Dot` that it uses, which decides how both sides are packed."""
+    rewrites_lhs: ClassVar[bool] = False
+    """Whether it changes a block of the left side, which must then be a copy."""
+    sum_length: ClassVar[int] = 0
+    """The words that it adds up in 16 bits, if any. It then needs constant weights and runs of whole sums."""
+
+    @classmethod
+    def widest_tile(cls, usual: int, words: int, vectors: int, packs_rhs: bool) -> int:
+        """The most vectors that a tile should have, in a product with this many words and vectors."""
+        return usual
+
+    @classmethod
+    def default_rows(cls, most: int) -> int:
+        """The tallest tile to take unmeasured, of those that the registers hold."""
+        return most
+
+    @classmethod
+    def fewest_tiles(cls, rows: int) -> int:
+        """How many tiles of this height repay the staging of a block."""
+        return 8
+
+    def __init__(self, lhs: Lhs, rhs: Panels, vectors: int, unroll: int) -> None:
+        """Both sides are already allocated."""
+        self.lhs, self.rhs, self.unroll = lhs, rhs, unroll
+        self.writer, self.code, self.isa, self.dot = lhs.writer, lhs.writer.code, lhs.writer.isa, rhs.dot
+        self.word_size = vectors * rhs.vector_size
+        """Bytes of a panel for each word."""
+
+    def begin_block(self, size: Index) -> None:
+        """After this many bytes of the left side were staged."""
+
+    def begin_panel(self, weights: Pointer, column: Index, columns: int) -> None:
+        """Before a block's tiles pass over a panel."""
+
+    def initial(self, column: Index, row_sum: Expr | None, tap_set: Index) -> Expr:
+        """What a vector of accumulators starts from."""
+        return self.rhs.initial(column, row_sum, tap_set)
+
+    def multiply(self, accumulators: Accumulators, run: Run) -> None:
+        words = self.lhs.words
+        for first, count in self.pieces(run, words if words <= _SHORT_RUN else self.unroll):
+            for word in range(count):
+                self.add_word(accumulators, run, first + word)
+
+    def pieces(self, run: Run, length: int) -> Iterator[tuple[Index, int]]:
+        """Loop over a run, `length` words at a time."""
+        for first, count in self.code.pieces(self.lhs.words, length, "word"):
+            for line in range(0, count * run.prefetch_step, CACHE_LINE):
+                (run.upcoming + (first * run.prefetch_step + line)).prefetch()
+            yield first, count
+
+    def add_word(self, accumulators: Accumulators, run: Run, word: Index) -> None:
+        weights = self.load_weights(run, word, len(accumulators[0]))
+        self.outer_product(self.dot, accumulators, [row + 4 * word for row in run.rows], weights)
+
+    def load_weights(self, run: Run, word: Index, vectors: int) -> list[Expr]:
+        start, size = run.weights + word * self.word_size, self.rhs.vector_size
+        return [load_weights(self.dot, start + vector * size, self.rhs.dtype) for vector in range(vectors)]
+
+    def outer_product(
+        self, dot: Dot, accumulators: Accumulators, words: list[Pointer], weights: list[Expr]
+    ) -> None:
+        """Broadcast one word of each row, and add its dot with each vector of weights."""
+        for row, word in zip(accumulators, words, strict=True):
+            spread = self.code.let(splat(word.load(dot.accumulator), dot.isa.lanes))
+            for accumulator, vector in zip(row, weights, strict=True):
+                accumulator.set(dot.accumulate(accumulator.value, spread, vector))
+
+
+class FloatDot(Microkernel):
+    name, element = "float_dot", "float32"
+
+
+class ByteDot(Microkernel):
+    """For instruction sets whose dot on bytes is exact."""
+
+    name, element = "byte_dot", "uint8"
+
+
+class Int16Dot(Microkernel):
+    """Exact for any codes on any CPU, at half the rate of bytes."""
+
+    name, element = "int16_dot", "int16"

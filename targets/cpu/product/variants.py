@@ -1,0 +1,127 @@
+"""Which algorithms and microkernels are exact for a product, and which of them is taken unmeasured."""
+
+import math
+from typing import TypeVar
+
+import numpy as np
+
+from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.products import centered_weights, fits_int8, input_zero_point
+from bridge.targets.cpu.product.algorithms import as_matrix
+from bridge.targets.cpu.product.lhs.borders import plan_tiles, products_in
+from bridge.targets.cpu.product.microkernels.base import ByteDot, FloatDot, Int16Dot, Microkernel
+from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs, may_have_small_pairs
+from bridge.targets.cpu.product.microkernels.short_sums import (
+    ShortSums8,
+    ShortSums16,
+    ShortSums32,
+    mostly_fit,
+)
+from bridge.targets.cpu.product.operands import prepare_weights
+from bridge.targets.cpu.product.tiling import Algorithm
+from bridge.targets.cpu.product.winograd import kernel as winograd
+from bridge.targets.cpu.vector.isa import Dot, Isa
+from bridge.targets.kernel.problems import Convolution, Matmul, problem_of
+from bridge.targets.kernel.terms import Term
+
+Option = TypeVar("Option")
+Variant = tuple[Algorithm, type[Microkernel]]
+
+_WINOGRADS = (Algorithm.WINOGRAD, Algorithm.FRESH_WINOGRAD)
+_MOST_BORDER_PIXELS = 1024
+"""The borders algorithm stages a whole image, and has a table entry for each pixel."""
+_FEWEST_WINOGRAD_CHANNELS = 32
+_FEWEST_FOR_STORED, _FEWEST_FOR_FRESH = 32, 12
+"""Patches in an image. Beside an exact byte dot, transforming filters on each call would gain too little."""
+
+
+def variants_of(isa: Isa, product: Node, lhs: Term) -> list[Variant]:
+    """Every one that gives the right bits and might be the fastest, with the default first."""
+    problem = problem_of(product)
+    weights = centered_weights(product) if not isinstance(problem, Matmul) or problem.has_weights else None
+    if isinstance(problem, Convolution) and as_matrix(problem, lhs) is None:
+        assert weights is not None
+        algorithms = _convolution_algorithms(isa, product, problem, weights)
+    else:
+        algorithms = [Algorithm.MATMUL if weights is None else Algorithm.DENSE]
+    microkernels = _microkernels(isa, product, weights, Algorithm.DENSE in algorithms)
+    return [
+        (algorithm, microkernel)
+        for algorithm in algorithms
+        for microkernel in ([Int16Dot] if algorithm in _WINOGRADS else microkernels)
+    ]
+
+
+def _with_first(options: list[Option], first: Option) -> list[Option]:
+    return list(dict.fromkeys([first, *options]))
+
+
+def _convolution_algorithms(
+    isa: Isa, product: Node, conv: Convolution, weights: np.ndarray
+) -> list[Algorithm]:
+    algorithms, default = [Algorithm.DIRECT], Algorithm.DIRECT
+    if conv.groups == 1 and any(conv.window.padding) and conv.pixels <= _MOST_BORDER_PIXELS:
+        algorithms.append(Algorithm.BORDERS)
+    if conv.groups == 1 and _skips_much_padding(conv):
+        default = Algorithm.BORDERS
+    zero_point = input_zero_point(product) + 128 * (conv.dtypes[0] == "int8")
+    if product.qnn and winograd.fits_window(conv) and winograd.is_exact(weights, zero_point):
+        algorithms += _WINOGRADS
+        default = _usual_winograd(isa, conv) or default
+    return _with_first(algorithms, default)
+
+
+def _skips_much_padding(conv: Convolution) -> bool:
+    """With few channels, the shorter loops would cost more than the skipped taps save."""
+    if not 16 <= conv.pixels <= _MOST_BORDER_PIXELS or min(conv.in_channels, conv.out_channels) < 64:
+        return False
+    needed = min(products_in(plan_tiles(conv.window, conv.image, height)) for height in (5, 6))
+    return needed < 0.97 * conv.pixels * math.prod(conv.window.kernel)
+
+
+def _usual_winograd(isa: Isa, conv: Convolution) -> Algorithm | None:
+    """None where the transforms, or the patches' overhang, would outweigh the products that are saved."""
+    patches = winograd.patches_in(conv)
+    if conv.pixels < 12 * patches or min(conv.in_channels, conv.out_channels) < _FEWEST_WINOGRAD_CHANNELS:
+        return None
+    if patches >= _FEWEST_FOR_STORED:
+        return Algorithm.WINOGRAD
+    return Algorithm.FRESH_WINOGRAD if patches >= _FEWEST_FOR_FRESH and not isa.has_byte_dot else None
+
+
+def _microkernels(
+    isa: Isa, product: Node, weights: np.ndarray | None, sums_rows: bool
+) -> list[type[Microkernel]]:
+    """`weights` are centered, or None if the right side is not constant."""
+    if product.qnn is None:
+        return [FloatDot]
+    if product.inputs[0].dtype == "int16" or not _weights_are_bytes(product, weights, sums_rows):
+        return [Int16Dot]
+    if isa.has_byte_dot:
+        return [ByteDot]
+    problem = problem_of(product)
+    sums: list[type[Microkernel]] = []
+    default: type[Microkernel] = BytePairs
+    if weights is not None and (isinstance(problem, Matmul) or problem.groups == 1):
+        sums = [
+            kind
+            for kind in (ShortSums32, ShortSums16, ShortSums8)
+            if weights.shape[1] % (4 * kind.sum_length) == 0
+        ]
+        values = prepare_weights(product, Dot(isa, "uint8")).values
+        rows = (
+            problem.m
+            if isinstance(problem, Matmul)
+            else problem.pixels * (problem.batches if sums_rows else 1)
+        )
+        default = next((kind for kind in sums if mostly_fit(product, values, rows, kind.sum_length)), default)
+    return _with_first([*sums, BytePairs, Int16Dot], default if may_have_small_pairs(product) else Int16Dot)
+
+
+def _weights_are_bytes(product: Node, weights: np.ndarray | None, sums_rows: bool) -> bool:
+    """Row sums make up for a zero point that cannot be taken off the weights, if there is one a column."""
+    if weights is None or fits_int8(weights):
+        return True
+    op = product.qnn
+    return sums_rows and isinstance(op, qnn.Dense | qnn.Conv) and op.kernel_zero_point.shape[1:] in ((), (1,))

@@ -1,0 +1,49 @@
+"""Have TVM lower the ops that got no kernel of ours, so that `main` only calls functions."""
+
+from dataclasses import dataclass
+
+import tvm
+from tvm import relax, tirx
+
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.products import multiply_adds
+from bridge.targets.backend import Backend
+from bridge.targets.kernel.writer import FINISHED
+from bridge.targets.launch import Launch
+from bridge.targets.passes.write_kernels import BY_TVM, Origin, Written
+
+
+@dataclass(frozen=True)
+class Lowered:
+    mod: tvm.IRModule
+    launches: tuple[Launch, ...]
+    """One for each call, in order."""
+
+    def script(self) -> str:
+        return str(self.mod.script())
+
+
+def legalize(written: Written, backend: Backend) -> Lowered:
+    with backend.target:
+        mod = relax.backend.DispatchSortScan()(written.mod)
+        mod = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(mod)
+        mod = relax.transform.DeadCodeElimination()(mod)
+        for name, function in mod.functions_items():
+            if isinstance(function, tirx.PrimFunc) and FINISHED not in function.attrs:
+                mod[name] = backend.schedule(function)
+    graph = Graph(mod)
+    return Lowered(mod, tuple(_launch(node, graph, written) for node in graph.nodes if node.op == "call_tir"))
+
+
+def _launch(call: Node, graph: Graph, written: Written) -> Launch:
+    last = call
+    while last.expr not in written.origins and graph.users[last]:
+        last = graph.users[last][0]  # Where one op became several calls, the last keeps its variable.
+    origin = written.origins.get(last.expr, Origin([call], BY_TVM))
+    return Launch(
+        symbol=str(call.call.args[0].name_hint),
+        layers=tuple(dict.fromkeys(node.layer for node in origin.nodes)),
+        ops=tuple(node.op for node in origin.nodes),
+        kernel=origin.kernel,
+        multiply_adds=multiply_adds(origin.nodes[0]),
+    )

@@ -1,0 +1,24 @@
+"""Any CPU that LLVM knows. Nothing is fused, and every op takes TVM's lowering."""
+
+from tvm import te, tirx, topi
+
+from bridge.relay_ops.ir.graph import Node
+from bridge.targets.backend import Backend, Plan
+from bridge.targets.kernel.checks import Check
+from bridge.targets.kernel.writer import Kernel
+from bridge.targets.portable.loops import index_check, schedule_for_cpu
+
+
+class PortableBackend(Backend):
+    def write(self, plan: Plan) -> Kernel:
+        """With nothing fused, the only group is the copy of an input or a constant that the model returns."""
+        given = te.placeholder(plan.group.root.shape, plan.group.root.dtype, "input")
+        return Kernel(
+            te.create_prim_func([given, topi.identity(given)]).without_attr("global_symbol"), [], "copy"
+        )
+
+    def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        return schedule_for_cpu(function)
+
+    def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
+        return index_check(indices, check)
