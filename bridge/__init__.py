@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from bridge.comparison import compare
     from bridge.compiler import compile
     from bridge.frontend.onnx import from_onnx_quantized
-    from bridge.frontend.pytorch import export_quantized, from_pytorch_quantized
+    from bridge.frontend.pytorch import export_quantized, from_pytorch_quantized, register_op
     from bridge.relay import to_relay
     from bridge.runtime.model import CompiledModel, load
     from bridge.tuning.session import tune
@@ -32,6 +32,7 @@ __all__ = [
     "from_onnx_quantized",
     "from_pytorch_quantized",
     "load",
+    "register_op",
     "to_relay",
     "tune",
 ]
@@ -44,6 +45,7 @@ _HOMES = {
     "from_onnx_quantized": "bridge.frontend.onnx",
     "from_pytorch_quantized": "bridge.frontend.pytorch",
     "load": "bridge.runtime.model",
+    "register_op": "bridge.frontend.pytorch",
     "to_relay": "bridge.relay",
     "tune": "bridge.tuning.session",
 }

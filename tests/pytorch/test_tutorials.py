@@ -26,6 +26,14 @@ def test_tutorial(name, expected, capsys):
     assert expected in output_of(name, capsys)
 
 
+@pytest.mark.usefixtures("no_definitions")
+def test_custom_op_tutorial(capsys):
+    output = output_of("custom_op", capsys)
+    assert 'bridge.register_op("tutorial::wave", function)' in output
+    assert "tables in the module: 1" in output
+    assert output.count("one kernel") == 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "package", "expected"),

@@ -12,6 +12,7 @@ from bridge.frontend import IMPORTING
 from bridge.frontend.pytorch.arguments import warn_of_writes
 from bridge.frontend.pytorch.calibration import calibrate
 from bridge.frontend.pytorch.capture import Capture, capture
+from bridge.frontend.pytorch.custom_ops import register_op
 from bridge.frontend.pytorch.export import to_exported_program
 from bridge.frontend.pytorch.importer import to_relax
 from bridge.frontend.pytorch.inputs import example_call
@@ -19,7 +20,14 @@ from bridge.frontend.pytorch.loading import as_module, load_model
 from bridge.passes import to_qnn
 from bridge.relay_ops.errors import reported
 
-__all__ = ["capture_model", "export_quantized", "from_pytorch_quantized", "load_model", "to_relax"]
+__all__ = [
+    "capture_model",
+    "export_quantized",
+    "from_pytorch_quantized",
+    "load_model",
+    "register_op",
+    "to_relax",
+]
 
 
 def from_pytorch_quantized(

@@ -1,7 +1,8 @@
 """Record a run at PyTorch's dispatcher, reducing every op to the primitives that the importer converts.
 
-An op on constants just runs. Any other is, in this order: rewritten by one of our rules, recorded as a
-primitive, decomposed by PyTorch, or refused. Rules and decompositions run under the recorder in turn.
+An op that the user has defined is replaced by its definition, and an op on constants just runs. Any other is,
+in this order: rewritten by one of our rules, recorded as a primitive, decomposed by PyTorch, or refused.
+Definitions, rules and decompositions are themselves recorded.
 """
 
 from __future__ import annotations
@@ -17,26 +18,39 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-from bridge.frontend.pytorch import decoys, schemas, unpacking
+from bridge.frontend.pytorch import decoys, definitions, schemas, unpacking
+from bridge.frontend.pytorch.custom_ops import definition_of
 from bridge.frontend.pytorch.primitives import DEQUANTIZING, PRIMITIVES, overloads
-from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, READS_VALUE, DeclinedError, current_line
+from bridge.frontend.pytorch.read_guard import ReadGuard
+from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, DeclinedError, current_line
 from bridge.frontend.pytorch.rules import RULES, quantization
 from bridge.frontend.pytorch.rules.registry import record
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.torchscript import marked_layer
+from bridge.frontend.pytorch.unsupported import refuse, refuse_unknown, run_on_examples
 from bridge.relay_ops.errors import UnsupportedModelError
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]
 _UNINITIALIZED = overloads("empty.memory_format empty_strided empty_like new_empty new_empty_strided")
 """They give zeros here, so that no import bakes in what happened to be in memory."""
+_FUNCTIONALIZED = ("auto_functionalized", "auto_functionalized_v2")
+"""What an exported program wraps around a custom op that writes to its arguments."""
 
 
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, tape: Tape, before_write: Callable[[torch.Tensor], None], decoy: int) -> None:
+    def __init__(
+        self,
+        tape: Tape,
+        before_write: Callable[[torch.Tensor], None],
+        decoy: int,
+        defining: tuple[OpOverload, ...] = (),
+    ) -> None:
+        """`defining` holds the ops whose definitions enclose the recorded code; none for the model itself."""
         super().__init__()
+        self._defining = defining
         self._tape, self._memory, self._before_write, self._decoy = tape, tape.memory, before_write, decoy
         self._written: list[torch.Tensor] = []
         self._calls: Counter[OpOverload] = Counter()
@@ -53,13 +67,19 @@ class Recorder(TorchDispatchMode):
         if (layer := marked_layer(op, args)) is not None:
             tape.layer = layer
         if not self._open:
-            tape.source_op, tape.line = (str(op), self._calls[op]), current_line(tape.caller)
-            self._calls[op] += 1
+            tape.line = current_line(tape.caller)
+            if not self._defining:
+                tape.source_op = str(op), self._calls[op]
+                self._calls[op] += 1
         self._open.append(op)
         try:
-            if not isinstance(op, OpOverload):
+            if isinstance(op, OpOverload):
+                result = self._dispatch(op, args, kwargs or {})
+            elif op.name() in _FUNCTIONALIZED:
+                on_copies = op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
+                result = self._under_recorder(on_copies, *args, **(kwargs or {}))
+            else:
                 raise UnsupportedModelError("control flow is not supported; use torch.where")
-            result = self._dispatch(op, args, kwargs or {})
         except UnsupportedModelError as error:
             tape.refuse(str(error))  # TorchScript would turn the error into text.
             raise
@@ -82,6 +102,8 @@ class Recorder(TorchDispatchMode):
     def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         tensors = _tensors((args, kwargs))
         arguments = schemas.bind(op, args, kwargs)
+        if (definition := definition_of(op)) is not None:
+            return self._expand(op, definition, arguments)
         rule = RULES.get(op)
         if schemas.is_composite(op) and not rule and op not in PRIMITIVES:
             is_plain = not any(each.is_quantized for each in tensors)
@@ -98,12 +120,21 @@ class Recorder(TorchDispatchMode):
         if not (keeps_codes or is_random or any(map(self._memory.is_traced, tensors))):
             try:
                 return op(*args, **kwargs)
-            except RuntimeError:
+            except RuntimeError as error:
+                if isinstance(error, NotImplementedError) and schemas.is_extension(op) and not rule:
+                    return self._refuse_unknown(arguments)
                 if not _is_quantized(op, tensors):
                     raise
         if rule and op.namespace == "quantized":
             unpacking.check(op, arguments, partial(self._convert, op))
         return self._convert(op, arguments)
+
+    def _expand(self, op: OpOverload, definition: Callable[..., Any], arguments: Arguments) -> Any:
+        if op in self._defining:
+            raise UnsupportedModelError(f"the definition of {op.name()} calls that op itself; use other ops")
+        inner = Recorder(self._tape, self._before_write, self._decoy, (*self._defining, op))
+        modes = ReadGuard(self._tape, self._before_write), inner
+        return definitions.expand(self._tape, op, definition, arguments, modes)
 
     def _convert(self, op: OpOverload, arguments: Arguments) -> Any:
         rule = RULES.get(op)
@@ -117,7 +148,7 @@ class Recorder(TorchDispatchMode):
             try:
                 result = self._under_recorder(RULES[op].rewrite, *args, **kwargs)
             except DeclinedError as reason:
-                return self._refuse(op, arguments, str(reason))
+                return refuse(self._tape, op, arguments, str(reason))
             if result is not NotImplemented:
                 return result
         if op in PRIMITIVES:
@@ -127,14 +158,14 @@ class Recorder(TorchDispatchMode):
         if op.is_view:
             return op(*args, **kwargs)  # Memory finds the elements of any view.
         if torch.Tag.nondeterministic_seeded in op.tags:
-            return self._refuse(op, arguments, DRAWS_RANDOM)
+            return refuse(self._tape, op, arguments, DRAWS_RANDOM)
         if not any(map(self._tape.varies, _tensors(arguments))):
-            return self._run(op, arguments)
+            return run_on_examples(self._tape, op, arguments)
         if op in decomposition_table and op not in self._open[:-1]:
             result = self._under_recorder(decomposition_table[op], *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        return self._refuse(op, arguments, "no converter")
+        return self._refuse_unknown(arguments)
 
     def _under_recorder(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self:
@@ -146,19 +177,12 @@ class Recorder(TorchDispatchMode):
             op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs
         )
 
-    def _run(self, op: OpOverload, arguments: Arguments) -> Any:
-        """What PyTorch gives in this run."""
-        examples = tree_map_only(torch.Tensor, lambda x: self._tape.example(x).clone(), arguments)
-        args, kwargs = schemas.split(op, examples | {"generator": None})
-        with torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in op.tags):
-            return op(*args, **kwargs)
-
     def _if_empty(self, op: OpOverload, arguments: Arguments) -> Any:
         """PyTorch's own results, if they have no elements. They are constants, so no rule has to make them."""
         if torch.Tag.dynamic_output_shape in op.tags:
             return None
         try:
-            result = self._run(op, arguments)
+            result = run_on_examples(self._tape, op, arguments)
         except RuntimeError:
             return None
         return result if _tensors(result) and not any(each.numel() for each in _tensors(result)) else None
@@ -166,11 +190,11 @@ class Recorder(TorchDispatchMode):
     def _through_float(self, op: OpOverload, arguments: Arguments) -> Any:
         """Compute in float. Quantize the result as the op asks, or as PyTorch's own kernel does, if any."""
         if op.namespace != "aten" and op not in RULES:
-            return self._refuse(op, arguments, "no converter")
+            return self._refuse_unknown(arguments)
         wanted = quantization.requested(arguments)
         if wanted is None:
             try:
-                wanted = tree_map(quantization.found_on, self._run(op, arguments))
+                wanted = tree_map(quantization.found_on, run_on_examples(self._tape, op, arguments))
             except RuntimeError:
                 wanted = None
         floats = self._under_recorder(tree_map_only, torch.Tensor, quantization.to_float, arguments)
@@ -188,8 +212,14 @@ class Recorder(TorchDispatchMode):
                 self._memory.forget(target)
             return op(*args, **kwargs)
         functional = schemas.functional_form(op)
+        if schemas.is_extension(op) and functional not in RULES:
+            return self._refuse_unknown(arguments)  # A user's `wave_` need not compute what `wave` does.
         if functional is None:
-            results = self._refuse(op, arguments, DRAWS_RANDOM if is_random else "no converter")
+            results = (
+                refuse(self._tape, op, arguments, DRAWS_RANDOM)
+                if is_random
+                else self._refuse_unknown(arguments)
+            )
         else:
             inputs, options = schemas.split(functional, arguments)
             results = self._under_recorder(functional, *inputs, **options)
@@ -207,21 +237,8 @@ class Recorder(TorchDispatchMode):
                 self._written.append(target)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
-    def _refuse(self, op: OpOverload, arguments: Arguments, reason: str) -> Any:
-        """Go on with PyTorch's result, so that one error can list all that is wrong."""
-        tape, result = self._tape, self._run(op, arguments)
-        if not _tensors(result):
-            tape.refuse(READS_VALUE)
-            return result
-        if torch.Tag.dynamic_output_shape in op.tags:
-            tape.refuse("its shape depends on an input's value; use torch.where")
-            return result
-        sources = [tape.value(each) for each in _tensors(arguments) if self._memory.is_traced(each)]
-        return tree_map_only(
-            torch.Tensor,
-            lambda example: tape.refused(sources, quantization.to_float(example), reason),
-            result,
-        )
+    def _refuse_unknown(self, arguments: Arguments) -> Any:
+        return refuse_unknown(self._tape, self._open, arguments, in_definition=bool(self._defining))
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

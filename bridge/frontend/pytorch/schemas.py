@@ -40,6 +40,11 @@ def written(op: OpOverload) -> tuple[str, ...]:
     return tuple(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
 
 
+def is_extension(op: OpOverload) -> bool:
+    """Whether the op is outside PyTorch's core, whose naming conventions it need not follow."""
+    return op.namespace not in ("aten", "prims")
+
+
 @cache
 def is_composite(op: OpOverload) -> bool:
     """Whether PyTorch defines the op only by calls to other ops. An extension's kernel may read memory."""
