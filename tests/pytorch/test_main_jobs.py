@@ -170,6 +170,24 @@ def test_calibration_fixes_a_missing_scale():
             bridge.from_pytorch_quantized(quantized, batches[0], calibration=bad)
 
 
+def test_calibration_gives_each_missing_scale_its_own_range_and_skips_unused_ones():
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Linear(16, 32)
+            self.narrow, self.unused, self.wide = (nn.Linear(32, 8, bias=False) for _ in range(3))
+
+        def forward(self, x):
+            shares = (self.first(x) * 4.0).softmax(-1)
+            narrow, _, wide = self.narrow(shares), self.unused(shares * 7), self.wide(shares * 100)
+            return narrow.dequantize() * 100 + wide.dequantize()
+
+    model, x = Branches().eval(), torch.randn(64, 16)
+    mod = bridge.from_pytorch_quantized(flows.eager(model, (x,)), x[:8], calibration=[x])
+    assert (ops_of(mod)["qnn.choose_params"], ops_of(mod)["qnn.dense"]) == (0, 3)
+    assert distance(bridge.compile(mod)(x[:8]), model(x[:8])) < 0.08
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -15,17 +15,15 @@ from bridge.frontend.pytorch.rules.quantization import to_float
 from bridge.frontend.pytorch.values import quantization_for_range
 from bridge.relay_ops.errors import InputError
 
-
-def _missing_scales(module: fx.GraphModule) -> list[fx.Node]:
-    return [node for node in module.graph.nodes if node.meta.get("missing_scale")]
+_Types = tuple[tuple[torch.dtype, torch.Size], ...]
 
 
 class _Ranges(fx.Interpreter):
     """After a run, `found` has the finite range, widened to hold 0, of each value without a scale."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module)
-        self.found = dict.fromkeys(_missing_scales(module), (0.0, 0.0))
+    def __init__(self, captured: Capture) -> None:
+        super().__init__(captured.module)
+        self.found = {missing.quantize: (0.0, 0.0) for missing in captured.missing_scales}
 
     def run_node(self, node: fx.Node) -> Any:
         if node in self.found:
@@ -38,31 +36,31 @@ class _Ranges(fx.Interpreter):
 def calibrate(model: nn.Module, captured: Capture, batches: Any) -> None:
     if not isinstance(batches, Iterable):
         raise InputError("calibration must be a list of batches, each like example_inputs")
-    choices = _missing_scales(captured.module)
-    if not choices:
+    if not captured.missing_scales:
         return
-    by_types: dict[str, _Ranges] = {}
+    by_types: dict[_Types, _Ranges] = {}
     for batch in [batches] if isinstance(batches, torch.Tensor | np.ndarray | Mapping) else batches:
         call = _like(captured.call, batch)
         if _types(call) not in by_types:  # A graph takes one set of shapes.
             same = _types(call) == _types(captured.call)
-            by_types[_types(call)] = _Ranges((captured if same else capture(model, call)).module)
+            by_types[_types(call)] = _Ranges(captured if same else capture(model, call))
         by_types[_types(call)].run(*(to_float(each).detach() for each in call.inputs.values()))
     if not by_types:
         raise InputError("calibration holds no batch; give some, or leave it out")
-    if any(len(each.found) != len(choices) for each in by_types.values()):
+    if any(len(run.found) != len(captured.missing_scales) for run in by_types.values()):
         raise InputError("the model runs other layers on a calibration batch; give it the example's shape")
-    for choice, *ranges in zip(choices, *(each.found.values() for each in by_types.values()), strict=True):
+    found = (run.found.values() for run in by_types.values())
+    for missing, *ranges in zip(captured.missing_scales, *found, strict=True):
         fixed = quantization_for_range(min(least for least, _ in ranges), max(most for _, most in ranges))
-        for node in list(next(iter(choice.users)).users):
+        for node in (missing.quantize, missing.dequantize):
             node.target = node.target.overloadpacket.default
             node.args = (node.args[0], float(fixed.scale), int(fixed.zero_point), *node.args[3:])
     captured.module.graph.eliminate_dead_code()
     captured.module.recompile()
 
 
-def _types(call: Call) -> str:
-    return str([(each.dtype, each.shape) for each in call.inputs.values()])
+def _types(call: Call) -> _Types:
+    return tuple((tensor.dtype, tensor.shape) for tensor in call.inputs.values())
 
 
 def _like(example: Call, batch: Any) -> Call:

@@ -13,7 +13,7 @@ from bridge.frontend.pytorch.inputs import Call
 from bridge.frontend.pytorch.primitives import DEQUANTIZING
 from bridge.frontend.pytorch.recording import Outputs, Recording, prepared
 from bridge.frontend.pytorch.repetition import unrepeatable
-from bridge.frontend.pytorch.tape import Tape
+from bridge.frontend.pytorch.tape import MissingScale, Tape
 from bridge.refusals import Refusal, refuse_all
 from bridge.relay_ops.errors import InputError, UnsupportedModelError, cause_of
 
@@ -27,6 +27,8 @@ class Capture:
     """How the model nests its outputs, as `attributes.OUTPUTS` holds it."""
     overwritten: set[str]
     """The arguments that the model writes to. The graph does not."""
+    missing_scales: list[MissingScale]
+    """In the graph's order, as captured. Calibration rewrites their nodes in place."""
 
     @property
     def signature(self) -> dict[str, Any] | None:
@@ -57,7 +59,10 @@ def capture(model: nn.Module, call: Call) -> Capture:
             "nothing in this model is quantized to integers; quantize it first, with torchao's convert_pt2e "
             "or with torch.ao.quantization's convert, convert_fx or quantize_dynamic(dtype=torch.qint8)"
         )
-    return Capture(fx.GraphModule(tape.constants, tape.graph), call, outputs.structure, overwritten)
+    live = set(tape.graph.nodes)
+    missing_scales = [missing for missing in tape.missing_scales if missing.dequantize in live]
+    module = fx.GraphModule(tape.constants, tape.graph)
+    return Capture(module, call, outputs.structure, overwritten, missing_scales)
 
 
 def _first_call(recording: Recording, call: Call) -> Outputs:

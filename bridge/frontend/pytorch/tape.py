@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, wraps
 from types import FrameType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -71,6 +71,13 @@ def unrecorded(function: Callable[Parameters, Result]) -> Callable[Parameters, R
     return run
 
 
+class MissingScale(NamedTuple):
+    """A dynamic quantization that we inserted because the model gives no scale. Calibration makes it static."""
+
+    quantize: fx.Node
+    dequantize: fx.Node
+
+
 class Tape:
     """The first call writes the graph. A later one finds its ops there, and adds only those that differ."""
 
@@ -84,6 +91,7 @@ class Tape:
         """Where the model made each constant."""
         self.refusals: dict[tuple[Origin, str, SourceOp], None] = {}
         """What is wrong whether or not its result is used."""
+        self.missing_scales: list[MissingScale] = []
         self.is_repeating = False
         self.caller: FrameType | None = None
         """The frame that calls the model."""

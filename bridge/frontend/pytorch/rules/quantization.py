@@ -11,7 +11,7 @@ from bridge.frontend.pytorch.primitives import aten, decomposed
 from bridge.frontend.pytorch.refusals import DeclinedError
 from bridge.frontend.pytorch.rules.registry import record, rule, varies
 from bridge.frontend.pytorch.schemas import find_each
-from bridge.frontend.pytorch.tape import ACTIVE, unrecorded
+from bridge.frontend.pytorch.tape import ACTIVE, MissingScale, unrecorded
 from bridge.frontend.pytorch.values import CODE_DTYPES, dtype_name, quantization_of
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.quantization import Quantization
@@ -90,7 +90,8 @@ def with_scale(x: Tensor, *, or_dynamic: bool = True) -> Tensor:
         return x
     result = fake_quantize_dynamically(x, torch.uint8, 0, 255)
     if not tape.is_repeating:
-        tape.value(result).node.args[1].args[0].meta["missing_scale"] = True
+        dequantize = tape.value(result).node
+        tape.missing_scales.append(MissingScale(dequantize.args[0], dequantize))
     return result
 
 
