@@ -250,6 +250,24 @@ def test_state_outside_the_modules():
     assert (next(ids), next(steps), rng.random()) == (0, 0, np.random.default_rng(0).random())
 
 
+def test_a_delay_line_of_closures_whose_variables_share_a_name():
+    def stage():
+        held = 0
+
+        def shift(value):
+            nonlocal held
+            earlier, held = held, value
+            return earlier
+
+        return shift
+
+    def forward(m, y):
+        return y * functools.reduce(lambda flag, shift: shift(flag), m.s, 1)
+
+    text = refusal(after_a_layer(forward, s=[stage() for _ in range(6)]))
+    assert "keeps state" in text and "held" in text
+
+
 def test_state_that_nothing_leads_to():
     memory = functools.cache(dict)
 

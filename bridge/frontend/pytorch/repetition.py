@@ -9,6 +9,7 @@ The calls go on until that reaches no new place, as it does along a delay line.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ def unrepeatable(recording: Recording, first: Outputs) -> Refusal | None:
     """Why later calls would not compute what the first did."""
     tape = recording.tape
     tape.is_repeating = True
-    check, moving = _Check(recording, first), set[str]()
+    check, moving = _Check(recording, first), set[Hashable]()
     before = after_one = recording.start if recording.start.is_current() else recording.snapshot()
     for number in range(_MOST_REPEATS):
         if (found := check.repeat(LOW if number % 2 else HIGH)) is not None:
@@ -43,14 +44,14 @@ def unrepeatable(recording: Recording, first: Outputs) -> Refusal | None:
         changes = (
             [] if before.is_current() else list(before.changes(recording.snapshot(), tape.memory.is_traced))
         )
-        names = {each.name for each in changes}
-        if number and names <= moving:
+        paths = {location.path for location in changes}
+        if number and paths <= moving:
             return None
-        moving |= names
+        moving |= paths
         for location in changes:
             _make_unknown(location, tape)
         before = recording.snapshot() if changes else before
-    return Origin("", listed(sorted(names))).refusal(KEEPS_STATE)
+    return Origin("", listed(sorted(location.name for location in changes))).refusal(KEEPS_STATE)
 
 
 def _make_unknown(location: Location, tape: Tape) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ class _Held(NamedTuple):
     owner: Location | None
     holder: Holder
     entries: Entries
+    number: int = 0
+    """The holder's position among those of its owner."""
 
 
 class Location(NamedTuple):
@@ -28,16 +30,26 @@ class Location(NamedTuple):
     key: Any
 
     @property
-    def name(self) -> str:
-        """As the model's code would spell it."""
-        steps, name = [self], ""
+    def _from_root(self) -> list[Location]:
+        steps = [self]
         while steps[-1].held.owner is not None:
             steps.append(steps[-1].held.owner)
-        for (_, holder, _), key in reversed(steps):
+        return steps[::-1]
+
+    @property
+    def path(self) -> Hashable:
+        """Identifies the location across snapshots. Its name cannot: two closures may use the same one."""
+        return tuple((held.number, key) for held, key in self._from_root)
+
+    @property
+    def name(self) -> str:
+        """The location as the model's code would spell it, for messages."""
+        name = ""
+        for held, key in self._from_root:
             if name.endswith(_TABLES):
                 name = f"{name.rpartition('.')[0]}.{key}"
             else:
-                name = holder.access.spelling.format(owner=name, key=key, target=holder.target)
+                name = held.holder.access.spelling.format(owner=name, key=key, target=held.holder.target)
         return name
 
     @property
@@ -71,7 +83,7 @@ class Snapshot:
                     self._note(value)
                 for number, holder in enumerate(holders_of(value)):
                     self._steps[index, key, number] = len(self._held)
-                    self._held.append(_Held(Location(held, key), holder, holder.read()))
+                    self._held.append(_Held(Location(held, key), holder, holder.read(), number))
 
     def find(self, is_wanted: Callable[[Any], bool]) -> list[Location]:
         return [
@@ -83,7 +95,7 @@ class Snapshot:
 
     def is_current(self) -> bool:
         """Whether nothing has changed since it was taken."""
-        same_objects = all(_identical(holder.read(), entries) for _, holder, entries in self._held)
+        same_objects = all(_identical(held.holder.read(), held.entries) for held in self._held)
         return same_objects and all(self._is_unchanged(each, each) for each in self._tensors)
 
     def keep(self, tensor: torch.Tensor) -> None:
@@ -110,9 +122,9 @@ class Snapshot:
                     or tensor.untyped_storage() is not alias.untyped_storage()
                 ):
                     tensor.data = alias
-        for _, holder, entries in self._held:
-            if not _identical(holder.read(), entries):
-                holder.write(entries)
+        for held in self._held:
+            if not _identical(held.holder.read(), held.entries):
+                held.holder.write(held.entries)
 
     def changes(self, later: Snapshot, is_exempt: Callable[[torch.Tensor], bool]) -> Iterator[Location]:
         """The places in a later snapshot of the same roots that hold something else, but for exempt tensors."""
