@@ -26,7 +26,7 @@ from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, DeclinedError, curren
 from bridge.frontend.pytorch.rules import RULES, quantization
 from bridge.frontend.pytorch.rules.registry import record
 from bridge.frontend.pytorch.tape import Tape
-from bridge.frontend.pytorch.torchscript import marked_layer
+from bridge.frontend.pytorch.torchscript import ENTER_LAYER
 from bridge.frontend.pytorch.unsupported import refuse, refuse_unknown, run_on_examples
 from bridge.relay_ops.errors import UnsupportedModelError
 
@@ -64,8 +64,9 @@ class Recorder(TorchDispatchMode):
         self, op: OpOverload, _types: Any, args: tuple[Any, ...] = (), kwargs: Arguments | None = None
     ) -> Any:
         tape = self._tape
-        if (layer := marked_layer(op, args)) is not None:
-            tape.layer = layer
+        if op is ENTER_LAYER:
+            (tape.layer,) = args
+            return None
         if not self._open:
             tape.line = current_line(tape.caller)
             if not self._defining:

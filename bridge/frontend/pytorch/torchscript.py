@@ -11,19 +11,16 @@ import torch
 from bridge.frontend.pytorch.refusals import KEEPS_STATE, READS_VALUE
 from bridge.refusals import Refusal, refuse_all
 
-# TorchScript calls no hooks. This op reaches the dispatcher, and is not removed as dead code.
-_MARKER_OP = "profiler::_record_function_enter_new"
-_MARKER_PREFIX = "bridge layer "
+# TorchScript calls no hooks, so this op tells the recorder which layer runs next.
+# Conservative alias analysis keeps it from being removed as dead code.
+_LIBRARY = torch.library.Library("tvm_qnn_bridge", "FRAGMENT")
+_LIBRARY.define("enter_layer(str path) -> ()", alias_analysis="CONSERVATIVE")
+_LIBRARY.impl("enter_layer", lambda _path: None, "CompositeExplicitAutograd")
+ENTER_LAYER = torch.ops.tvm_qnn_bridge.enter_layer.default
 
 
 def is_script(model: object) -> bool:
     return isinstance(getattr(model, "_c", None), torch._C.ScriptModule)
-
-
-def marked_layer(op: Any, args: tuple[Any, ...]) -> str | None:
-    """The path that a marker announces, or None if the op is something else."""
-    is_marker = op.name() == _MARKER_OP and args[0].startswith(_MARKER_PREFIX)
-    return args[0].removeprefix(_MARKER_PREFIX) if is_marker else None
 
 
 def with_markers(script: Any, path: str) -> Callable[..., Any]:
@@ -108,7 +105,7 @@ def _marked_graph(module: Any, method: str, path: str) -> torch._C.Graph:
     graph = module._get_method(method).graph.copy()
 
     def mark(layer: str) -> None:
-        graph.insert(_MARKER_OP, [graph.insertConstant(_MARKER_PREFIX + layer)])
+        graph.insert(ENTER_LAYER.name(), [graph.insertConstant(layer)])
 
     for node in list(_nodes(graph)):
         names = _attribute_path(node.inputsAt(0), graph) if node.kind() == "prim::CallMethod" else None
