@@ -13,10 +13,10 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from bridge.frontend import IMPORTING
 from bridge.frontend.onnx import schemas
+from bridge.frontend.onnx.context import Attributes, NodeContext, Value, require, type_of
 from bridge.frontend.onnx.converters import CONVERTERS, FROM_TVM
 from bridge.frontend.onnx.inputs import dtype_name, input_types
 from bridge.frontend.onnx.reading import needed_nodes, standard_opset
-from bridge.frontend.onnx.site import Attributes, Site, Value, require, type_of
 from bridge.refusals import Refusal, reason_for, refuse_all
 from bridge.relay_ops import qnn
 from bridge.relay_ops.dtypes import DTYPES
@@ -99,16 +99,14 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         is_constant = isinstance(call.args[0], tvm.ir.GenericConst)
         return qnn.Dequantize.from_call(call).reference(call.args[0].value.numpy()) if is_constant else None
 
-    def convert(self, site: Site) -> list[Value]:
-        result = CONVERTERS.get(site.op_type, self.convert_by_tvm)(site)
+    def convert(self, ctx: NodeContext) -> list[Value]:
+        result = CONVERTERS.get(ctx.op_type, self.convert_by_tvm)(ctx)
         return [self._settled(each) for each in (result if isinstance(result, list) else [result])]
 
-    def convert_by_tvm(self, site: Site) -> Value:
-        inputs = onnx_frontend.onnx_input(None if each is None else self.emit(each) for each in site.inputs)
-        site.attrs["tvm_custom"] = {"name": site.op_type, "num_outputs": len(site.outputs)}
-        result = self.emit(
-            self._convert_operator(site.op_type.split(".")[-1], inputs, site.attrs, site.opset)
-        )
+    def convert_by_tvm(self, ctx: NodeContext) -> Value:
+        inputs = onnx_frontend.onnx_input(None if each is None else self.emit(each) for each in ctx.inputs)
+        ctx.attrs["tvm_custom"] = {"name": ctx.op_type, "num_outputs": len(ctx.outputs)}
+        result = self.emit(self._convert_operator(ctx.op_type.split(".")[-1], inputs, ctx.attrs, ctx.opset))
         if isinstance(result, relax.Tuple):
             return list(result.fields)
         is_tuple = isinstance(result.ty, relax.TupleType)
@@ -202,7 +200,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             self._run(function.node, inner, function.opset_import[0].version, layer)
             return [inner.get(key) for key in function.output]
 
-        results = self.convert(Site(self, op_type, inputs, attrs, opset, node.output))
+        results = self.convert(NodeContext(self, op_type, inputs, attrs, opset, node.output))
         usual = schemas.defaults(schema) if schema else {}
         ignored = sorted(key for key in attrs.unread - _WITHOUT_EFFECT if attrs[key] != usual.get(key, 0))
         require(not ignored, f"its attribute {', '.join(ignored)} is not supported")

@@ -8,8 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from bridge.frontend.onnx.context import Value, type_of
 from bridge.frontend.onnx.inputs import dtype_name
-from bridge.frontend.onnx.site import Value, type_of
 from bridge.relay_ops.qnn import Type
 
 _LARGEST_SHAPE_TENSOR = 64

@@ -1,10 +1,10 @@
-"""What a converter sees of one ONNX node, and the table of our converters."""
+"""What a converter sees of one ONNX node."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from tvm import relax
@@ -12,12 +12,8 @@ from tvm import relax
 from bridge.relay_ops import qnn
 from bridge.relay_ops.errors import UnsupportedModelError
 
-if TYPE_CHECKING:
-    from bridge.frontend.onnx.importer import Importer
-
 Value = Any
 """A Relax variable, a NumPy array for what is known at import, or None for an input left out."""
-MICROSOFT = "com.microsoft"
 
 
 class Attributes(dict[str, Any]):
@@ -38,9 +34,27 @@ class Attributes(dict[str, Any]):
         return self[name].decode() if name in self else default
 
 
+class GraphImporter(Protocol):
+    """What converters need from the importer."""
+
+    def emit(self, value: Value) -> relax.Expr:
+        """Bind a call to a variable, or make a constant of an array."""
+
+    def known(self, value: Value) -> np.ndarray | None:
+        """The elements of a constant or of a dequantized constant; otherwise None."""
+
+    def convert(self, ctx: NodeContext) -> list[Value]:
+        """Convert a node with our converter, or with TVM's if we have none."""
+
+    def convert_by_tvm(self, ctx: NodeContext) -> Value:
+        """Convert a node with TVM's converter."""
+
+
 @dataclass(frozen=True)
-class Site:
-    importer: Importer
+class NodeContext:
+    """The node that is being converted. `ctx[i]` is its input `i`, or None if that is left out."""
+
+    importer: GraphImporter
     op_type: str
     """With its domain in front, unless that is the standard one."""
     inputs: Sequence[Value]
@@ -78,8 +92,8 @@ class Site:
 
     def as_op(self, op_type: str, *inputs: Value, opset: int | None = None) -> Value:
         """Another op's result, with this node's attributes."""
-        site = replace(self, op_type=op_type, inputs=inputs, opset=opset or self.opset)
-        return self.importer.convert(site)[0]
+        ctx = replace(self, op_type=op_type, inputs=inputs, opset=opset or self.opset)
+        return self.importer.convert(ctx)[0]
 
     def by_tvm(self, *inputs: Value, **attrs: Any) -> Value:
         """What TVM's own converter makes of this node, given these inputs and changed attributes."""
@@ -94,16 +108,3 @@ def type_of(value: Value) -> qnn.Type:
 def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise UnsupportedModelError(otherwise)
-
-
-Converter = Callable[[Site], Value]
-"""Gives one value, or a list with one for each output."""
-CONVERTERS: dict[str, Converter] = {}
-
-
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(op_types, converter))
-        return converter
-
-    return register

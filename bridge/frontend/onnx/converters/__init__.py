@@ -1,6 +1,6 @@
 """Every op that has a converter. Any other standard op is expanded by its definition, if it has one."""
 
-from bridge.frontend.onnx import (  # noqa: F401
+from bridge.frontend.onnx.converters import (  # noqa: F401
     corrections,
     fused,
     indexing,
@@ -11,7 +11,7 @@ from bridge.frontend.onnx import (  # noqa: F401
     resize,
     windows,
 )
-from bridge.frontend.onnx.site import CONVERTERS, MICROSOFT
+from bridge.frontend.onnx.converters.registry import CONVERTERS, MICROSOFT
 
 __all__ = ["CONVERTERS", "FROM_TVM"]
 

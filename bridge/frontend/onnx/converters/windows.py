@@ -5,14 +5,15 @@ from dataclasses import replace
 import numpy as np
 from tvm import relax
 
-from bridge.frontend.onnx.site import Site, Value, converts, require
+from bridge.frontend.onnx.context import NodeContext, Value, require
+from bridge.frontend.onnx.converters.registry import converts
 from bridge.relay_ops.window import Window, transposed_convolution
 
 
-def _stated_window(site: Site, kernel: tuple[int, ...]) -> Window:
+def _stated_window(ctx: NodeContext, kernel: tuple[int, ...]) -> Window:
     ones = (1,) * len(kernel)
-    strides, dilation = site.attrs.get("strides") or ones, site.attrs.get("dilations") or ones
-    return Window(kernel, strides, site.attrs.get("pads") or (0, 0) * len(kernel), dilation)
+    strides, dilation = ctx.attrs.get("strides") or ones, ctx.attrs.get("dilations") or ones
+    return Window(kernel, strides, ctx.attrs.get("pads") or (0, 0) * len(kernel), dilation)
 
 
 def _shared_out(window: Window, totals: list[int], more_after: bool) -> Window:
@@ -20,36 +21,36 @@ def _shared_out(window: Window, totals: list[int], more_after: bool) -> Window:
     return replace(window, padding=(*small, *large) if more_after else (*large, *small))
 
 
-def window_of(site: Site, kernel: tuple[int, ...]) -> Window:
+def window_of(ctx: NodeContext, kernel: tuple[int, ...]) -> Window:
     """The node's window over its first input, with `auto_pad` turned into amounts."""
-    window, mode = _stated_window(site, kernel), site.attrs.text("auto_pad", "NOTSET")
+    window, mode = _stated_window(ctx, kernel), ctx.attrs.text("auto_pad", "NOTSET")
     require(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"auto_pad {mode!r} is not known")
     if mode == "NOTSET":
         return window
-    axes = zip(site.shape(0)[2:], window.strides, window.spans, strict=True)
+    axes = zip(ctx.shape(0)[2:], window.strides, window.spans, strict=True)
     totals = [max((size - 1) // stride * stride + span - size, 0) for size, stride, span in axes]
     return _shared_out(window, [0] * len(kernel) if mode == "VALID" else totals, mode == "SAME_UPPER")
 
 
-def _with_bias(site: Site, result: relax.Expr) -> Value:
-    if site[2] is None:
+def _with_bias(ctx: NodeContext, result: relax.Expr) -> Value:
+    if ctx[2] is None:
         return result
-    shape, bias = (-1,) + (1,) * (len(site.shape(0)) - 2), site.known(2)
-    return result + (relax.op.reshape(site[2], shape) if bias is None else site.emit(bias.reshape(shape)))
+    shape, bias = (-1,) + (1,) * (len(ctx.shape(0)) - 2), ctx.known(2)
+    return result + (relax.op.reshape(ctx[2], shape) if bias is None else ctx.emit(bias.reshape(shape)))
 
 
 @converts("Conv")
-def _conv(site: Site) -> Value:
-    window = window_of(site, site.shape(1)[2:])
-    return _with_bias(site, site.by_tvm(site[0], site[1], auto_pad=b"NOTSET", pads=window.padding))
+def _conv(ctx: NodeContext) -> Value:
+    window = window_of(ctx, ctx.shape(1)[2:])
+    return _with_bias(ctx, ctx.by_tvm(ctx[0], ctx[1], auto_pad=b"NOTSET", pads=window.padding))
 
 
 @converts("ConvTranspose")
-def _conv_transpose(site: Site) -> Value:
-    window, mode = _stated_window(site, site.shape(1)[2:]), site.attrs.text("auto_pad", "NOTSET")
-    image, strides = np.array(site.shape(0)[2:]), np.array(window.strides)
-    extra = np.array(site.attrs.get("output_padding") or [0] * len(image))
-    wanted = site.attrs.get("output_shape")
+def _conv_transpose(ctx: NodeContext) -> Value:
+    window, mode = _stated_window(ctx, ctx.shape(1)[2:]), ctx.attrs.text("auto_pad", "NOTSET")
+    image, strides = np.array(ctx.shape(0)[2:]), np.array(window.strides)
+    extra = np.array(ctx.attrs.get("output_padding") or [0] * len(image))
+    wanted = ctx.attrs.get("output_shape")
     if wanted or mode.startswith("SAME"):
         full = strides * (image - 1) + extra + window.spans
         totals = full - (np.array(wanted[-len(image) :]) if wanted else np.minimum(image * strides, full))
@@ -57,33 +58,33 @@ def _conv_transpose(site: Site) -> Value:
         window = _shared_out(window, np.maximum(totals, 0).tolist(), mode == "SAME_UPPER")
     limits = np.maximum(strides, window.dilation)
     require((extra < limits).all(), "its output_padding must be less than its strides or its dilations")
-    groups = site.attrs.get("group", 1)
+    groups = ctx.attrs.get("group", 1)
     return _with_bias(
-        site, transposed_convolution(site.tensor(0), site.tensor(1), window, extra.tolist(), groups)
+        ctx, transposed_convolution(ctx.tensor(0), ctx.tensor(1), window, extra.tolist(), groups)
     )
 
 
 @converts("MaxPool", "AveragePool")
-def _pool(site: Site) -> Value:
+def _pool(ctx: NodeContext) -> Value:
     """`ceil_mode` becomes padding at the end, which an average does not count."""
-    stated, image = window_of(site, site.attrs["kernel_shape"]), site.shape(0)[2:]
-    overhang, is_same = [0] * len(image), site.attrs.text("auto_pad", "NOTSET").startswith("SAME")
+    stated, image = window_of(ctx, ctx.attrs["kernel_shape"]), ctx.shape(0)[2:]
+    overhang, is_same = [0] * len(image), ctx.attrs.text("auto_pad", "NOTSET").startswith("SAME")
     ambiguous = is_same and stated.spans != stated.kernel
     require(
         not ambiguous, "ONNX and ONNX Runtime pad a dilated pool differently for auto_pad; state its pads"
     )
-    if site.attrs.get("ceil_mode") and not is_same:
+    if ctx.attrs.get("ceil_mode") and not is_same:
         for axis, (count, stride) in enumerate(zip(stated.output(image), stated.strides, strict=True)):
             end, start = stated.before[axis] + image[axis], count * stride
             missing = start + stated.spans[axis] - end - stated.after[axis]
             overhang[axis] = missing if missing < stride and start < end else 0
     window = replace(stated, padding=(*stated.before, *np.add(stated.after, overhang).tolist()))
-    kind = "max" if site.op_type == "MaxPool" else "avg"
+    kind = "max" if ctx.op_type == "MaxPool" else "avg"
     pool = getattr(relax.op.nn, f"{kind}_pool{len(image)}d")
     geometry = (window.kernel, window.strides, window.padding, window.dilation)
-    counts_padding = kind == "avg" and bool(site.attrs.get("count_include_pad"))
+    counts_padding = kind == "avg" and bool(ctx.attrs.get("count_include_pad"))
     if kind == "max" or not (any(overhang) or max(window.dilation) > 1):
-        return pool(site.tensor(0), *geometry, count_include_pad=counts_padding)
+        return pool(ctx.tensor(0), *geometry, count_include_pad=counts_padding)
     # TVM's divisor is wrong for these windows, so take the mean of all taps and correct it.
     factor = np.ones((), "float64")
     for axis, count in enumerate(window.output(image)):
@@ -92,4 +93,4 @@ def _pool(site: Site) -> Value:
         first, last = (-stated.before[axis], stated.after[axis]) if counts_padding else (0, 0)
         counted = ((places >= first) & (places < image[axis] + last)).sum(1)
         factor = np.multiply.outer(factor, len(taps) / np.maximum(counted, 1))
-    return pool(site.tensor(0), *geometry, count_include_pad=True) * site.emit(factor.astype(site.dtype(0)))
+    return pool(ctx.tensor(0), *geometry, count_include_pad=True) * ctx.emit(factor.astype(ctx.dtype(0)))
