@@ -39,18 +39,18 @@ class Fed:
 
 
 def one_op(op_type, *operands, opset=19, outputs=("y",), **attrs):
-    names = ["" if each is None else f"in{index}" for index, each in enumerate(operands)]
-    given = {name: each for name, each in zip(names, operands, strict=True) if name}
-    feed = {name: each.value for name, each in given.items() if isinstance(each, Fed)}
-    constants = {name: each for name, each in given.items() if name not in feed}
+    names = ["" if operand is None else f"in{index}" for index, operand in enumerate(operands)]
+    given = {name: operand for name, operand in zip(names, operands, strict=True) if name}
+    feed = {name: operand.value for name, operand in given.items() if isinstance(operand, Fed)}
+    constants = {name: operand for name, operand in given.items() if name not in feed}
     domain, _, op_type = op_type.rpartition(".")
     only = node(op_type, names, outputs, name="layer", domain=domain, **attrs)
-    return model_of([only], feed, constants, [each for each in outputs if each], opset), feed
+    return model_of([only], feed, constants, [name for name in outputs if name], opset), feed
 
 
 def theirs(model, feed):
     model = model if isinstance(model, onnx.ModelProto) else onnx.load(model)
-    return run_exactly(model, feed, [each.name for each in model.graph.output])
+    return run_exactly(model, feed, [output.name for output in model.graph.output])
 
 
 def imported(model):
@@ -64,11 +64,11 @@ def ours(mod, feed):
 
 
 def ops_of(mod):
-    return [each.op for each in Graph(mod).nodes]
+    return [node.op for node in Graph(mod).nodes]
 
 
 def float_products(mod):
-    return {each.layer: why_float(each) for each in Graph(mod).nodes if why_float(each)}
+    return {node.layer: why_float(node) for node in Graph(mod).nodes if why_float(node)}
 
 
 def assert_agrees(model, feed, steps=0):

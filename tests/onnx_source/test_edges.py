@@ -27,9 +27,9 @@ def together(cases):
     for number, (model, inputs) in enumerate(cases):
         graph = onnx.compose.add_prefix_graph(model.graph, f"{graph_label(model)}.{number}.")
         nodes += graph.node
-        feed |= dict(zip((each.name for each in graph.input), inputs.values(), strict=True))
-        constants |= {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
-        outputs += [each.name for each in graph.output]
+        feed |= dict(zip((graph_input.name for graph_input in graph.input), inputs.values(), strict=True))
+        constants |= {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        outputs += [output.name for output in graph.output]
     return model_of(nodes, feed, constants, outputs, cases[0][0].opset_import[0].version), feed
 
 
@@ -60,7 +60,7 @@ def assert_all_agree(cases, oracle=theirs):
 UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor HardSigmoid LeakyRelu Log Neg
     Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh ThresholdedRelu Celu IsInf IsNaN Shrink"""
 REDUCTIONS = [
-    f"Reduce{each}" for each in ("L1", "L2", "LogSum", "LogSumExp", "SumSquare", "Sum", "Mean", "Max", "Prod")
+    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "SumSquare", "Sum", "Mean", "Max", "Prod")
 ]
 
 
@@ -85,7 +85,7 @@ def test_arithmetic_of_special_values():
 def _arithmetic(a, b):
     with np.errstate(all="ignore"):
         functions = (np.divide, np.power, np.maximum, np.minimum, np.mod, np.less, np.fmod)
-        return [*(each(a, b) for each in functions), np.clip(b, -1, 2)]
+        return [*(function(a, b) for function in functions), np.clip(b, -1, 2)]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
@@ -131,7 +131,10 @@ def test_options_that_were_misread():
                 for start in (3, -1, -100, LONGEST)
                 for end, step in ((1, 1), (7, LONGEST), (2**31 - 1, -1), (-LONGEST, -2), (0, -LONGEST))
             ),
-            *(one_op("CumSum", Fed(TABLE), np.int64(-1), reverse=1, exclusive=each) for each in (0, 1)),
+            *(
+                one_op("CumSum", Fed(TABLE), np.int64(-1), reverse=1, exclusive=exclusive)
+                for exclusive in (0, 1)
+            ),
         ]
     )
     old = [one_op("Resize", Fed(IMAGE), np.float32([1, 1, 2, 0.5]), opset=10)]

@@ -75,11 +75,11 @@ OTHERS = [(name, flow) for name in ("cnn", "encoder") for flow in FLOWS if (name
 
 
 @pytest.mark.parametrize(
-    ("name", "flow"), QUICK + [pytest.param(*each, marks=pytest.mark.slow) for each in OTHERS]
+    ("name", "flow"), QUICK + [pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS]
 )
 def test_small_networks(name, flow, tmp_path):
     mod = check(*small(name), flow, tmp_path)
-    products = [each for each in Graph(mod).nodes if each.op in ("qnn.dense", "qnn.conv2d")]
+    products = [node for node in Graph(mod).nodes if node.op in ("qnn.dense", "qnn.conv2d")]
     assert products[0].layer.startswith(("/stem/stem.0/Conv", "/q/MatMul", "/k/MatMul", "/v/MatMul"))
 
 

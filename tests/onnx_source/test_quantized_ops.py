@@ -165,8 +165,8 @@ def test_integer_totals_are_exact(name):
 @pytest.mark.parametrize("data", [np.uint8(255), np.int8(127)])
 def test_the_reference_does_not_saturate(data, zero_point):
     weights = np.full((64, 16), 127, "int8")
-    [totals] = theirs(*one_op("MatMulInteger", Fed(np.full((8, 64), data)), weights, None, zero_point))
-    assert (totals == 64 * int(data) * (127 - int(zero_point or 0))).all()
+    [accumulators] = theirs(*one_op("MatMulInteger", Fed(np.full((8, 64), data)), weights, None, zero_point))
+    assert (accumulators == 64 * int(data) * (127 - int(zero_point or 0))).all()
 
 
 def test_quantized_embedding_and_layer_norm():

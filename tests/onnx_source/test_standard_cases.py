@@ -29,12 +29,12 @@ KNOWN_TO_DIFFER = "large_count_include_pad_is_1_ceil_mode_is_True"
 @functools.cache
 def cases_by_name():
     with warnings.catch_warnings(action="ignore"):
-        return {each.name: each for each in node_cases.collect_testcases()}
+        return {case.name: case for case in node_cases.collect_testcases()}
 
 
 def cases_of(op_type):
     return [
-        each for each in cases_by_name().values() if [n.op_type for n in each.model.graph.node] == [op_type]
+        case for case in cases_by_name().values() if [n.op_type for n in case.model.graph.node] == [op_type]
     ]
 
 
@@ -74,7 +74,7 @@ def test_quantized_ops_pass_or_are_refused_by_name(op_type, fed):
             np.testing.assert_array_equal(found, wanted, case.name, strict=True)
 
 
-OTHER_OPS = {each for each in (*CONVERTERS, *FROM_TVM) if "." not in each} - set(QUANTIZED_OPS)
+OTHER_OPS = {op_type for op_type in (*CONVERTERS, *FROM_TVM) if "." not in op_type} - set(QUANTIZED_OPS)
 # Each case of these has a shape for its input, or asks for the statistics too.
 ALL_REFUSED = {"ConstantOfShape", "Range", "LayerNormalization"}
 EXPANDED = {"Attention", "GroupNormalization", "RMSNormalization", "RotaryEmbedding"}
@@ -83,7 +83,7 @@ SHARES = 40
 
 def is_tensors_only(case):
     declared = (*case.model.graph.input, *case.model.graph.output)
-    return all(each.type.HasField("tensor_type") for each in declared)
+    return all(value_info.type.HasField("tensor_type") for value_info in declared)
 
 
 def passes(case, is_fed):

@@ -30,9 +30,9 @@ class Fn(nn.Module):
 def with_stubs(model, qconfig=None):
     wrapped = nn.Sequential(tq.QuantStub(), copy.deepcopy(model), tq.DeQuantStub()).eval()
     wrapped.qconfig = qconfig or tq.get_default_qconfig(torch.backends.quantized.engine)
-    for each in wrapped.modules():
-        if isinstance(each, nn.modules.conv._ConvTransposeNd) and qconfig is None:
-            each.qconfig = tq.default_qconfig  # PyTorch cannot convert these per channel.
+    for module in wrapped.modules():
+        if isinstance(module, nn.modules.conv._ConvTransposeNd) and qconfig is None:
+            module.qconfig = tq.default_qconfig  # PyTorch cannot convert these per channel.
     return wrapped
 
 

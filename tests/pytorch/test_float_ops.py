@@ -66,11 +66,11 @@ def into_out(x):
 
 def module(layer, shape=None):
     layer.eval()
-    for each in layer.parameters():
-        nn.init.normal_(each, std=0.3)
-    for name, each in layer.named_buffers():
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    for name, buffer in layer.named_buffers():
         if "running" in name:
-            each.uniform_(0.5, 2)
+            buffer.uniform_(0.5, 2)
     return lambda x: layer(x if shape is None else x.reshape(shape))
 
 
@@ -268,11 +268,13 @@ CASES = {
         ),
     ],
     "resizing": [
-        lambda x: [F.interpolate(x, scale_factor=each) for each in (2, 3, 1.7, (0.5, 7))],
+        lambda x: [F.interpolate(x, scale_factor=factor) for factor in (2, 3, 1.7, (0.5, 7))],
         lambda x: (F.interpolate(x, (9, 4), mode="nearest-exact"), F.interpolate(x, (3, 4), mode="area")),
         lambda x: (F.interpolate(x[0], 10), F.interpolate(x[None], scale_factor=2)),
-        lambda x: [F.interpolate(x, (10, 4), mode="bilinear", align_corners=each) for each in (False, True)],
-        lambda x: [F.interpolate(x, scale_factor=each, mode="bilinear") for each in (2, 1.7)],
+        lambda x: [
+            F.interpolate(x, (10, 4), mode="bilinear", align_corners=aligned) for aligned in (False, True)
+        ],
+        lambda x: [F.interpolate(x, scale_factor=factor, mode="bilinear") for factor in (2, 1.7)],
         lambda x: F.interpolate(x, (1, 3), mode="bilinear", align_corners=True),
         lambda x: (
             F.interpolate(x[0], 9, mode="linear"),
@@ -308,7 +310,7 @@ class Applied(nn.Module):
         self.functions = functions
 
     def forward(self, x):
-        return [each(x) for each in self.functions], torch.fake_quantize_per_tensor_affine(
+        return [function(x) for function in self.functions], torch.fake_quantize_per_tensor_affine(
             x, 0.125, 0, -128, 127
         )
 
@@ -317,7 +319,7 @@ QUICK = ("unary", "scalars", "integers", "reductions", "pools")
 
 
 @pytest.mark.parametrize(
-    "kind", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in CASES]
+    "kind", [kind if kind in QUICK else pytest.param(kind, marks=pytest.mark.slow) for kind in CASES]
 )
 def test_compiled_ops_agree_with_pytorch(kind):
     model = Applied(CASES[kind])
@@ -327,9 +329,7 @@ def test_compiled_ops_agree_with_pytorch(kind):
 
 
 def test_the_rules_agree_with_pytorch_and_reach_every_float_primitive():
-    model = Applied([each for functions in CASES.values() for each in functions])
+    model = Applied([function for functions in CASES.values() for function in functions])
     module = capture_model(model, torch.zeros_like(X)).module
     torch.testing.assert_close(module(X), tree_leaves(model(X)), rtol=2e-5, atol=2e-5, equal_nan=True)
-    assert {each for each in PRIMITIVES if each.namespace == "aten"} <= {
-        node.target for node in module.graph.nodes
-    }
+    assert {op for op in PRIMITIVES if op.namespace == "aten"} <= {node.target for node in module.graph.nodes}

@@ -58,7 +58,7 @@ def test_imports_beside_each_other_leave_everything_as_it_was():
             torch.compiler.is_exporting(),
             torch.backends.mha.get_fastpath_enabled(),
             list(warnings.filters),
-            [(each.training, set(vars(each))) for each in model.modules()],
+            [(module.training, set(vars(module))) for module in model.modules()],
         )
 
     model = after_a_layer(lambda _, y: time.sleep(0.01) or y.sin()).train()
@@ -71,9 +71,9 @@ def test_imports_beside_each_other_leave_everything_as_it_was():
         return bridge.from_pytorch_quantized(source, X)
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        futures = [pool.submit(imported, each) for each in (model, failing, model, model)]
+        futures = [pool.submit(imported, source) for source in (model, failing, model, model)]
     assert isinstance(futures.pop(1).exception(), bridge.InputError)
-    assert all(flows.ops_of(each.result())["sin"] == 1 for each in futures)
+    assert all(flows.ops_of(future.result())["sin"] == 1 for future in futures)
     assert flags() == before
 
 

@@ -29,7 +29,7 @@ VERDICTS = [
     "could hardly have been worse.",
     "deserves every prize that it has won, and a few that it has not.",
 ]
-SENTENCES = [" ".join(each) for each in itertools.product(SUBJECTS, VERDICTS)]
+SENTENCES = [" ".join(words) for words in itertools.product(SUBJECTS, VERDICTS)]
 
 
 @pytest.fixture
@@ -62,15 +62,16 @@ FLOWS = {
 def test_distilbert_gives_the_labels_of_pytorchs_int8_model(transformers, flow):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(DistilBert.NAME)
     batches = [
-        tokens(transformers, DistilBert.NAME, each, 128, return_token_type_ids=False) for each in SENTENCES
+        tokens(transformers, DistilBert.NAME, sentence, 128, return_token_type_ids=False)
+        for sentence in SENTENCES
     ]
-    unpadded = next(each for each in batches if each["attention_mask"].all())
+    unpadded = next(batch for batch in batches if batch["attention_mask"].all())
     quantized = FLOWS[flow](model, unpadded)
     mod = bridge.from_pytorch_quantized(quantized, unpadded)
     assert ops_of(mod)["qnn.dense"] == 38
     compiled = bridge.compile(mod)
     ours, theirs, exact = (
-        torch.cat([run(**each)["logits"] for each in batches]) for run in (compiled, quantized, model)
+        torch.cat([run(**batch)["logits"] for batch in batches]) for run in (compiled, quantized, model)
     )
     assert torch.equal(ours.argmax(1), theirs.argmax(1)) and 10 < ours.argmax(1).sum() < 26
     assert_within_bound(ours, theirs, exact)
@@ -79,7 +80,7 @@ def test_distilbert_gives_the_labels_of_pytorchs_int8_model(transformers, flow):
 def check_encoder(model, batch, output, flow):
     quantized = FLOWS[flow](model, batch)
     mod = bridge.from_pytorch_quantized(quantized, batch)
-    assert ops_of(mod)["qnn.dense"] >= sum(isinstance(each, torch.nn.Linear) for each in model.modules())
+    assert ops_of(mod)["qnn.dense"] >= sum(isinstance(module, torch.nn.Linear) for module in model.modules())
     assert_within_bound(*(run(**batch)[output] for run in (bridge.compile(mod), quantized, model)))
 
 

@@ -99,7 +99,10 @@ class Functions(nn.Module):
         self.functions = functions
 
     def forward(self, x, y):
-        a, b = (torch.quantize_per_tensor(*each, torch.quint8) for each in ((x, 0.03, 120), (y, 0.05, 70)))
+        a, b = (
+            torch.quantize_per_tensor(*arguments, torch.quint8)
+            for arguments in ((x, 0.03, 120), (y, 0.05, 70))
+        )
         return [function(a, b) for function in self.functions]
 
 

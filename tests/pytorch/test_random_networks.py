@@ -39,7 +39,9 @@ ACTIVATIONS = [
 
 
 def convolution(choose, rank, channels, out=None, stride=None):
-    groups = choose([each for each in (1, 1, 2, 3, channels) if channels % each == 0 == (out or each) % each])
+    groups = choose(
+        [count for count in (1, 1, 2, 3, channels) if channels % count == 0 == (out or count) % count]
+    )
     kernel, dilation = choose([1, 3, 3, 5]), choose([1, 1, 2])
     out = out or groups * choose([1, 2] if groups > 3 else [1, 3, 8, 17])
     options = (stride or choose([1, 1, 2]), dilation * (kernel // 2), dilation, groups, choose([True, False]))
@@ -55,7 +57,7 @@ def rearranging_layer(choose, shape):
     (batch, channels, *image), rank = shape, len(shape)
     first, second = choose(list(itertools.combinations(range(1, rank), 2)))
     order, axis = (0, *choose(list(itertools.permutations(range(1, rank))))), choose(range(1, rank))
-    groups = choose([each for each in (1, 2, 3, 4) if channels % each == 0])
+    groups = choose([count for count in (1, 2, 3, 4) if channels % count == 0])
 
     def moving(function):
         return Fn(lambda _, x: function(x))
@@ -215,7 +217,7 @@ def test_random_network(engine, seed):
     ours = bridge.compile(mod) if seed < 14 or seed % 10 == 0 else with_small_tiles(mod)
 
     def is_within_bound(inputs):
-        found, bound, exact = (torch.cat([run(each) for each in inputs]) for run in (ours, theirs, model))
+        found, bound, exact = (torch.cat([run(x) for x in inputs]) for run in (ours, theirs, model))
         return distance(found, exact) <= 1.2 * distance(bound, exact)
 
     # A pool can leave so few values that how a handful of ties round decides both distances.

@@ -34,7 +34,7 @@ def product_layers(mod):
 
 
 def input_names(mod):
-    return [each.layer for each in Graph(mod).parameters]
+    return [parameter.layer for parameter in Graph(mod).parameters]
 
 
 def captured_output(model, example, *inputs):
@@ -107,7 +107,7 @@ FLOWS = {
 def test_every_flow_gives_integer_products(flow):
     model, x = small_network()
     model.head[0].p = 0.0
-    source, runnable = (each(model, (x,)) for each in FLOWS[flow])
+    source, runnable = (make(model, (x,)) for make in FLOWS[flow])
     mod = bridge.from_pytorch_quantized(source, torch.zeros_like(x))
     assert [name.removeprefix("1.") for name in product_layers(mod)] == ["stem.0", "head.1"]
     assert not float_products(mod)
@@ -155,10 +155,10 @@ def test_the_model_is_left_as_it_was(prepare):
     model, x = small_network()
     source = prepare(model, (x,)).apply(tq.enable_observer).train()
     before = copy.deepcopy(source.state_dict())
-    attributes = [set(vars(each)) for each in source.modules()]
+    attributes = [set(vars(module)) for module in source.modules()]
     first = captured_output(source, x * 100, x)
-    assert all(each.training for each in source.modules())
-    assert attributes == [set(vars(each)) for each in source.modules()]
+    assert all(module.training for module in source.modules())
+    assert attributes == [set(vars(module)) for module in source.modules()]
     torch.testing.assert_close(dict(source.state_dict()), dict(before), rtol=0, atol=0)
     assert torch.equal(first, captured_output(source, torch.zeros_like(x), x))
 
@@ -184,7 +184,7 @@ SEVERAL = (torch.linspace(-1, 1, 12).view(3, 4), torch.arange(6))
     ("example", "names"),
     [
         (SEVERAL, ["x", "steps"]),
-        ([each.numpy() for each in SEVERAL], ["x", "steps"]),
+        ([tensor.numpy() for tensor in SEVERAL], ["x", "steps"]),
         ({"steps": SEVERAL[1], "gain": 2.0, "x": SEVERAL[0]}, ["x", "steps"]),
         ([("steps", ((6,), "int64")), ("x", (3, 4))], ["steps", "x"]),
         ([("my input.é", [3, 4]), ("b-2", ([6], torch.int64))], ["my input.é", "b-2"]),
@@ -200,8 +200,8 @@ def test_forms_of_example_inputs(example, names, form):
     if source is not model and names[0] == "steps":
         names = ["x", "steps"]
     assert list(captured.call.inputs) == names
-    by_dtype = {each.dtype: each for each in SEVERAL}
-    (output,) = captured.module(*(by_dtype[each.dtype] for each in captured.call.inputs.values()))
+    by_dtype = {tensor.dtype: tensor for tensor in SEVERAL}
+    (output,) = captured.module(*(by_dtype[tensor.dtype] for tensor in captured.call.inputs.values()))
     torch.testing.assert_close(output, model(*SEVERAL))
 
 
@@ -252,7 +252,7 @@ def test_nested_inputs_and_structured_outputs():
 def test_a_layer_called_twice_has_one_copy_of_its_weights():
     model = flows.dynamic(Fn(lambda self, x: self.layer(self.layer(x)), layer=nn.Linear(9, 9)))
     constants = capture_model(model, np.zeros((2, 9), "float32")).module.buffers()
-    assert [each.shape for each in constants if each.dtype == torch.int8] == [(9, 9)]
+    assert [constant.shape for constant in constants if constant.dtype == torch.int8] == [(9, 9)]
 
 
 def test_a_program_decomposed_to_core_ops():

@@ -63,11 +63,11 @@ def import_model(model: onnx.ModelProto, input_shapes: Mapping[str, Sequence[int
     # TVM's builder mangles names, so bind everything again under the names of the ONNX nodes.
     graph = Graph(mod)
     builder = Builder(graph)
-    new = {each.expr: each.expr for each in graph.parameters}
+    new = {parameter.expr: parameter.expr for parameter in graph.parameters}
     for node in graph.nodes:
-        value = node.on(*(new.get(each.expr, each.expr) for each in node.inputs))
+        value = node.on(*(new.get(operand.expr, operand.expr) for operand in node.inputs))
         new[node.expr] = builder.emit(value, importer.layers.get(node.expr, "")).expr
-    mod = builder.finish([builder.emit(new.get(each.expr, each.expr)) for each in graph.outputs])
+    mod = builder.finish([builder.emit(new.get(output.expr, output.expr)) for output in graph.outputs])
     variables = {name: value for name, value in importer.scope.items() if isinstance(value, relax.Var)}
     return Imported(mod, {name: new[value] for name, value in variables.items() if value in new})
 
@@ -75,8 +75,10 @@ def import_model(model: onnx.ModelProto, input_shapes: Mapping[str, Sequence[int
 class Importer(onnx_frontend.ONNXGraphImporter):
     def __init__(self, inputs: dict[str, qnn.Type]) -> None:
         super().__init__({}, {}, sanitize=False)
-        self._inputs = {name: relax.Var(name, relax.TensorType(*each)) for name, each in inputs.items()}
-        self.scope: Scope = {name: self._settled(each) for name, each in self._inputs.items()}
+        self._inputs = {
+            name: relax.Var(name, relax.TensorType(*input_type)) for name, input_type in inputs.items()
+        }
+        self.scope: Scope = {name: self._as_value(var) for name, var in self._inputs.items()}
         self.layers: dict[relax.Var, str] = dict.fromkeys(self._inputs.values(), "")
         self._constants: dict[int, tuple[np.ndarray, relax.Expr]] = {}
         self._refusals: list[Refusal] = []
@@ -101,10 +103,10 @@ class Importer(onnx_frontend.ONNXGraphImporter):
 
     def convert(self, ctx: NodeContext) -> list[Value]:
         result = CONVERTERS.get(ctx.op_type, self.convert_by_tvm)(ctx)
-        return [self._settled(each) for each in (result if isinstance(result, list) else [result])]
+        return [self._as_value(value) for value in (result if isinstance(result, list) else [result])]
 
     def convert_by_tvm(self, ctx: NodeContext) -> Value:
-        inputs = onnx_frontend.onnx_input(None if each is None else self.emit(each) for each in ctx.inputs)
+        inputs = onnx_frontend.onnx_input(None if value is None else self.emit(value) for value in ctx.inputs)
         ctx.attrs["tvm_custom"] = {"name": ctx.op_type, "num_outputs": len(ctx.outputs)}
         result = self.emit(self._convert_operator(ctx.op_type.split(".")[-1], inputs, ctx.attrs, ctx.opset))
         if isinstance(result, relax.Tuple):
@@ -117,7 +119,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         with self.bb.function("main", list(self._inputs.values())):
             with self.bb.dataflow():
                 self._run(needed_nodes(graph), self.scope, opset)
-                outputs = [self._output(each) for each in graph.output if not self._refusals]
+                outputs = [self._output(output) for output in graph.output if not self._refusals]
                 is_one = len(outputs) == 1 and not self._refusals
                 result = self.bb.emit_output(outputs[0] if is_one else [] if self._refusals else outputs)
             self.bb.emit_func_output(result)
@@ -143,25 +145,29 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         for node in nodes:
             name = layer or node.name or node.output[0]
             op_type = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-            missing = [each for each in node.input if each and each not in scope]
+            missing = [input_name for input_name in node.input if input_name and input_name not in scope]
             if missing:
                 if not self._can_convert(op_type, opset):
                     self._refuse(name, op_type, "no converter")
                 elif not self._refusals:
                     self._refuse(name, op_type, f"nothing computes its input {missing[0]!r}")
                 continue
-            inputs = [scope.get(each) for each in node.input]
+            inputs = [scope.get(input_name) for input_name in node.input]
             try:
                 results = self._results(node, op_type, inputs, scope, opset, name)
-                self._claim(results, name)
+                self._assign_layer(results, name)
             except Exception as error:  # TVM's converters raise anything at what they do not expect.
                 self._refuse(name, op_type, reason_for(error))
                 types = schemas.output_types(node, inputs, opset)
-                usable = {key: each for key, each in types.items() if each.dtype in DTYPES}
-                scope |= {key: self.emit(relax.op.zeros(*each)) for key, each in usable.items()}
+                usable = {
+                    key: output_type for key, output_type in types.items() if output_type.dtype in DTYPES
+                }
+                scope |= {key: self.emit(relax.op.zeros(*output_type)) for key, output_type in usable.items()}
                 continue
             scope |= {
-                key: each for key, each in zip(node.output, results, strict=False) if key and each is not None
+                key: result
+                for key, result in zip(node.output, results, strict=False)
+                if key and result is not None
             }
 
     def _can_convert(self, op_type: str, opset: int) -> bool:
@@ -172,24 +178,24 @@ class Importer(onnx_frontend.ONNXGraphImporter):
     def _results(
         self, node: onnx.NodeProto, op_type: str, inputs: list[Value], scope: Scope, opset: int, layer: str
     ) -> list[Value]:
-        attrs = Attributes({each.name: _attribute(each) for each in node.attribute})
+        attrs = Attributes({attribute.name: _attribute(attribute) for attribute in node.attribute})
         schema = schemas.schema_of(op_type, opset)
         if op_type == "If":
             require(isinstance(inputs[0], np.ndarray), "it branches on an input's values; use Where")
             branch = attrs["then_branch" if inputs[0].item() else "else_branch"]
             inner = scope | _weights(branch)
             self._run(needed_nodes(branch), inner, opset)
-            return [inner.get(each.name) for each in branch.output]
+            return [inner.get(output.name) for output in branch.output]
         if (empty := schemas.empty_outputs(node, inputs, opset)) is not None:
             return empty
-        is_constant = all(isinstance(each, np.ndarray | None) for each in inputs)
+        is_constant = all(isinstance(value, np.ndarray | None) for value in inputs)
         if is_constant and op_type in ("Div", "Mod"):
             require(inputs[1].dtype.kind not in "iu" or inputs[1].all(), "it divides an integer by zero")
         if is_constant and schema and not op_type.startswith(_NEVER_FOLDED):
             return schemas.evaluate(node, inputs, opset)
         require(self._can_convert(op_type, opset), "no converter")
         # TVM's float16 sums are float16 too, and far from ONNX Runtime's.
-        is_half = any(isinstance(each, relax.Var) and type_of(each).dtype == "float16" for each in inputs)
+        is_half = any(isinstance(value, relax.Var) and type_of(value).dtype == "float16" for value in inputs)
         require(
             op_type == "Cast" or not is_half,
             "float16 arithmetic is not supported; export the model in float32",
@@ -211,7 +217,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 require(expected.get(key, found) == found, f"TVM gives its output {key!r} the wrong type")
         return results
 
-    def _settled(self, value: Value) -> Value:
+    def _as_value(self, value: Value) -> Value:
         if value is None or isinstance(value, np.ndarray):
             return value
         value = self.emit(value)
@@ -219,9 +225,9 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             return np.empty(*type_of(value))
         return value.value.numpy() if isinstance(value, tvm.ir.GenericConst) else value
 
-    def _claim(self, results: list[Value], layer: str) -> None:
+    def _assign_layer(self, results: list[Value], layer: str) -> None:
         """Name the new bindings after their node, and check that each is a plain op of static shape."""
-        pending = [each for each in results if isinstance(each, relax.Var)]
+        pending = [result for result in results if isinstance(result, relax.Var)]
         while pending:
             var = pending.pop()
             if var not in self.layers:

@@ -18,13 +18,13 @@ def dtype_name(element_type: int) -> str:
 
 def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     """Old exporters list the weights as inputs too."""
-    weights = {each.name for each in graph.initializer}
-    return [each for each in graph.input if each.name not in weights]
+    weights = {tensor.name for tensor in graph.initializer}
+    return [declared for declared in graph.input if declared.name not in weights]
 
 
 def input_types(graph: onnx.GraphProto, input_shapes: Mapping[str, Sequence[int]] | None) -> dict[str, Type]:
     """A symbolic dimension that one input's shape fixes is fixed in the others too."""
-    inputs = {each.name: each.type.tensor_type for each in graph_inputs(graph)}
+    inputs = {graph_input.name: graph_input.type.tensor_type for graph_input in graph_inputs(graph)}
     given = _checked(input_shapes, list(inputs))
     sizes: dict[str, set[int]] = {}
     for name, shape in given.items():
@@ -64,13 +64,15 @@ def input_types(graph: onnx.GraphProto, input_shapes: Mapping[str, Sequence[int]
 
 def restate_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> None:
     """Let these shapes override sizes that the model states, as TVM 0.19's tvmc does."""
-    for each in graph_inputs(graph):
-        tensor, shape = each.type.tensor_type, shapes.get(each.name, ())
+    for graph_input in graph_inputs(graph):
+        tensor, shape = graph_input.type.tensor_type, shapes.get(graph_input.name, ())
         stated = _declared(tensor)
         if len(shape) == len(stated) and any(
             isinstance(a, int) and a != b for a, b in zip(stated, shape, strict=True)
         ):
-            warnings.warn(f"Input {each.name!r} is {stated} in the model; using {list(shape)}.", stacklevel=2)
+            warnings.warn(
+                f"Input {graph_input.name!r} is {stated} in the model; using {list(shape)}.", stacklevel=2
+            )
             for dim, size in zip(tensor.shape.dim, shape, strict=True):
                 if dim.HasField("dim_value"):
                     dim.dim_value = size
@@ -78,11 +80,12 @@ def restate_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) 
 
 def assume_one_sample(graph: onnx.GraphProto) -> None:
     """Fix every open first axis at 1."""
-    for each in graph_inputs(graph):
-        tensor = each.type.tensor_type
+    for graph_input in graph_inputs(graph):
+        tensor = graph_input.type.tensor_type
         if tensor.shape.dim and isinstance(_declared(tensor)[0], str):
             warnings.warn(
-                f"Input {each.name!r} leaves its batch open; using 1. See --input-shapes.", stacklevel=2
+                f"Input {graph_input.name!r} leaves its batch open; using 1. See --input-shapes.",
+                stacklevel=2,
             )
             tensor.shape.dim[0].dim_value = 1
 

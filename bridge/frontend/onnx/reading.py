@@ -47,9 +47,9 @@ def _undecoded(message: Message) -> Iterator[tuple[Message, Any]]:
         if field.type in (field.TYPE_MESSAGE, field.TYPE_STRING):
             values = [value] if isinstance(value, Message | str | bytes) else value
             if field.type == field.TYPE_MESSAGE:
-                for each in values:
-                    yield from _undecoded(each)
-            elif any(isinstance(each, bytes) for each in values):
+                for child in values:
+                    yield from _undecoded(child)
+            elif any(isinstance(text, bytes) for text in values):
                 yield message, field.name
 
 
@@ -84,7 +84,7 @@ def _load(path: str) -> onnx.ModelProto:
 
 
 def standard_opset(model: onnx.ModelProto) -> int:
-    versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+    versions = [opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
     opset, newest = max(versions, default=FIRST_QUANTIZED_OPSET), onnx.defs.onnx_opset_version()
     if opset < FIRST_QUANTIZED_OPSET:
         raise UnsupportedModelError(
@@ -113,18 +113,22 @@ def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
 
     def sources(node: onnx.NodeProto) -> list[int]:
-        inner = [name for part in _subgraphs(node) for each in _all_nodes(part) for name in each.input]
+        inner = [
+            name for part in _subgraphs(node) for inner_node in _all_nodes(part) for name in inner_node.input
+        ]
         return [producers[name] for name in (*node.input, *inner) if name in producers]
 
     order, seen = [], set()
-    pending = [(producers[each.name], False) for each in reversed(graph.output) if each.name in producers]
+    pending = [
+        (producers[output.name], False) for output in reversed(graph.output) if output.name in producers
+    ]
     while pending:
         index, is_ready = pending.pop()
         if is_ready:
             order.append(index)
         elif index not in seen:
             seen.add(index)
-            pending += [(index, True), *((each, False) for each in reversed(sources(graph.node[index])))]
+            pending += [(index, True), *((source, False) for source in reversed(sources(graph.node[index])))]
     is_sorted = all(source < index for index in order for source in sources(graph.node[index]))
     return [graph.node[index] for index in (sorted(order) if is_sorted else order)]
 

@@ -23,8 +23,8 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 
 
 def defaults(schema: onnx.defs.OpSchema) -> dict[str, Any]:
-    stated = (each.default_value for each in schema.attributes.values())
-    return {each.name: helper.get_attribute_value(each) for each in stated if each.type}
+    stated = (attribute.default_value for attribute in schema.attributes.values())
+    return {default.name: helper.get_attribute_value(default) for default in stated if default.type}
 
 
 def evaluate(node: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> list[np.ndarray]:
@@ -58,7 +58,7 @@ def output_types(node: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> d
         inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, small)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return {}
-    tensors = {name: each.tensor_type for name, each in inferred.items()}
+    tensors = {name: type_proto.tensor_type for name, type_proto in inferred.items()}
     return {
         name: Type(tuple(dim.dim_value for dim in tensor.shape.dim), dtype_name(tensor.elem_type))
         for name, tensor in tensors.items()
@@ -68,9 +68,9 @@ def output_types(node: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> d
 
 def empty_outputs(node: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> list[np.ndarray] | None:
     """The node's outputs, if none has any element. Relax reads a size of 0 as "the same as the input's"."""
-    constants = [each for each in inputs if isinstance(each, np.ndarray)]
+    constants = [value for value in inputs if isinstance(value, np.ndarray)]
     if not any(
-        not each.size or (each.size <= _LARGEST_SHAPE_TENSOR and not each.all()) for each in constants
+        not array.size or (array.size <= _LARGEST_SHAPE_TENSOR and not array.all()) for array in constants
     ):
         return None
     types = output_types(node, inputs, opset)
@@ -93,15 +93,17 @@ def expansion(
         version = min(schema.context_dependent_function_opset_versions)
         function.ParseFromString(
             schema.get_context_dependent_function_with_opset_version(
-                version, node.SerializeToString(), [each.SerializeToString() for each in types]
+                version, node.SerializeToString(), [type_proto.SerializeToString() for type_proto in types]
             )
         )
     else:
         function.ParseFromString(schema.get_function_with_opset_version(min(schema.function_opset_versions)))
-    given = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
-    given |= {each.name: each for each in node.attribute}
+    given = {
+        name: formal.default_value for name, formal in schema.attributes.items() if formal.default_value.type
+    }
+    given |= {attribute.name: attribute for attribute in node.attribute}
     for inner in function.node:
-        for attribute in [each for each in inner.attribute if each.ref_attr_name]:
+        for attribute in [reference for reference in inner.attribute if reference.ref_attr_name]:
             name, source = attribute.name, given.get(attribute.ref_attr_name)
             if source is None:
                 inner.attribute.remove(attribute)

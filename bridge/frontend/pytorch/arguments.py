@@ -43,7 +43,7 @@ def overwritten(
 
     def is_overwritten(given: Any, now: Any) -> bool:
         if isinstance(given, torch.Tensor):
-            return not any(now is each for each in unchanged)
+            return not any(now is handle for handle in unchanged)
         if id(now) in returned or type(now) is not type(given) or not isinstance(given, list | dict | tuple):
             return False
         return any(is_overwritten(given[key], now[key]) for key in set(_keys(given)) & set(_keys(now)))
@@ -70,7 +70,7 @@ def signature_of(call: Call, overwritten: set[str]) -> dict[str, Any] | None:
             return next(indices)
         if not _tensors(value):
             return {"constant": describe(value)}
-        children = pytree.tree_leaves_with_path(value, lambda each: each is not value)
+        children = pytree.tree_leaves_with_path(value, lambda child: child is not value)
         if isinstance(value, Mapping):
             return {"dict": {repr(key.key): entry(child) for (key,), child in children}}
         if isinstance(value, Sequence):
@@ -78,11 +78,13 @@ def signature_of(call: Call, overwritten: set[str]) -> dict[str, Any] | None:
         return {"object": {key_name(key): entry(child) for (key,), child in children}}
 
     entries = {name: entry(value) for name, value in call.arguments.items()}
-    if all(isinstance(each, int) for each in entries.values()):
+    if all(isinstance(described, int) for described in entries.values()):
         return None
     return {
-        name: {"overwritten": each} if name in overwritten and not isinstance(each, int) else each
-        for name, each in entries.items()
+        name: {"overwritten": described}
+        if name in overwritten and not isinstance(described, int)
+        else described
+        for name, described in entries.items()
     }
 
 
@@ -91,4 +93,4 @@ def _keys(container: Any) -> list[Any]:
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [each for each in pytree.tree_leaves(tree) if isinstance(each, torch.Tensor)]
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -44,7 +44,7 @@ def calibrate(model: nn.Module, captured: Capture, batches: Any) -> None:
         if _types(call) not in by_types:  # A graph takes one set of shapes.
             same = _types(call) == _types(captured.call)
             by_types[_types(call)] = _Ranges(captured if same else capture(model, call))
-        by_types[_types(call)].run(*(to_float(each).detach() for each in call.inputs.values()))
+        by_types[_types(call)].run(*(to_float(tensor).detach() for tensor in call.inputs.values()))
     if not by_types:
         raise InputError("calibration holds no batch; give some, or leave it out")
     if any(len(run.found) != len(captured.missing_scales) for run in by_types.values()):

@@ -48,12 +48,14 @@ def capture(model: nn.Module, call: Call) -> Capture:
             f"the model returns a {recording.unknown_output}; return tensors, in tuples, lists or dicts "
             "with text keys (for a transformers model, pass use_cache=False)"
         )
-    tape.graph.output(tuple(each.node for each in outputs.values))
-    kept = {each.node for each in recording.inputs}
+    tape.graph.output(tuple(value.node for value in outputs.values))
+    kept = {value.node for value in recording.inputs}
     tape.graph.eliminate_dead_code(lambda node: node.op == "output" or node in kept)
     if not outputs.values:
         raise UnsupportedModelError("the model returns no tensor")
-    is_empty = not all(each.size for each in (*recording.inputs, *outputs.values))  # Its layers may be idle.
+    is_empty = not all(
+        value.size for value in (*recording.inputs, *outputs.values)
+    )  # Its layers may be idle.
     if not is_empty and not any(node.target in DEQUANTIZING for node in tape.graph.nodes):
         raise UnsupportedModelError(
             "nothing in this model is quantized to integers; quantize it first, with torchao's convert_pt2e "

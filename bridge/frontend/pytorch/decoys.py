@@ -6,7 +6,7 @@ that reads the memory, in any way or from any thread, then computes something el
 
 import torch
 
-from bridge.frontend.pytorch.memory import Place
+from bridge.frontend.pytorch.memory import Region
 from bridge.frontend.pytorch.tape import Tape, unrecorded
 from bridge.frontend.pytorch.values import CODE_DTYPES
 
@@ -16,10 +16,10 @@ _FAR_FLOAT, _FAR_INTEGER = 1e9, 10**6
 
 @unrecorded
 def fill(tape: Tape, handle: torch.Tensor, decoy: int) -> None:
-    tape.blank.discard(handle.untyped_storage())
+    tape.unfilled.discard(handle.untyped_storage())
     dtype = CODE_DTYPES.get(handle.dtype, handle.dtype)
     once = tuple(slice(None if stride else 1) for stride in handle.stride())
-    memory = Place.of(handle).within(torch.empty(0, dtype=dtype).set_(handle.untyped_storage()))[once]
+    memory = Region.of(handle).within(torch.empty(0, dtype=dtype).set_(handle.untyped_storage()))[once]
     if decoy == TRUE:
         example = tape.example(handle)
         memory.copy_((example.int_repr() if example.is_quantized else example)[once])

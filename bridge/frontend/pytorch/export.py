@@ -70,8 +70,8 @@ def _nest(structure: Any, outputs: tuple[torch.Tensor, ...]) -> Any:
     ((kind, parts),) = structure.items()
     if kind in ("dict", "record"):
         return {
-            key: _nest(each, outputs) for key, each in parts.items() if kind == "dict" or each is not None
+            key: _nest(part, outputs) for key, part in parts.items() if kind == "dict" or part is not None
         }
     # A named tuple becomes a plain one: PyTorch saves only those that are registered with it.
-    items = [_nest(each, outputs) for each in (parts.values() if kind == "namedtuple" else parts)]
+    items = [_nest(part, outputs) for part in (parts.values() if kind == "namedtuple" else parts)]
     return items if kind == "list" else tuple(items)

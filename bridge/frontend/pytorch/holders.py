@@ -76,7 +76,7 @@ def holders_of(value: Any) -> list[Holder]:
         return [] if _is_installed(value.__name__) else [_data_of(value)]
     if isinstance(value, types.FunctionType):
         return _of_function(value)
-    if any(value is each for each in GLOBAL_GENERATORS.values()):
+    if any(value is generator for generator in GLOBAL_GENERATORS.values()):
         return []
     if isinstance(value, np.ndarray):
         is_state = value.flags.writeable and value.nbytes <= _LARGEST_ARRAY
@@ -182,7 +182,9 @@ _OBJECTS = _TUPLE._replace(read=lambda values: dict(enumerate(values.flat)), wri
 _CONTENTS: dict[Any, Access] = {
     dict: _ITEMS,
     list | deque: _TUPLE._replace(write=_write_sequence),
-    set: Access(lambda values: {each: each for each in values}, _write_sequence, "{owner}", is_named=False),
+    set: Access(
+        lambda values: {member: member for member in values}, _write_sequence, "{owner}", is_named=False
+    ),
     tuple | frozenset: _TUPLE,
     bytearray | array.array: _whole(lambda data: data, lambda data, old: data.__setitem__(slice(None), old)),
     torch.Tensor: _attributes("requires_grad", "grad"),
@@ -200,7 +202,10 @@ def _accesses(kind: type) -> list[Access]:
     if _is_open(kind):
         slotted = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
         slots = [
-            name for each in slotted for name in each if isinstance(each[name], types.MemberDescriptorType)
+            name
+            for namespace in slotted
+            for name in namespace
+            if isinstance(namespace[name], types.MemberDescriptorType)
         ]
         found.append(_attributes("__class__", *slots))
     return found
@@ -230,7 +235,11 @@ def _of_function(function: types.FunctionType) -> list[Holder]:
 
 @functools.lru_cache(4096)
 def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+    names = [
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if instruction.opname.endswith("_GLOBAL")
+    ]
     for inner in code.co_consts:
         names += _global_names(inner) if isinstance(inner, types.CodeType) else ()
     return tuple(dict.fromkeys(names))

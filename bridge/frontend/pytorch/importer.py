@@ -99,7 +99,7 @@ class _Importer(ExportedProgramImporter):
         }
 
     def convert(self, node: fx.Node) -> None:
-        for tensor in tree_leaves([each.meta["val"] for each in (node, *node.all_input_nodes)]):
+        for tensor in tree_leaves([source.meta["val"] for source in (node, *node.all_input_nodes)]):
             if dtype_name(tensor.dtype) not in _DTYPES:
                 raise UnsupportedModelError(f"{tensor.dtype} is not supported; use float32")
         self._load_constants(node.all_input_nodes)
@@ -152,7 +152,7 @@ class _Importer(ExportedProgramImporter):
     ) -> tuple[Any, ...]:
         emit = self.block_builder.emit
         scalars = [
-            emit(each) for each in qnn.scale_and_zero_point(emit(qnn.ChooseParams(low, high, eps)(data)))
+            emit(scalar) for scalar in qnn.scale_and_zero_point(emit(qnn.ChooseParams(low, high, eps)(data)))
         ]
         results = tuple(
             emit(relax.op.astype(relax.op.reshape(scalar, [1]), dtype))
@@ -163,10 +163,10 @@ class _Importer(ExportedProgramImporter):
 
     def _scalars(self, *tensors: relax.Expr) -> list[relax.Expr]:
         return [
-            self._chosen[each]
-            if each in self._chosen
-            else relax.op.reshape(relax.op.astype(each, "float32"), [])
-            for each in tensors
+            self._chosen[tensor]
+            if tensor in self._chosen
+            else relax.op.reshape(relax.op.astype(tensor, "float32"), [])
+            for tensor in tensors
         ]
 
     def _quantize_dynamically(
@@ -183,8 +183,8 @@ class _Importer(ExportedProgramImporter):
 def _to_int32(data: relax.Expr, codes: Quantization) -> relax.Expr:
     """`qnn.quantize` clips in float32, which cannot hold the ends of this range."""
     inverse, zero = (
-        qnn.constant(along(np.asarray(each), codes.axis, data.ty.ndim))
-        for each in (np.float32(1) / codes.scale, codes.zero_point.astype("float64"))
+        qnn.constant(along(np.asarray(parameter), codes.axis, data.ty.ndim))
+        for parameter in (np.float32(1) / codes.scale, codes.zero_point.astype("float64"))
     )
     steps = relax.op.where(relax.op.isnan(data), relax.const(0.0), relax.op.multiply(data, inverse))
     steps = relax.op.add(relax.op.astype(relax.op.round(steps), "float64"), zero)

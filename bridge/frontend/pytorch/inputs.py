@@ -84,9 +84,13 @@ def call_of_values(names: list[str], values: Any) -> Call:
 
 def _parameter_names(model: nn.Module) -> list[str]:
     if torchscript.is_script(model):
-        return [each.name for each in torchscript.parameters(model)]
+        return [parameter.name for parameter in torchscript.parameters(model)]
     named = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    return [name for name, each in inspect.signature(model.forward).parameters.items() if each.kind in named]
+    return [
+        name
+        for name, parameter in inspect.signature(model.forward).parameters.items()
+        if parameter.kind in named
+    ]
 
 
 def _traced_call(model: nn.Module, names: list[str]) -> Call:
@@ -104,7 +108,7 @@ def _traced_call(model: nn.Module, names: list[str]) -> Call:
 
 def _is_shape_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(
-        isinstance(each, list | tuple) and len(each) == 2 and isinstance(each[0], str) for each in value
+        isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[0], str) for entry in value
     )
 
 

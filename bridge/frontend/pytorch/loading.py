@@ -56,10 +56,10 @@ def _format_of(name: str, content: bytes) -> str:
     if content.startswith(b"PK"):
         try:
             with zipfile.ZipFile(io.BytesIO(content)) as archive:
-                members = {each.partition("/")[2] for each in archive.namelist()}
-                has_checksums = any(each.CRC for each in archive.infolist())
+                members = {member.partition("/")[2] for member in archive.namelist()}
+                has_checksums = any(entry.CRC for entry in archive.infolist())
                 # In a truncated file, an archive stored inside it can pass for the whole.
-                is_whole = any(each.header_offset == 0 for each in archive.infolist())
+                is_whole = any(entry.header_offset == 0 for entry in archive.infolist())
                 if not is_whole or (has_checksums and archive.testzip() is not None):
                     raise zipfile.BadZipFile
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError):

@@ -1,6 +1,6 @@
 """Which value each of the model's tensors holds, through views and in-place writes.
 
-A tensor is known by its storage and its place in it. So every alias of a tensor, however it was made,
+A tensor is known by its storage and the region of it that it views. So every alias of a tensor, however it was made,
 finds the same value, and sees a write made through any other.
 """
 
@@ -19,15 +19,15 @@ from bridge.relay_ops.errors import UnsupportedModelError
 aten = torch.ops.aten
 
 
-class Place(NamedTuple):
+class Region(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
     dtype: torch.dtype
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Place:
-        return Place(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype)
+    def of(tensor: torch.Tensor) -> Region:
+        return Region(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype)
 
     @property
     def size(self) -> int:
@@ -44,9 +44,9 @@ class Emit(Protocol):
 class _Contents:
     """A storage, as the values written to it in turn. The first covers all of it."""
 
-    def __init__(self, place: Place, value: Value) -> None:
-        self.first, self.pieces, self.ends = place, [value], [place.size]
-        self.known = {place: value}
+    def __init__(self, region: Region, value: Value) -> None:
+        self.first, self.pieces, self.ends = region, [value], [region.size]
+        self.known = {region: value}
         self._positions: torch.Tensor | None = None
 
     @property
@@ -57,19 +57,19 @@ class _Contents:
             self.first.within(self._positions).copy_(torch.arange(self.first.size).view(self.first.shape))
         return self._positions
 
-    def overwrite(self, place: Place, value: Value) -> None:
+    def overwrite(self, region: Region, value: Value) -> None:
         start = self.ends[-1]
-        place.within(self.positions).copy_(torch.arange(start, start + place.size).view(place.shape))
+        region.within(self.positions).copy_(torch.arange(start, start + region.size).view(region.shape))
         self.pieces.append(value)
-        self.ends.append(start + place.size)
-        self.known = {place: value}
+        self.ends.append(start + region.size)
+        self.known = {region: value}
 
 
 class Memory:
     def __init__(self, emit: Emit, constant: Callable[[torch.Tensor], Value]) -> None:
         self._emit, self._constant = emit, constant
         self._traced: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
-        self._constants: WeakKeyDictionary[torch.UntypedStorage, dict[Place, Value]] = WeakKeyDictionary()
+        self._constants: WeakKeyDictionary[torch.UntypedStorage, dict[Region, Value]] = WeakKeyDictionary()
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
         """If not, the tensor is a constant and holds its own elements."""
@@ -79,39 +79,39 @@ class Memory:
     def is_scattered(self, tensor: torch.Tensor) -> bool:
         """Whether reading it would have to gather its elements from several writes."""
         contents = self._traced.get(tensor.untyped_storage())
-        return contents is not None and len(contents.pieces) > 1 and Place.of(tensor) not in contents.known
+        return contents is not None and len(contents.pieces) > 1 and Region.of(tensor) not in contents.known
 
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
         """Give a new tensor, or a new view of a traced one, its value."""
-        storage, place = tensor.untyped_storage(), Place.of(tensor)
+        storage, region = tensor.untyped_storage(), Region.of(tensor)
         if storage in self._traced:
-            self._traced[storage].known.setdefault(place, value)
+            self._traced[storage].known.setdefault(region, value)
         else:
-            self._traced[storage] = _Contents(place, value)
+            self._traced[storage] = _Contents(region, value)
 
     def read(self, tensor: torch.Tensor) -> Value:
-        place = Place.of(tensor)
+        region = Region.of(tensor)
         if self.is_traced(tensor):
             contents = self._contents(tensor)
-            if place not in contents.known:
-                contents.known[place] = self._gather(contents, place.within(contents.positions))
-            return contents.known[place]
+            if region not in contents.known:
+                contents.known[region] = self._gather(contents, region.within(contents.positions))
+            return contents.known[region]
         known = self._constants.setdefault(tensor.untyped_storage(), {})
         # NumPy can write to a tensor unseen.
-        if place not in known or not (tensor.is_quantized or same_bits(tensor, known[place].example)):
-            known[place] = self._constant(tensor)
-        return known[place]
+        if region not in known or not (tensor.is_quantized or same_bits(tensor, known[region].example)):
+            known[region] = self._constant(tensor)
+        return known[region]
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
-        place, storage = Place.of(tensor), tensor.untyped_storage()
+        region, storage = Region.of(tensor), tensor.untyped_storage()
         size = storage.nbytes() // tensor.element_size()
         if tensor.numel() == size:
-            self._traced[storage] = _Contents(place, value)
+            self._traced[storage] = _Contents(region, value)
             return
         if not self.is_traced(tensor):
             whole = tensor.as_strided((size,), (1,), 0)
             self.bind(whole, self._constant(whole))
-        self._contents(tensor).overwrite(place, value)
+        self._contents(tensor).overwrite(region, value)
 
     def forget(self, tensor: torch.Tensor) -> None:
         """Call when a constant's elements change."""
@@ -139,10 +139,10 @@ class Memory:
         """Only from the pieces that show there, so that a result does not depend on what was overwritten."""
         wanted, ends = positions.flatten(), torch.tensor(contents.ends)
         used, among_used = torch.bucketize(wanted, ends, right=True).unique(return_inverse=True)
-        pieces = [contents.pieces[each] for each in used.tolist()]
-        sizes = torch.tensor([each.size for each in pieces])
+        pieces = [contents.pieces[index] for index in used.tolist()]
+        sizes = torch.tensor([piece.size for piece in pieces])
         wanted = wanted - (ends[used] - sizes.cumsum(0))[among_used]
-        flat = [self._emit(aten.reshape.default, each, [each.size]) for each in pieces]
+        flat = [self._emit(aten.reshape.default, piece, [piece.size]) for piece in pieces]
         source = flat[0] if len(flat) == 1 else self._emit(aten.cat.default, flat, 0)
         if not torch.equal(wanted, torch.arange(source.size)):
             source = self._emit(aten.index_select.default, source, 0, self._constant(wanted))

@@ -23,7 +23,7 @@ Quantizer = Callable[[torch.Tensor], torch.Tensor]
 def freeze_observers(model: nn.Module, tape: Tape) -> None:
     """In a borrowed model, make each observer and fake-quantizer a fixed quantize and dequantize."""
     qconfigs = _weight_qconfigs(model)
-    nested = {inner for each in model.modules() if _is_observer(each) for inner in each.children()}
+    nested = {inner for module in model.modules() if _is_observer(module) for inner in module.children()}
     for path, module in model.named_modules():
         try:
             if _is_observer(module) and module not in nested:
@@ -63,7 +63,8 @@ def _weight_qconfigs(model: nn.Module) -> dict[nn.Module, Any]:
             found.setdefault(module, getattr(module, "qconfig", None))
     # The first child of a fused module has its weights.
     layers = {
-        each[0] if isinstance(each, nn.Sequential) else each: qconfig for each, qconfig in found.items()
+        module[0] if isinstance(module, nn.Sequential) else module: qconfig
+        for module, qconfig in found.items()
     }
     return {
         layer: qconfig

@@ -54,7 +54,7 @@ class Recorder(TorchDispatchMode):
         self._tape, self._memory, self._before_write, self._decoy = tape, tape.memory, before_write, decoy
         self._written: list[torch.Tensor] = []
         self._calls: Counter[OpOverload] = Counter()
-        self._open: list[OpOverload] = []
+        self._op_stack: list[OpOverload] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -67,12 +67,12 @@ class Recorder(TorchDispatchMode):
         if op is ENTER_LAYER:
             (tape.layer,) = args
             return None
-        if not self._open:
+        if not self._op_stack:
             tape.line = current_line(tape.caller)
             if not self._defining:
                 tape.source_op = str(op), self._calls[op]
                 self._calls[op] += 1
-        self._open.append(op)
+        self._op_stack.append(op)
         try:
             if isinstance(op, OpOverload):
                 result = self._dispatch(op, args, kwargs or {})
@@ -85,20 +85,20 @@ class Recorder(TorchDispatchMode):
             tape.refuse(str(error))  # TorchScript would turn the error into text.
             raise
         finally:
-            self._open.pop()
-        if not self._open:
-            self._hand_over(_tensors(result))
+            self._op_stack.pop()
+        if not self._op_stack:
+            self._fill_handles(_tensors(result))
         return result
 
-    def _hand_over(self, results: list[torch.Tensor]) -> None:
+    def _fill_handles(self, results: list[torch.Tensor]) -> None:
         """Only the handles that the model itself gets need anything in their memory."""
-        new = [x for x in results if self._memory.is_traced(x) and x.untyped_storage() in self._tape.blank]
+        new = [x for x in results if self._memory.is_traced(x) and x.untyped_storage() in self._tape.unfilled]
         for handle in (*new, *self._written):
             decoys.fill(self._tape, handle, self._decoy)
         self._written.clear()
         for x in results:
             if x.layout == torch.strided and not self._memory.is_traced(x):
-                self._tape.makers.setdefault(x.untyped_storage(), self._tape.origin)
+                self._tape.constant_origins.setdefault(x.untyped_storage(), self._tape.origin)
 
     def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         tensors = _tensors((args, kwargs))
@@ -107,14 +107,17 @@ class Recorder(TorchDispatchMode):
             return self._expand(op, definition, arguments)
         rule = RULES.get(op)
         if schemas.is_composite(op) and not rule and op not in PRIMITIVES:
-            is_plain = not any(each.is_quantized for each in tensors)
+            is_plain = not any(tensor.is_quantized for tensor in tensors)
             if is_plain or op.is_view or schemas.written(op):
                 return self._compose(op, arguments)
         if schemas.written(op) and not rule:
             return self._write(op, arguments)
-        if op in _UNINITIALIZED and not any(each.is_quantized for each in tensors):
+        if op in _UNINITIALIZED and not any(tensor.is_quantized for tensor in tensors):
             return op(*args, **kwargs).zero_()
-        if not all(each.numel() for each in tensors) and (empty := self._if_empty(op, arguments)) is not None:
+        if (
+            not all(tensor.numel() for tensor in tensors)
+            and (empty := self._if_empty(op, arguments)) is not None
+        ):
             return empty
         keeps_codes = op in DEQUANTIZING or (rule and rule.on_constants)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
@@ -162,7 +165,7 @@ class Recorder(TorchDispatchMode):
             return refuse(self._tape, op, arguments, DRAWS_RANDOM)
         if not any(map(self._tape.varies, _tensors(arguments))):
             return run_on_examples(self._tape, op, arguments)
-        if op in decomposition_table and op not in self._open[:-1]:
+        if op in decomposition_table and op not in self._op_stack[:-1]:
             result = self._under_recorder(decomposition_table[op], *args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -186,7 +189,7 @@ class Recorder(TorchDispatchMode):
             result = run_on_examples(self._tape, op, arguments)
         except RuntimeError:
             return None
-        return result if _tensors(result) and not any(each.numel() for each in _tensors(result)) else None
+        return result if _tensors(result) and not any(tensor.numel() for tensor in _tensors(result)) else None
 
     def _through_float(self, op: OpOverload, arguments: Arguments) -> Any:
         """Compute in float. Quantize the result as the op asks, or as PyTorch's own kernel does, if any."""
@@ -239,7 +242,7 @@ class Recorder(TorchDispatchMode):
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _refuse_unknown(self, arguments: Arguments) -> Any:
-        return refuse_unknown(self._tape, self._open, arguments, in_definition=bool(self._defining))
+        return refuse_unknown(self._tape, self._op_stack, arguments, in_definition=bool(self._defining))
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -247,4 +250,4 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 
 def _is_quantized(op: OpOverload, tensors: list[torch.Tensor]) -> bool:
-    return op.namespace == "quantized" or any(each.is_quantized for each in tensors)
+    return op.namespace == "quantized" or any(tensor.is_quantized for tensor in tensors)

@@ -67,7 +67,7 @@ class Outputs(NamedTuple):
     @property
     def nodes(self) -> set[fx.Node]:
         """All that they are computed from."""
-        seen, pending = set(), [each.node for each in self.values]
+        seen, pending = set(), [value.node for value in self.values]
         while pending:
             node = pending.pop()
             if node not in seen:
@@ -121,10 +121,10 @@ class Recording:
                 quantize_as(tape.handle(value), quantization_of(x)) if x.is_quantized else tape.handle(value)
                 for value, x in zip(self.inputs, call.inputs.values(), strict=True)
             ]
-            traced = [each for each in handles if each.numel()]
+            traced = [handle for handle in handles if handle.numel()]
             for handle in traced:
                 decoys.fill(tape, handle, decoy)
-            given = {id(each): tape.value(each).number for each in traced}
+            given = {id(handle): tape.value(handle).number for handle in traced}
             fresh = call.on(handles)
             self._arguments |= (
                 fresh if self._is_first else for_next_call(self._arguments, fresh, self._returned)
@@ -137,7 +137,7 @@ class Recording:
         structure = self._flatten(result, tensors)
         unchanged = [x for x in handles if not x.numel() or tape.value(x).number == given.get(id(x))]
         self.overwritten = overwritten(call, self._arguments, unchanged, self._returned)
-        return Outputs([tape.value(each) for each in tensors], structure)
+        return Outputs([tape.value(tensor) for tensor in tensors], structure)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
         for snapshot in self._snapshots:
@@ -155,7 +155,7 @@ class Recording:
             self._returned.add(id(result))
         fields = getattr(result, "__match_args__", None) if isinstance(result, tuple) else None
         if dataclasses.is_dataclass(result):
-            fields = [each.name for each in dataclasses.fields(result)]
+            fields = [field.name for field in dataclasses.fields(result)]
         if isinstance(result, Mapping) and all(isinstance(key, str) for key in result):
             parts = {key: self._flatten(value, tensors) for key, value in result.items()}
             if result and all(getattr(result, key, result) is result[key] for key in result):
@@ -165,6 +165,6 @@ class Recording:
             return {"namedtuple": {field: self._flatten(getattr(result, field), tensors) for field in fields}}
         if isinstance(result, tuple | list):
             kind = "list" if isinstance(result, list) else "tuple"
-            return {kind: [self._flatten(each, tensors) for each in result]}
+            return {kind: [self._flatten(item, tensors) for item in result]}
         self.unknown_output = type(result).__name__
         return None

@@ -25,7 +25,7 @@ from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.values import Value
 from bridge.refusals import Refusal, listed
 
-_MOST_REPEATS = 12
+_MAX_REPEATS = 12
 _ESCAPES = (
     "takes an input's value and reads it into Python, or depends on something outside the model, such as the "
     "clock; compute with PyTorch's ops, in the calling thread"
@@ -36,18 +36,18 @@ def unrepeatable(recording: Recording, first: Outputs) -> Refusal | None:
     """Why later calls would not compute what the first did."""
     tape = recording.tape
     tape.is_repeating = True
-    check, moving = _Check(recording, first), set[Hashable]()
+    check, changing = _Check(recording, first), set[Hashable]()
     before = after_one = recording.start if recording.start.is_current() else recording.snapshot()
-    for number in range(_MOST_REPEATS):
+    for number in range(_MAX_REPEATS):
         if (found := check.repeat(LOW if number % 2 else HIGH)) is not None:
             return check.explain(found, after_one)
         changes = (
             [] if before.is_current() else list(before.changes(recording.snapshot(), tape.memory.is_traced))
         )
         paths = {location.path for location in changes}
-        if number and paths <= moving:
+        if number and paths <= changing:
             return None
-        moving |= paths
+        changing |= paths
         for location in changes:
             _make_unknown(location, tape)
         before = recording.snapshot() if changes else before
@@ -83,7 +83,9 @@ class _Check:
             outputs = recording.call(decoy)
         except Exception as error:  # The first call did not fail.
             return self._refused() or _Difference(Origin(tape.layer, "forward", failing_line(error)))
-        return self._refused() or (None if self._is_same(outputs) else _Difference(self._parting(outputs)))
+        return self._refused() or (
+            None if self._is_same(outputs) else _Difference(self._first_divergence(outputs))
+        )
 
     def explain(self, found: _Difference, after_one: Snapshot) -> Refusal:
         """Make the first call again with one thing changed at a time. If none matters, the cause is state."""
@@ -91,7 +93,7 @@ class _Check:
         origin = found.origin
         if found.reason in (KEEPS_STATE, DRAWS_RANDOM):
             return origin.refusal(found.reason)
-        changed = [each.name for each in recording.start.changes(after_one, lambda _: False)]
+        changed = [location.name for location in recording.start.changes(after_one, lambda _: False)]
         trials = ((HIGH, False, _ESCAPES), (LOW, False, _ESCAPES), (HIGH, True, DRAWS_RANDOM))
         for decoy, seals_random, reason in trials:
             recording.rewind()
@@ -110,14 +112,16 @@ class _Check:
         return replace(unknown, quantization=value.quantization)
 
     def _is_same(self, outputs: Outputs) -> bool:
-        first, again = (([each.number for each in of.values], of.structure) for of in (self._first, outputs))
+        first, again = (
+            ([value.number for value in of.values], of.structure) for of in (self._first, outputs)
+        )
         return first == again
 
-    def _parting(self, outputs: Outputs) -> Origin:
+    def _first_divergence(self, outputs: Outputs) -> Origin:
         """The earliest op that only one of the two calls needs."""
         before, now = self._first.nodes, outputs.nodes
         for nodes in (now - self._nodes, before ^ now, before):
-            for node in sorted(nodes, key=lambda each: (each.op == "placeholder", each)):
+            for node in sorted(nodes, key=lambda candidate: (candidate.op == "placeholder", candidate)):
                 if node.meta["origin"] is not None:
                     return node.meta["origin"]
         return Origin("", "forward")

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 
 def map_each(kind: type, function: Callable[[Any], Any], arguments: Any) -> Any:
     """An op's arguments or results, with those of one type changed. Far quicker than a pytree."""
-    return map_aggregate(arguments, lambda each: function(each) if isinstance(each, kind) else each)
+    return map_aggregate(arguments, lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf)
 
 
 def find_each(kind: type, arguments: Any) -> list[Any]:
@@ -23,21 +23,23 @@ def find_each(kind: type, arguments: Any) -> list[Any]:
 def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument by name, in the schema's order, with defaults filled in."""
     return {
-        each.name: args[index] if index < len(args) else kwargs.get(each.name, each.default_value)
-        for index, each in enumerate(op._schema.arguments)
+        formal.name: args[index] if index < len(args) else kwargs.get(formal.name, formal.default_value)
+        for index, formal in enumerate(op._schema.arguments)
     }
 
 
 def split(op: OpOverload, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Bound arguments as positional and keyword-only ones."""
-    keywords = {each.name: arguments[each.name] for each in op._schema.arguments if each.kwarg_only}
-    return [arguments[each.name] for each in op._schema.arguments if not each.kwarg_only], keywords
+    keywords = {formal.name: arguments[formal.name] for formal in op._schema.arguments if formal.kwarg_only}
+    return [arguments[formal.name] for formal in op._schema.arguments if not formal.kwarg_only], keywords
 
 
 @cache
 def written(op: OpOverload) -> tuple[str, ...]:
     """The names of the arguments that the op writes to."""
-    return tuple(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
+    return tuple(
+        formal.name for formal in op._schema.arguments if formal.alias_info and formal.alias_info.is_write
+    )
 
 
 def is_extension(op: OpOverload) -> bool:
@@ -58,10 +60,17 @@ def functional_form(op: OpOverload) -> OpOverload | None:
     """The op that returns what an in-place or `out=` op writes."""
 
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
+        return [(formal.name, str(formal.type)) for formal in overload._schema.arguments if not formal.is_out]
 
     name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return next((each for each in overloads if not written(each) and signature(each) == signature(op)), None)
+    overloads = [getattr(packet, overload_name) for overload_name in packet.overloads()] if packet else []
+    return next(
+        (
+            overload
+            for overload in overloads
+            if not written(overload) and signature(overload) == signature(op)
+        ),
+        None,
+    )

@@ -42,7 +42,11 @@ class Sealed:
         raise UnsupportedModelError(f"{self._name}: {self._reason}")
 
 
-for _name in (*_ARITHMETIC.split(), *(f"r{each}" for each in _ARITHMETIC.split()), *_ABSORBED.split()):
+for _name in (
+    *_ARITHMETIC.split(),
+    *(f"r{operator}" for operator in _ARITHMETIC.split()),
+    *_ABSORBED.split(),
+):
     setattr(Sealed, f"__{_name}__", Sealed._derive)
 for _name in _DECIDING.split():
     setattr(Sealed, f"__{_name}__", Sealed._refuse)
@@ -80,7 +84,7 @@ class GlobalRandom:
             if threading.get_ident() != self._thread:
                 return function(*args, **kwargs)
             result = getattr(self._generators[number], name)(*args, **kwargs)
-            if name == "seed" and any(each is not None for each in (*args, *kwargs.values())):
+            if name == "seed" and any(argument is not None for argument in (*args, *kwargs.values())):
                 self._seeded.add(number)
             if not self._seals or number in self._seeded or name.endswith(("seed", "state")):
                 return result

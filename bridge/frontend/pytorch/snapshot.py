@@ -96,7 +96,7 @@ class Snapshot:
     def is_current(self) -> bool:
         """Whether nothing has changed since it was taken."""
         same_objects = all(_identical(held.holder.read(), held.entries) for held in self._held)
-        return same_objects and all(self._is_unchanged(each, each) for each in self._tensors)
+        return same_objects and all(self._is_unchanged(tensor, tensor) for tensor in self._tensors)
 
     def keep(self, tensor: torch.Tensor) -> None:
         """Call before a tensor is written to."""
@@ -130,7 +130,7 @@ class Snapshot:
         """The places in a later snapshot of the same roots that hold something else, but for exempt tensors."""
 
         def is_same(old: Any, new: Any) -> bool:
-            are_exempt = all(isinstance(each, torch.Tensor) and is_exempt(each) for each in (old, new))
+            are_exempt = all(isinstance(value, torch.Tensor) and is_exempt(value) for value in (old, new))
             return are_exempt or self._is_unchanged(old, new)
 
         for earlier, held in self._paired_with(later):
@@ -183,7 +183,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _same_bytes(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
-    return a is b or torch.equal(*(torch.empty(0, dtype=torch.uint8).set_(each) for each in (a, b)))
+    return a is b or torch.equal(*(torch.empty(0, dtype=torch.uint8).set_(storage) for storage in (a, b)))
 
 
 def _identical(a: Mapping[Any, Any], b: Mapping[Any, Any]) -> bool:

@@ -21,7 +21,9 @@ def roots(model: nn.Module, arguments: dict[str, Any]) -> Holder:
     """An argument that is a tensor is left out: each call gets a new one."""
 
     def read(arguments: dict[str, Any]) -> dict[str, Any]:
-        return {"self": model} | {name: each for name, each in arguments.items() if not torch.is_tensor(each)}
+        return {"self": model} | {
+            name: value for name, value in arguments.items() if not torch.is_tensor(value)
+        }
 
     def write(arguments: dict[str, Any], entries: dict[str, Any]) -> None:
         arguments.update({name: entries[name] for name in arguments if name in entries})
@@ -42,7 +44,7 @@ def borrowed(
         for module in random.modules:
             functions = module.read()
             stack.callback(module.write, functions)
-            module.write({name: random.stand_ins[id(each)] for name, each in functions.items()})
+            module.write({name: random.stand_ins[id(function)] for name, function in functions.items()})
         for location in original.find(lambda value: id(value) in random.stand_ins or _is_iterator(value)):
             if _is_iterator(location.value):  # It could not be wound back.
                 seal(location, tape)
@@ -62,7 +64,7 @@ def _is_iterator(value: Any) -> bool:
 
 def _evaluation_mode(model: nn.Module, original: Snapshot) -> None:
     modules = list(model.modules())
-    if not any(getattr(each, "training", False) for each in modules):
+    if not any(getattr(module, "training", False) for module in modules):
         return
     for module in modules:
         for name in ("train", "eval"):

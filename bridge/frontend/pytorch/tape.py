@@ -85,9 +85,9 @@ class Tape:
         self.graph = fx.Graph()
         self.constants: dict[str, torch.Tensor] = {}
         self.memory = Memory(self.emit, self._constant)
-        self.blank: WeakSet[torch.UntypedStorage] = WeakSet()
+        self.unfilled: WeakSet[torch.UntypedStorage] = WeakSet()
         """The storages of handles that nothing has been put in yet."""
-        self.makers: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
+        self.constant_origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
         """Where the model made each constant."""
         self.refusals: dict[tuple[Origin, str, SourceOp], None] = {}
         """What is wrong whether or not its result is used."""
@@ -103,7 +103,7 @@ class Tape:
         """Packed weights by their hash, so that a layer called twice has one copy."""
         self._numbers = itertools.count()
         self._computed: dict[Hashable, tuple[Value, ...]] = {}
-        self._alike: dict[Hashable, list[Value]] = {}
+        self._constants_by_sample: dict[Hashable, list[Value]] = {}
 
     @property
     def origin(self) -> Origin:
@@ -155,7 +155,7 @@ class Tape:
         tensor = tensor.as_strided(value.shape, value.strides if strides is None else strides)
         if value.size:
             self.memory.bind(tensor, value)
-            self.blank.add(tensor.untyped_storage())
+            self.unfilled.add(tensor.untyped_storage())
         return tensor
 
     @unrecorded
@@ -172,25 +172,28 @@ class Tape:
         """Run an op on values and record it. Gives a value, or a tuple of them."""
 
         def run() -> Any:
-            examples, options = map_each(Value, lambda each: each.example, (args, kwargs))
+            examples, options = map_each(Value, lambda value: value.example, (args, kwargs))
             return ON_EXAMPLES.get(op, op)(*examples, **options)
 
-        key = op, repr(map_each(Value, lambda each: f"#{each.number}", (args, kwargs)))
+        key = op, repr(map_each(Value, lambda value: f"#{value.number}", (args, kwargs)))
         earlier = self._computed.get(key)
         if earlier and self.is_repeating:
-            values = [replace(each) for each in earlier]
+            values = [replace(value) for value in earlier]
             if len(values) == 1 and not values[0].varies:
                 return replace(values[0], compute=run)
             return values[0] if len(values) == 1 else tuple(values)
         result = run()
         node = self.call(op, args, kwargs, result)
-        is_one, varies = isinstance(result, torch.Tensor), any(each.varies for each in find_each(Value, args))
+        is_one, varies = (
+            isinstance(result, torch.Tensor),
+            any(value.varies for value in find_each(Value, args)),
+        )
         results = [(node, result)] if is_one else [(self.item(node, n), x) for n, x in enumerate(result)]
-        values = [self._new(*each, varies) for each in results]
+        values = [self._new(source, example, varies) for source, example in results]
         if earlier:
             values = [replace(new, number=old.number) for new, old in zip(values, earlier, strict=True)]
         if is_one:
-            quantization, table = _codes_behind(values[0], args, kwargs)
+            quantization, table = _quantization_and_table(values[0], args, kwargs)
             values = [replace(values[0], quantization=quantization, table=table)]
         self._computed.setdefault(key, tuple(map(without_example, values)))
         return values[0] if is_one else tuple(values)
@@ -205,7 +208,7 @@ class Tape:
     def call(
         self, op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> fx.Node:
-        nodes, options = map_each(Value, lambda each: each.node, (tuple(args), kwargs))
+        nodes, options = map_each(Value, lambda value: value.node, (tuple(args), kwargs))
         node = self.graph.call_function(op, nodes, options)
         shapes = map_each(torch.Tensor, _like, result)
         node.meta.update(val=shapes, layer=self.label, source_op=self.source_op, origin=self.origin)
@@ -221,18 +224,18 @@ class Tape:
         """Equal constants are one value."""
         if tensor.is_quantized:
             return self._quantized_constant(tensor)
-        origin = self.makers.get(tensor.untyped_storage(), self.origin)
+        origin = self.constant_origins.get(tensor.untyped_storage(), self.origin)
         tensor = tensor.detach().resolve_neg().contiguous()
         sample = bits(tensor).flatten()[:: max(tensor.numel() // _SAMPLED, 1)]
-        alike = self._alike.setdefault((tensor.shape, tensor.dtype, *sample.tolist()), [])
-        for each in alike:
-            if same_bits(each.example, tensor):
-                return each
+        candidates = self._constants_by_sample.setdefault((tensor.shape, tensor.dtype, *sample.tolist()), [])
+        for candidate in candidates:
+            if same_bits(candidate.example, tensor):
+                return candidate
         node = self.graph.get_attr(f"constant_{len(self.constants)}")
         node.meta.update(val=_like(tensor), origin=origin)
         self.constants[node.target] = tensor.clone(memory_format=torch.contiguous_format)
-        alike.append(self._new(node, self.constants[node.target], varies=False))
-        return alike[-1]
+        candidates.append(self._new(node, self.constants[node.target], varies=False))
+        return candidates[-1]
 
     def _quantized_constant(self, tensor: torch.Tensor) -> Value:
         if tensor.dtype not in CODE_DTYPES:
@@ -267,7 +270,7 @@ def _as_quantized(elements: torch.Tensor, value: Value) -> torch.Tensor:
     return torch.quantize_per_tensor(elements, scale, zero_point, QUANTIZED_DTYPES[value.quantization.dtype])
 
 
-def _codes_behind(
+def _quantization_and_table(
     result: Value, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Quantization | None, Table | None]:
     """The quantization and the table of an op's result, where it has them."""
@@ -277,15 +280,15 @@ def _codes_behind(
         codes = Quantization.of(scale, zero_point, dtype_name(dtype), None, low, high)
         return codes, Table.identity(result.number, codes) if codes.dtype in BYTE_DTYPES else None
     if op in _SELECTING:
-        options = repr(map_each(Value, lambda each: each.number, args[1:]))
+        options = repr(map_each(Value, lambda value: value.number, args[1:]))
         table = first.table and replace(first.table, source=(first.table.source, op, options))
         return first.quantization, table
-    operands = [each for each in find_each(Value, args) if each.varies or each.size != 1]
-    tables = [each.table for each in operands if each.table and each.varies]
+    operands = [value for value in find_each(Value, args) if value.varies or value.size != 1]
+    tables = [value.table for value in operands if value.table and value.varies]
     is_pointwise = torch.Tag.pointwise in op.tags or op in _POINTWISE
-    if not is_pointwise or len(tables) != len(operands) or len({each.source for each in tables}) != 1:
+    if not is_pointwise or len(tables) != len(operands) or len({table.source for table in tables}) != 1:
         return None, None
     entries = map_each(
-        Value, lambda each: each.table.entries if each.varies else each.example.flatten(), args
+        Value, lambda value: value.table.entries if value.varies else value.example.flatten(), args
     )
     return None, replace(tables[0], entries=ON_EXAMPLES.get(op, op)(*entries, **kwargs))

@@ -27,11 +27,11 @@ def with_markers(script: Any, path: str) -> Callable[..., Any]:
     """The module's `forward`, as a new function: no fused plan from an earlier call can hide its ops."""
     graph = _marked_graph(script._c, "forward", path)
     torch._C._jit_pass_inline(graph)
-    refuse_all(_hidden_faults(graph, path))
+    refuse_all(_static_refusals(graph, path))
     return partial(_call, torch._C._create_function_from_graph("forward", graph), script)
 
 
-def _hidden_faults(graph: torch._C.Graph, path: str) -> Iterator[Refusal]:
+def _static_refusals(graph: torch._C.Graph, path: str) -> Iterator[Refusal]:
     """What reaches neither the dispatcher nor an object of Python's."""
     for node in _nodes(graph):
         if node.kind() == "prim::tolist":
@@ -68,13 +68,13 @@ def write_attributes(script: Any, entries: dict[str, Any]) -> None:
 
 def _call(function: Callable[..., Any], script: Any, *args: Any, **kwargs: Any) -> Any:
     rest = parameters(script)[len(args) :]
-    unknown = kwargs.keys() - {each.name for each in rest}
-    missing = [each.name for each in rest if each.name not in kwargs and not each.has_default_value()]
+    unknown = kwargs.keys() - {formal.name for formal in rest}
+    missing = [formal.name for formal in rest if formal.name not in kwargs and not formal.has_default_value()]
     if unknown or missing:
-        raise TypeError(f"forward takes ({', '.join(each.name for each in parameters(script))})")
+        raise TypeError(f"forward takes ({', '.join(formal.name for formal in parameters(script))})")
     optimizing = torch._C._get_graph_executor_optimize(False)
     try:
-        return function(script._c, *args, *(kwargs.get(each.name, each.default_value) for each in rest))
+        return function(script._c, *args, *(kwargs.get(formal.name, formal.default_value) for formal in rest))
     finally:
         torch._C._set_graph_executor_optimize(optimizing)
 
@@ -88,9 +88,11 @@ def traced_inputs(script: Any) -> list[Any] | None:
     stored = dict(script._c._retrieve_traced_inputs().items()).get("forward")
     if stored and len(stored) == len(parameters(script)):
         return list(stored)
-    types = [each.type() for each in script._c._get_method("forward").graph.inputs()][1:]
-    if all(isinstance(each, torch._C.TensorType) and each.sizes() is not None for each in types):
-        return [torch.zeros(each.sizes(), dtype=each.dtype()) for each in types]
+    types = [value.type() for value in script._c._get_method("forward").graph.inputs()][1:]
+    if all(
+        isinstance(input_type, torch._C.TensorType) and input_type.sizes() is not None for input_type in types
+    ):
+        return [torch.zeros(input_type.sizes(), dtype=input_type.dtype()) for input_type in types]
     return None
 
 
@@ -139,5 +141,5 @@ def _attribute_path(value: torch._C.Value, graph: torch._C.Graph) -> list[str] |
 def _inlined_path(node: torch._C.Node) -> str:
     """What freezing left of the path of an op's module."""
     scope = node.scopeName().rpartition("/")[2].removeprefix("__module").removeprefix(".")
-    names = (each.partition("(")[0] for each in node.getModuleHierarchy().split("."))
-    return scope or ".".join(each for each in names if each not in ("SELF", "UNKNOWN_INSTANCE", ""))
+    names = (part.partition("(")[0] for part in node.getModuleHierarchy().split("."))
+    return scope or ".".join(name for name in names if name not in ("SELF", "UNKNOWN_INSTANCE", ""))

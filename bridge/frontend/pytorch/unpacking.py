@@ -23,7 +23,7 @@ from bridge.relay_ops.errors import UnsupportedModelError
 
 quantized = torch.ops.quantized
 Arguments = dict[str, Any]
-_WAY_ROUND = "import the model before `convert`, or after convert_to_reference_fx or convert_pt2e"
+_WORKAROUND = "import the model before `convert`, or after convert_to_reference_fx or convert_pt2e"
 
 
 @dataclass
@@ -47,7 +47,7 @@ def unpack(packed: Any) -> Unpacked:
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[0].rstrip(".")
             raise UnsupportedModelError(
-                f"PyTorch cannot unpack its weights ({cause}); {_WAY_ROUND}"
+                f"PyTorch cannot unpack its weights ({cause}); {_WORKAROUND}"
             ) from error
         known[hash(packed)] = Unpacked(packed, *parts)
     return known[hash(packed)]
@@ -69,9 +69,9 @@ def check(op: OpOverload, arguments: Arguments, compute: Callable[[Arguments], T
     if _close(compute(probe), theirs):
         return
     # If the same weights give the same wrong result when packed again, the fault is in PyTorch's kernel.
-    for twin in _packed_again(layer):
+    for repacked in _packed_again(layer):
         with contextlib.suppress(RuntimeError):
-            if _identical(theirs, _call(op, probe | {names[0]: twin})):
+            if _identical(theirs, _call(op, probe | {names[0]: repacked})):
                 return
     layer.weight = _measured(layer)
 
@@ -142,12 +142,12 @@ def _packed_again(layer: Unpacked) -> Iterator[Any]:
     for engine in dict.fromkeys([current, *torch.backends.quantized.supported_engines]):
         try:
             torch.backends.quantized.engine = engine
-            twin = unrecorded(pack)(layer.weight, *options)
+            repacked = unrecorded(pack)(layer.weight, *options)
         except RuntimeError:
             continue
         finally:
             torch.backends.quantized.engine = current
-        yield twin
+        yield repacked
 
 
 @unrecorded
@@ -157,7 +157,7 @@ def _measured(layer: Unpacked) -> Tensor:
     The images have one row and come one at a time, since FBGEMM's kernel goes wrong on any more.
     """
     packed, like = layer.packed, layer.weight
-    wrong = UnsupportedModelError(f"PyTorch unpacks other weights than it computes with; {_WAY_ROUND}")
+    wrong = UnsupportedModelError(f"PyTorch unpacks other weights than it computes with; {_WORKAROUND}")
     is_plain = _kind(packed) == "Conv2d" and packed.transpose() and packed.groups() == 1
     if not is_plain or any(packed.padding()) or max(packed.dilation()) > 1:
         raise wrong

@@ -108,10 +108,10 @@ def _divide(ctx: NodeContext) -> Value:
     if not is_float:
         return op.floor_mod(a, b)
     rest, zero = ctx.emit(op.mod(a, b)), ctx.scalar(0)
-    is_opposed = op.logical_and(
+    signs_differ = op.logical_and(
         op.not_equal(rest, zero), op.logical_xor(op.less(rest, zero), op.less(b, zero))
     )
-    return op.where(is_opposed, rest + b, rest)
+    return op.where(signs_differ, rest + b, rest)
 
 
 @converts("Sign")
@@ -134,14 +134,15 @@ def _local_response_norm(ctx: NodeContext) -> Value:
         squares, (size, 1), padding=((size - 1) // 2, 0, size // 2, 0), count_include_pad=True
     )
     alpha, beta, bias = (
-        ctx.scalar(ctx.attrs.get(*each)) for each in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1))
+        ctx.scalar(ctx.attrs.get(name, default))
+        for name, default in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1))
     )
     return data / op.power(ctx.emit(op.reshape(means, shape)) * alpha + bias, beta)
 
 
 @converts("Concat")
 def _concat(ctx: NodeContext) -> Value:
-    return ctx.by_tvm(*(each for index, each in enumerate(ctx.inputs) if math.prod(ctx.shape(index))))
+    return ctx.by_tvm(*(operand for index, operand in enumerate(ctx.inputs) if math.prod(ctx.shape(index))))
 
 
 @converts("ConstantOfShape", "Range")
@@ -189,7 +190,9 @@ def _layer_norm(ctx: NodeContext) -> Value:
 
 @converts("Einsum")
 def _einsum(ctx: NodeContext) -> Value:
-    return op.einsum([ctx.emit(each) for each in ctx.inputs], ctx.attrs.text("equation", "").replace(" ", ""))
+    return op.einsum(
+        [ctx.emit(operand) for operand in ctx.inputs], ctx.attrs.text("equation", "").replace(" ", "")
+    )
 
 
 @converts(f"{MICROSOFT}.Gelu")

@@ -4,7 +4,7 @@ import numpy as np
 from tvm import relax
 
 from bridge.frontend.onnx.context import NodeContext, Value, require, type_of
-from bridge.frontend.onnx.converters.integer import matmul_totals, scaled
+from bridge.frontend.onnx.converters.integer import dequantize_accumulator, matmul_accumulator
 from bridge.frontend.onnx.converters.registry import MICROSOFT, converts
 
 op = relax.op
@@ -64,15 +64,15 @@ def _attend(ctx: NodeContext, projected: relax.Expr, mask_at: int) -> Value:
     scores = scores * ctx.emit(np.array(ctx.attrs.get("scale") or (width // heads) ** -0.5, "float32"))
     penalty = np.array(ctx.attrs.get("mask_filter_value", -10000.0), "float32")
     if ctx[mask_at] is not None:
-        hidden = _hidden_tokens(ctx, mask_at, batch, tokens)
-        scores = scores + op.astype(hidden, "float32") * ctx.emit(penalty)
+        masked = _masked_tokens(ctx, mask_at, batch, tokens)
+        scores = scores + op.astype(masked, "float32") * ctx.emit(penalty)
     if ctx.attrs.get("unidirectional"):
         scores = scores + ctx.emit(np.triu(np.full((tokens, tokens), np.finfo("float32").min), 1))
     mixed = op.matmul(op.nn.softmax(scores, -1), op.permute_dims(values, [0, 2, 1, 3]))
     return op.reshape(op.permute_dims(mixed, [0, 2, 1, 3]), (batch, tokens, width))
 
 
-def _hidden_tokens(ctx: NodeContext, index: int, batch: int, tokens: int) -> relax.Expr:
+def _masked_tokens(ctx: NodeContext, index: int, batch: int, tokens: int) -> relax.Expr:
     mask, shape = ctx.tensor(index), ctx.shape(index)
     if shape == (batch,):  # It holds each sequence's length.
         return op.greater_equal(
@@ -84,7 +84,9 @@ def _hidden_tokens(ctx: NodeContext, index: int, batch: int, tokens: int) -> rel
 
 @converts(f"{MICROSOFT}.Attention")
 def _attention(ctx: NodeContext) -> Value:
-    require(all(each is None for each in ctx.inputs[4:]), "past state and attention bias are not supported")
+    require(
+        all(operand is None for operand in ctx.inputs[4:]), "past state and attention bias are not supported"
+    )
     projected = op.matmul(ctx.tensor(0), ctx.tensor(1))
     return _attend(ctx, ctx.emit(projected if ctx[2] is None else projected + ctx.tensor(2)), 3)
 
@@ -92,5 +94,5 @@ def _attention(ctx: NodeContext) -> Value:
 @converts(f"{MICROSOFT}.QAttention")
 def _quantized_attention(ctx: NodeContext) -> Value:
     require(ctx[8] is None, "past state is not supported")
-    total = matmul_totals(ctx, ctx[0], ctx[1], ctx[6], ctx[7])
-    return _attend(ctx, scaled(ctx, total, ctx[3], ctx[4], ctx[2]), 5)
+    accumulator = matmul_accumulator(ctx, ctx[0], ctx[1], ctx[6], ctx[7])
+    return _attend(ctx, dequantize_accumulator(ctx, accumulator, ctx[3], ctx[4], ctx[2]), 5)

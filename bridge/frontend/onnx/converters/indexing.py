@@ -17,7 +17,7 @@ def take_at(ctx: NodeContext, data: relax.Expr, positions: np.ndarray, axis: int
     return ctx.emit(op.take(data, ctx.emit(np.asarray(positions, "int64")), axis, mode="clip"))
 
 
-def _from_front(ctx: NodeContext, extents: int | tuple[int, ...]) -> Value:
+def _nonnegative_indices(ctx: NodeContext, extents: int | tuple[int, ...]) -> Value:
     """The indices, which are the second input, with negative ones counted from the front."""
     indices, counts = ctx[1], np.array(extents, "int64")
     if isinstance(indices, np.ndarray):
@@ -27,9 +27,9 @@ def _from_front(ctx: NodeContext, extents: int | tuple[int, ...]) -> Value:
     return ctx.emit(op.where(op.less(wide, ctx.emit(np.zeros((), "int64"))), wide + ctx.emit(counts), wide))
 
 
-def _checked(ctx: NodeContext, extents: int | tuple[int, ...]) -> relax.Expr:
+def _checked_indices(ctx: NodeContext, extents: int | tuple[int, ...]) -> relax.Expr:
     """For ops that would reach outside the tensor. The indices pass through a `take`, which checks them."""
-    indices = _from_front(ctx, extents)
+    indices = _nonnegative_indices(ctx, extents)
     if isinstance(indices, np.ndarray):
         return ctx.emit(indices)
     if isinstance(extents, int):
@@ -37,7 +37,7 @@ def _checked(ctx: NodeContext, extents: int | tuple[int, ...]) -> relax.Expr:
     last = len(ctx.shape(1)) - 1
     columns = [op.strided_slice(indices, [last], [i], [i + 1]) for i in range(len(extents))]
     return op.concat(
-        [op.take(ctx.emit(np.arange(n)), each, 0) for n, each in zip(extents, columns, strict=True)], last
+        [op.take(ctx.emit(np.arange(n)), column, 0) for n, column in zip(extents, columns, strict=True)], last
     )
 
 
@@ -47,7 +47,7 @@ def _axis(ctx: NodeContext) -> int:
 
 @converts("Gather")
 def _gather(ctx: NodeContext) -> Value:
-    indices = _from_front(ctx, ctx.shape(0)[_axis(ctx)])
+    indices = _nonnegative_indices(ctx, ctx.shape(0)[_axis(ctx)])
     if isinstance(indices, np.ndarray):
         return take_at(ctx, ctx.tensor(0), indices, _axis(ctx))
     return op.take(ctx.tensor(0), indices, _axis(ctx))
@@ -55,18 +55,18 @@ def _gather(ctx: NodeContext) -> Value:
 
 @converts("GatherElements")
 def _gather_elements(ctx: NodeContext) -> Value:
-    return op.gather_elements(ctx.tensor(0), _checked(ctx, ctx.shape(0)[_axis(ctx)]), _axis(ctx))
+    return op.gather_elements(ctx.tensor(0), _checked_indices(ctx, ctx.shape(0)[_axis(ctx)]), _axis(ctx))
 
 
 @converts("GatherND")
 def _gather_nd(ctx: NodeContext) -> Value:
     first = ctx.attrs.get("batch_dims", 0)
-    return op.gather_nd(ctx.tensor(0), _checked(ctx, ctx.shape(0)[first:][: ctx.shape(1)[-1]]), first)
+    return op.gather_nd(ctx.tensor(0), _checked_indices(ctx, ctx.shape(0)[first:][: ctx.shape(1)[-1]]), first)
 
 
 @converts("ScatterElements")
 def _scatter_elements(ctx: NodeContext) -> Value:
-    indices, reduction = _checked(ctx, ctx.shape(0)[_axis(ctx)]), _reduction(ctx)
+    indices, reduction = _checked_indices(ctx, ctx.shape(0)[_axis(ctx)]), _reduction(ctx)
     if 0 in ctx.shape(2):
         return ctx[0]
     return op.scatter_elements(ctx.tensor(0), indices, ctx.tensor(2), _axis(ctx), reduction)
@@ -74,7 +74,7 @@ def _scatter_elements(ctx: NodeContext) -> Value:
 
 @converts("ScatterND")
 def _scatter_nd(ctx: NodeContext) -> Value:
-    indices, reduction = _checked(ctx, ctx.shape(0)[: ctx.shape(1)[-1]]), _reduction(ctx)
+    indices, reduction = _checked_indices(ctx, ctx.shape(0)[: ctx.shape(1)[-1]]), _reduction(ctx)
     return ctx[0] if 0 in ctx.shape(2) else op.scatter_nd(ctx.tensor(0), indices, ctx.tensor(2), reduction)
 
 
@@ -91,7 +91,7 @@ def _one_hot(ctx: NodeContext) -> Value:
     axis = ctx.attrs.get("axis", -1) % rank
     indices = ctx.emit(op.expand_dims(op.astype(ctx.tensor(0), "int64"), axis))
     classes = np.arange(depth).reshape((-1,) + (1,) * (rank - axis - 1))
-    is_hot = op.logical_or(*(op.equal(indices, ctx.emit(each)) for each in (classes, classes - depth)))
+    is_hot = op.logical_or(*(op.equal(indices, ctx.emit(labels)) for labels in (classes, classes - depth)))
     return op.where(is_hot, ctx.emit(np.array(on)), ctx.emit(np.array(off)))
 
 

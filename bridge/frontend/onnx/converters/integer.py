@@ -1,4 +1,4 @@
-"""Ops that give a product's int32 totals, and the dynamic quantization that usually feeds them.
+"""Ops that give a product's int32 accumulators, and the dynamic quantization that usually feeds them.
 
 A zero point that is only known at run time comes out of the product: (a - z) . b = a . b - z * sum(b).
 """
@@ -23,11 +23,11 @@ def _dynamic_quantize(ctx: NodeContext, data: Value) -> list[Value]:
         return [np.empty(shape, "uint8"), np.ones((), "float32"), np.zeros((), "uint8")]
     choose = qnn.ChooseParams(0, 255)
     scale, zero = map(ctx.emit, qnn.scale_and_zero_point(ctx.emit(choose(ctx.emit(data)))))
-    one, least = (ctx.emit(np.array(each, "float32")) for each in (1, choose.min_scale))
+    one, least = (ctx.emit(np.array(number, "float32")) for number in (1, choose.min_scale))
     # ONNX gives a tensor of zeros the scale 1, and divides where we would multiply by the reciprocal.
     scale = ctx.emit(op.where(op.less_equal(scale, least), one, scale))
     codes = qnn.DynamicQuantize("uint8", 0, 255)(op.divide(ctx.emit(data), scale), one, zero)
-    return [ctx.emit(each) for each in (codes, scale, op.astype(zero, "uint8"))]
+    return [ctx.emit(result) for result in (codes, scale, op.astype(zero, "uint8"))]
 
 
 @converts("DynamicQuantizeLinear")
@@ -35,7 +35,9 @@ def _dynamic_quantize_linear(ctx: NodeContext) -> Value:
     return _dynamic_quantize(ctx, ctx[0])
 
 
-def _split(ctx: NodeContext, zero: Value, vector_shape: tuple[int, ...]) -> tuple[int, relax.Expr | None]:
+def _split_zero_point(
+    ctx: NodeContext, zero: Value, vector_shape: tuple[int, ...]
+) -> tuple[int, relax.Expr | None]:
     """A zero point as the number that the product takes, or else as an int32 tensor to correct it by."""
     if zero is None:
         return 0, None
@@ -45,13 +47,15 @@ def _split(ctx: NodeContext, zero: Value, vector_shape: tuple[int, ...]) -> tupl
     return 0, ctx.emit(op.reshape(tensor, vector_shape) if len(shape) == 1 else tensor)
 
 
-def _sum_less_zero(ctx: NodeContext, codes: Value, zero: Value, axis: int) -> relax.Expr:
+def _centered_sum(ctx: NodeContext, codes: Value, zero: Value, axis: int) -> relax.Expr:
     if isinstance(codes, np.ndarray) and isinstance(zero, np.ndarray):
         return ctx.emit((codes.astype("int32") - zero).sum(axis, "int32", keepdims=True))
     return op.sum(op.astype(ctx.emit(codes), "int32") - ctx.emit(zero), axis, keepdims=True)
 
 
-def matmul_totals(ctx: NodeContext, lhs: Value, rhs: Value, lhs_zero: Value, rhs_zero: Value) -> relax.Expr:
+def matmul_accumulator(
+    ctx: NodeContext, lhs: Value, rhs: Value, lhs_zero: Value, rhs_zero: Value
+) -> relax.Expr:
     left, right = type_of(lhs), type_of(rhs)
     require(left.dtype in BYTE_DTYPES and right.dtype in BYTE_DTYPES, "its operands must be 8-bit codes")
     if 0 in (*left.shape, *right.shape):
@@ -59,54 +63,60 @@ def matmul_totals(ctx: NodeContext, lhs: Value, rhs: Value, lhs_zero: Value, rhs
     if len(left.shape) == 1:
         row = ctx.emit(op.expand_dims(ctx.emit(lhs), 0))
         axis = -1 if len(right.shape) == 1 else -2
-        return ctx.emit(op.squeeze(matmul_totals(ctx, row, rhs, lhs_zero, rhs_zero), axis))
+        return ctx.emit(op.squeeze(matmul_accumulator(ctx, row, rhs, lhs_zero, rhs_zero), axis))
     if len(right.shape) == 1:
         column = rhs[:, None] if isinstance(rhs, np.ndarray) else ctx.emit(op.expand_dims(rhs, 1))
-        return ctx.emit(op.squeeze(matmul_totals(ctx, lhs, column, lhs_zero, rhs_zero), -1))
+        return ctx.emit(op.squeeze(matmul_accumulator(ctx, lhs, column, lhs_zero, rhs_zero), -1))
 
-    left_fixed, left_rest = _split(ctx, lhs_zero, (-1, 1))
-    right_fixed, right_rest = _split(ctx, rhs_zero, (1, -1))
-    right_zero = np.array(right_fixed, "int32") if right_rest is None else right_rest
+    left_fixed, left_runtime = _split_zero_point(ctx, lhs_zero, (-1, 1))
+    right_fixed, right_runtime = _split_zero_point(ctx, rhs_zero, (1, -1))
+    right_zero = np.array(right_fixed, "int32") if right_runtime is None else right_runtime
     if isinstance(rhs, np.ndarray) and rhs.ndim == 2:
-        if right_rest is not None and isinstance(rhs_zero, np.ndarray):
-            right_zero, right_rest = rhs_zero.astype("int32").reshape(1, -1), None
-        kernel_zero = right_zero.T if right_rest is None else np.zeros((), "int32")
+        if right_runtime is not None and isinstance(rhs_zero, np.ndarray):
+            right_zero, right_runtime = rhs_zero.astype("int32").reshape(1, -1), None
+        kernel_zero = right_zero.T if right_runtime is None else np.zeros((), "int32")
         rows = op.reshape(ctx.emit(lhs), (math.prod(left.shape[:-1]), left.shape[-1]))
-        total = qnn.Dense(left_fixed, kernel_zero)(rows, ctx.emit(rhs.T))
-        total = op.reshape(total, (*left.shape[:-1], right.shape[-1]))
+        accumulator = qnn.Dense(left_fixed, kernel_zero)(rows, ctx.emit(rhs.T))
+        accumulator = op.reshape(accumulator, (*left.shape[:-1], right.shape[-1]))
     else:
-        total = qnn.BatchMatmul(left_fixed, right_fixed)(ctx.emit(lhs), ctx.emit(rhs))
-    total = ctx.emit(total)
-    if right_rest is not None:
-        total = ctx.emit(total - right_rest * _sum_less_zero(ctx, lhs, np.array(left_fixed, "int32"), -1))
-    if left_rest is not None:
-        total = ctx.emit(total - left_rest * _sum_less_zero(ctx, rhs, right_zero, -2))
-    return total
+        accumulator = qnn.BatchMatmul(left_fixed, right_fixed)(ctx.emit(lhs), ctx.emit(rhs))
+    accumulator = ctx.emit(accumulator)
+    if right_runtime is not None:
+        accumulator = ctx.emit(
+            accumulator - right_runtime * _centered_sum(ctx, lhs, np.array(left_fixed, "int32"), -1)
+        )
+    if left_runtime is not None:
+        accumulator = ctx.emit(accumulator - left_runtime * _centered_sum(ctx, rhs, right_zero, -2))
+    return accumulator
 
 
 @converts("MatMulInteger")
 def _matmul_integer(ctx: NodeContext) -> Value:
-    return matmul_totals(ctx, ctx[0], ctx[1], ctx[2], ctx[3])
+    return matmul_accumulator(ctx, ctx[0], ctx[1], ctx[2], ctx[3])
 
 
-def scaled(
-    ctx: NodeContext, total: relax.Expr, left_scale: Value, right_scale: Value, bias: Value
+def dequantize_accumulator(
+    ctx: NodeContext, accumulator: relax.Expr, left_scale: Value, right_scale: Value, bias: Value
 ) -> relax.Expr:
-    real = op.multiply(op.astype(total, "float32"), op.multiply(ctx.emit(left_scale), ctx.emit(right_scale)))
+    real = op.multiply(
+        op.astype(accumulator, "float32"), op.multiply(ctx.emit(left_scale), ctx.emit(right_scale))
+    )
     return ctx.emit(real if bias is None else real + ctx.emit(bias))
 
 
 @converts(f"{MICROSOFT}.MatMulIntegerToFloat")
 def _matmul_integer_to_float(ctx: NodeContext) -> Value:
     require(math.prod(ctx.shape(2)) == 1, "its first operand must have one scale")
-    return scaled(ctx, matmul_totals(ctx, ctx[0], ctx[1], ctx[4], ctx[5]), ctx[2], ctx[3], ctx[6])
+    accumulator = matmul_accumulator(ctx, ctx[0], ctx[1], ctx[4], ctx[5])
+    return dequantize_accumulator(ctx, accumulator, ctx[2], ctx[3], ctx[6])
 
 
 def dynamic_matmul(
     ctx: NodeContext, data: Value, weights: Value, scale: Value, zero: Value, bias: Value
 ) -> relax.Expr:
     codes, data_scale, data_zero = _dynamic_quantize(ctx, data)
-    return scaled(ctx, matmul_totals(ctx, codes, weights, data_zero, zero), data_scale, scale, bias)
+    accumulator = matmul_accumulator(ctx, codes, weights, data_zero, zero)
+    return dequantize_accumulator(ctx, accumulator, data_scale, scale, bias)
 
 
 @converts(f"{MICROSOFT}.DynamicQuantizeMatMul")
@@ -126,15 +136,17 @@ def _conv_integer(ctx: NodeContext) -> Value:
         strides, padding, dilation = (1, *strides), (0, padding[0], 0, padding[1]), (1, *dilation)
     kind, groups = qnn.Conv3d if rank == 5 else qnn.Conv2d, ctx.attrs.get("group", 1)
     kernel_zero = np.zeros((), "int32") if ctx[3] is None else ctx.constant(3, "weight zero point")
-    fixed, rest = _split(ctx, ctx[2], ())
+    fixed, runtime = _split_zero_point(ctx, ctx[2], ())
     conv = kind(fixed, kernel_zero.astype("int32").squeeze(), strides, padding, dilation, groups)
-    total = ctx.emit(conv(data, weight))
-    if rest is not None:
-        total = ctx.emit(total - rest * _weights_inside(ctx, conv, data, weight))
-    return op.squeeze(total, 2) if rank == 3 else total
+    accumulator = ctx.emit(conv(data, weight))
+    if runtime is not None:
+        accumulator = ctx.emit(accumulator - runtime * _unpadded_weight_sums(ctx, conv, data, weight))
+    return op.squeeze(accumulator, 2) if rank == 3 else accumulator
 
 
-def _weights_inside(ctx: NodeContext, conv: qnn.Conv, data: relax.Expr, weight: relax.Expr) -> relax.Expr:
+def _unpadded_weight_sums(
+    ctx: NodeContext, conv: qnn.Conv, data: relax.Expr, weight: relax.Expr
+) -> relax.Expr:
     """For each output, the sum of the weights that meet the image and not its padding."""
     ones = np.ones((1, *type_of(data).shape[1:]), type_of(data).dtype)
     if not isinstance(ctx[1], np.ndarray):

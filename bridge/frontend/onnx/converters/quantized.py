@@ -37,7 +37,7 @@ def _channel_axis(data: Value, scale: Value, axis: int) -> int | None:
 
 
 def _are_constant(*values: Value) -> bool:
-    return all(isinstance(each, np.ndarray | None) for each in values)
+    return all(isinstance(value, np.ndarray | None) for value in values)
 
 
 def _quantization(scale: np.ndarray, zero: np.ndarray | None, dtype: str, axis: int | None) -> Quantization:
@@ -48,12 +48,12 @@ def _quantization(scale: np.ndarray, zero: np.ndarray | None, dtype: str, axis: 
 def _as_operands(ctx: NodeContext, data: Value, axis: int | None, *parameters: Value) -> list[relax.Expr]:
     """Parameters that are computed on each call, as float32 that broadcasts along the axis."""
     trailing = () if axis is None else (-1,) + (1,) * (len(type_of(data).shape) - axis - 1)
-    given = [np.zeros((), "float32") if each is None else each for each in parameters]
+    given = [np.zeros((), "float32") if parameter is None else parameter for parameter in parameters]
     return [
-        ctx.emit(along(each.astype("float32").squeeze(), axis, len(type_of(data).shape)))
-        if isinstance(each, np.ndarray)
-        else relax.op.reshape(ctx.emit(relax.op.astype(each, "float32")), trailing)
-        for each in given
+        ctx.emit(along(parameter.astype("float32").squeeze(), axis, len(type_of(data).shape)))
+        if isinstance(parameter, np.ndarray)
+        else relax.op.reshape(ctx.emit(relax.op.astype(parameter, "float32")), trailing)
+        for parameter in given
     ]
 
 
@@ -157,7 +157,7 @@ def _matmul(ctx: NodeContext) -> Value:
 @converts(f"{MICROSOFT}.QGemm")
 def _gemm(ctx: NodeContext) -> Value:
     weights = _operand(ctx, 3, axis=0 if ctx.attrs.get("transB") else 1)
-    ctx.attrs["beta"] = ctx.attrs.get("alpha", 1.0)  # The bias is added to the totals, before alpha.
+    ctx.attrs["beta"] = ctx.attrs.get("alpha", 1.0)  # The bias is added to the accumulator, before alpha.
     real = ctx.as_op("Gemm", _operand(ctx, 0), weights, _bias(ctx, 6, 1, 4))
     return real if ctx[7] is None else _result(ctx, real, 7)
 

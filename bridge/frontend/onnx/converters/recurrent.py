@@ -43,9 +43,11 @@ def _one_direction(ctx: NodeContext, direction: int, is_reversed: bool) -> list[
     states = {}
     for step in range(steps)[:: -1 if is_reversed else 1]:
         gates = ctx.emit(_part(ctx, from_input, 0, step * batch, batch) + recurrence(hidden))
-        enter, leave, keep, update = (_part(ctx, gates, 1, i * size, size) for i in range(4))
-        cell = ctx.emit(op.sigmoid(keep) * cell + op.sigmoid(enter) * op.tanh(update))
-        hidden = states[step] = ctx.emit(op.sigmoid(leave) * op.tanh(cell))
+        input_gate, output_gate, forget_gate, candidate = (
+            _part(ctx, gates, 1, i * size, size) for i in range(4)
+        )
+        cell = ctx.emit(op.sigmoid(forget_gate) * cell + op.sigmoid(input_gate) * op.tanh(candidate))
+        hidden = states[step] = ctx.emit(op.sigmoid(output_gate) * op.tanh(cell))
     sequence = op.reshape(op.concat([states[step] for step in range(steps)]), (steps, 1, batch, size))
     return [sequence, op.expand_dims(hidden, 0), op.expand_dims(cell, 0)]
 
@@ -58,6 +60,7 @@ def _lstm(ctx: NodeContext) -> Value:
     )
     is_full = ctx[4] is None or (ctx.constant(4, "sequence lengths") == steps).all()
     require(is_full and ctx[7] is None, "shorter sequences and peepholes are not supported")
-    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    results = [_one_direction(ctx, *each) for each in enumerate(ways[ctx.attrs.text("direction", "forward")])]
+    reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    directions = enumerate(reversals[ctx.attrs.text("direction", "forward")])
+    results = [_one_direction(ctx, direction, is_reversed) for direction, is_reversed in directions]
     return [op.concat(list(parts), axis) for axis, *parts in zip((1, 0, 0), *results, strict=True)]

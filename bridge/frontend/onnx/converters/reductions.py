@@ -19,7 +19,7 @@ def _axes(ctx: NodeContext) -> list[int]:
     return sorted({axis % rank for axis in stated or (() if is_noop else range(rank))})
 
 
-@converts(*(f"Reduce{each}" for each in "Sum Prod Mean Max Min L1 L2 SumSquare LogSum LogSumExp".split()))  # noqa: SIM905
+@converts(*(f"Reduce{kind}" for kind in "Sum Prod Mean Max Min L1 L2 SumSquare LogSum LogSumExp".split()))  # noqa: SIM905
 def _reduce(ctx: NodeContext) -> Value:
     """Over no axes, what comes before and after the sum still applies."""
     axes, keeps_axes, dtype = _axes(ctx), bool(ctx.attrs.get("keepdims", 1)), ctx.dtype(0)

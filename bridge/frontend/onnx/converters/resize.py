@@ -85,7 +85,7 @@ def _resize(ctx: NodeContext) -> Value:
             nearest = _ROUNDINGS["ceil" if is_old and scales[axis] < 1 else rounding]
             result = take_at(ctx, result, nearest(positions), axis)
         else:
-            low, high = (take_at(ctx, result, each(positions), axis) for each in (np.floor, np.ceil))
+            low, high = (take_at(ctx, result, rounded(positions), axis) for rounded in (np.floor, np.ceil))
             share = (positions % 1).astype(ctx.dtype(0)).reshape((-1,) + (1,) * (len(shape) - axis - 1))
             result = ctx.emit(low + (high - low) * ctx.emit(share))
     return result

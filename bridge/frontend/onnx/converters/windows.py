@@ -16,7 +16,7 @@ def _stated_window(ctx: NodeContext, kernel: tuple[int, ...]) -> Window:
     return Window(kernel, strides, ctx.attrs.get("pads") or (0, 0) * len(kernel), dilation)
 
 
-def _shared_out(window: Window, totals: list[int], more_after: bool) -> Window:
+def _split_padding(window: Window, totals: list[int], more_after: bool) -> Window:
     small, large = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return replace(window, padding=(*small, *large) if more_after else (*large, *small))
 
@@ -29,7 +29,7 @@ def window_of(ctx: NodeContext, kernel: tuple[int, ...]) -> Window:
         return window
     axes = zip(ctx.shape(0)[2:], window.strides, window.spans, strict=True)
     totals = [max((size - 1) // stride * stride + span - size, 0) for size, stride, span in axes]
-    return _shared_out(window, [0] * len(kernel) if mode == "VALID" else totals, mode == "SAME_UPPER")
+    return _split_padding(window, [0] * len(kernel) if mode == "VALID" else totals, mode == "SAME_UPPER")
 
 
 def _with_bias(ctx: NodeContext, result: relax.Expr) -> Value:
@@ -55,7 +55,7 @@ def _conv_transpose(ctx: NodeContext) -> Value:
         full = strides * (image - 1) + extra + window.spans
         totals = full - (np.array(wanted[-len(image) :]) if wanted else np.minimum(image * strides, full))
         extra = extra - np.minimum(totals, 0)
-        window = _shared_out(window, np.maximum(totals, 0).tolist(), mode == "SAME_UPPER")
+        window = _split_padding(window, np.maximum(totals, 0).tolist(), mode == "SAME_UPPER")
     limits = np.maximum(strides, window.dilation)
     require((extra < limits).all(), "its output_padding must be less than its strides or its dilations")
     groups = ctx.attrs.get("group", 1)

@@ -75,15 +75,15 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
         return (a / b).trunc()
     if dtype.is_floating_point:  # A quotient just under a whole number can round up to it.
         rest = a.fmod(b)
-        return torch.where(b == 0, a / b, ((a - rest) / b - _is_opposed(rest, b).to(dtype)).round())
+        return torch.where(b == 0, a / b, ((a - rest) / b - _signs_differ(rest, b).to(dtype)).round())
     quotient = record(aten.floor_divide.default, a, b)
-    return quotient + _is_opposed(a - quotient * b, a) if rounding_mode == "trunc" else quotient
+    return quotient + _signs_differ(a - quotient * b, a) if rounding_mode == "trunc" else quotient
 
 
 rule("floor_divide floor_divide.Scalar")(lambda a, b: _divide(a, b, "floor"))
 
 
-def _is_opposed(rest: Tensor, other: Tensor) -> Tensor:
+def _signs_differ(rest: Tensor, other: Tensor) -> Tensor:
     return (rest != 0) & ((rest < 0) != (other < 0))
 
 
@@ -99,7 +99,7 @@ def _remainder(a: Operand, b: Operand) -> Tensor:
     if not a.is_floating_point():
         return a - _divide(a, b, "floor") * b
     rest = a.fmod(b)
-    return torch.where(_is_opposed(rest, b), rest + b, rest)
+    return torch.where(_signs_differ(rest, b), rest + b, rest)
 
 
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")

@@ -45,15 +45,15 @@ def _flat_index(indices: list[Tensor], sizes: list[int]) -> Tensor:
 @rule("index.Tensor _unsafe_index.Tensor")
 def _index(x: Tensor, given: list[Tensor | None]) -> Tensor:
     indices: list[Tensor | None] = []
-    for each in given:
-        is_mask = each is not None and each.dtype in (torch.bool, torch.uint8)
-        if is_mask and varies(each):
+    for index in given:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if is_mask and varies(index):
             raise DeclinedError("its shape depends on an input's value; use torch.where")
-        indices += each.nonzero().unbind(1) if each is not None and is_mask else [each]
-    used = {axis: each for axis, each in enumerate(indices) if each is not None}
+        indices += index.nonzero().unbind(1) if index is not None and is_mask else [index]
+    used = {axis: index for axis, index in enumerate(indices) if index is not None}
     axes, sizes = list(used), [x.shape[axis] for axis in used]
     flat = _flat_index(
-        [torch.where(each < 0, each + x.shape[axis], each) for axis, each in used.items()], sizes
+        [torch.where(index < 0, index + x.shape[axis], index) for axis, index in used.items()], sizes
     )
     first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0  # NumPy's rule for where the result goes.
     x = x.movedim(axes, list(range(first, first + len(axes)))).flatten(first, first + len(axes) - 1)
@@ -122,7 +122,7 @@ def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumula
         mask is None
         or mask.dtype != torch.bool
         or values.numel() != 1
-        or any(each is not None for each in skipped)
+        or any(index is not None for index in skipped)
     ):
         raise DeclinedError(
             "only fixed indices, or a mask and one value, can be assigned to; use torch.where"

@@ -53,7 +53,7 @@ def _convolve(x: Tensor, packed: Any) -> Tensor:
     weight, bias, rank = layer.weight.dequantize(), layer.bias, x.ndim - 2
     if rank == 1:  # Packed as an image of one row.
         weight = weight.squeeze(2)
-    window = [each()[-rank:] for each in (packed.stride, packed.padding, packed.dilation)]
+    window = [getter()[-rank:] for getter in (packed.stride, packed.padding, packed.dilation)]
     extra = packed.output_padding()[-rank:]
     return aten.convolution(x, weight, bias, *window, bool(packed.transpose()), extra, packed.groups())
 
@@ -83,8 +83,8 @@ def _rows(packed: Any, indices: Tensor) -> Tensor:
         F.embedding(indices, table.int_repr()), 1.0, 0, 0, 255, torch.uint8
     )
     scales, zeros = (
-        F.embedding(indices, each[:, None])
-        for each in (table.q_per_channel_scales(), table.q_per_channel_zero_points())
+        F.embedding(indices, parameter[:, None])
+        for parameter in (table.q_per_channel_scales(), table.q_per_channel_zero_points())
     )
     return (codes - zeros) * scales
 

@@ -58,7 +58,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @rule("convolution _convolution")
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     *window, transposed, extra, groups = options[:6]
-    stride, padding, dilation, extra = (per_axis(each, x.ndim - 2) for each in (*window, extra))
+    stride, padding, dilation, extra = (per_axis(option, x.ndim - 2) for option in (*window, extra))
     x = _input_for(x, weight)
     return record(
         aten.convolution.default, x, weight, bias, stride, padding, dilation, transposed, extra, groups
@@ -79,7 +79,7 @@ def _attention(
     if dropout:
         raise DeclinedError("draws random numbers; pass dropout_p=0 outside training")
     if enable_gqa:
-        key, value = (_repeat_heads(each, query.shape[-3]) for each in (key, value))
+        key, value = (_repeat_heads(tensor, query.shape[-3]) for tensor in (key, value))
     scores = (query @ key.transpose(-2, -1)) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()

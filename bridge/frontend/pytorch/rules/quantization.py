@@ -59,7 +59,7 @@ def quantize_as(x: Tensor, codes: Quantization) -> Tensor:
 
 def requested(arguments: dict[str, Any]) -> Quantization | None:
     """The quantization that the arguments of a `quantized::` op ask for its result."""
-    tensors = [each for each in find_each(Tensor, arguments) if each.is_quantized]
+    tensors = [tensor for tensor in find_each(Tensor, arguments) if tensor.is_quantized]
     dtype = dtype_name(CODE_DTYPES[tensors[0].dtype]) if tensors else "uint8"
     for scale, zero_point in _OUTPUT_PARAMETERS:
         if arguments.get(scale) is not None and arguments.get(zero_point) is not None:
@@ -110,13 +110,14 @@ def _static(scale: Any, zero_point: Any, dtype: str, axis: int | None = None, *l
             "its scale depends on an input; use quantize_dynamic or PT2E's dynamic quantization"
         )
     scale, zero_point = (
-        each.numpy(force=True) if isinstance(each, Tensor) else each for each in _examples(scale, zero_point)
+        value.numpy(force=True) if isinstance(value, Tensor) else value
+        for value in _examples(scale, zero_point)
     )
     return Quantization.of(scale, zero_point, dtype, axis, *limits)
 
 
 def _examples(*values: Any) -> list[Any]:
-    return [ACTIVE.get().example(each) if isinstance(each, Tensor) else each for each in values]
+    return [ACTIVE.get().example(value) if isinstance(value, Tensor) else value for value in values]
 
 
 def _code_name(dtype: torch.dtype) -> str:
@@ -132,7 +133,7 @@ def _quantize(x: Tensor, scale: Any, zero_point: Any, dtype: torch.dtype) -> Ten
 def _quantize_each(
     tensors: list[Tensor], scales: Tensor, zero_points: Tensor, dtype: torch.dtype
 ) -> list[Tensor]:
-    return [_quantize(*each, dtype) for each in zip(tensors, scales, zero_points, strict=True)]
+    return [_quantize(*operands, dtype) for operands in zip(tensors, scales, zero_points, strict=True)]
 
 
 @rule("quantize_per_channel", on_quantized=True)
@@ -153,8 +154,12 @@ def _quantize_dynamically(x: Tensor, dtype: torch.dtype, reduce_range: bool) -> 
 
 @rule("fake_quantize_per_channel_affine", on_quantized=True, on_constants=True)
 def fake_quantize(x: Tensor, scale: Any, zero_point: Any, axis: int | None, low: int, high: int) -> Tensor:
-    fitting = (each for each in (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32))
-    dtype = next(each for each in fitting if torch.iinfo(each).min <= low and high <= torch.iinfo(each).max)
+    dtypes = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
+    dtype = next(
+        candidate
+        for candidate in dtypes
+        if torch.iinfo(candidate).min <= low and high <= torch.iinfo(candidate).max
+    )
     if axis is not None and scale.numel() not in (1, x.shape[axis]):
         raise UnsupportedModelError(f"it has {scale.numel()} scales for {x.shape[axis]} channels")
     axis = None if axis is None else axis % x.ndim
@@ -174,7 +179,7 @@ def _fake_quantize_per_tensor(x: Tensor, scale: Any, zero_point: Any, low: int, 
 def _fused_fake_quantize(x: Tensor, _observing: Tensor, _enabled: Tensor, *arguments: Any) -> Tensor:
     """What a TorchScript model has for its fake-quantizers."""
     *state, averaging, low, high, axis, per_channel, symmetric = arguments
-    least, most, scale, zero_point = (each.clone() for each in state)
+    least, most, scale, zero_point = (tensor.clone() for tensor in state)
     if not least.numel() or (least > most).any():
         raise UnsupportedModelError("this observer has seen no data; run the model on real inputs first")
     flags, options = (

@@ -28,15 +28,15 @@ class _Weights(NamedTuple):
 
 
 def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
-    admit, keep, candidate, emit = (from_input + from_hidden).chunk(4, -1)
-    cell = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-    return [emit.sigmoid() * cell.tanh(), cell]
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    return [output_gate.sigmoid() * cell.tanh(), cell]
 
 
 def _gru_step(from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
-    ours, theirs = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
-    reset, update = (ours[0] + theirs[0]).sigmoid(), (ours[1] + theirs[1]).sigmoid()
-    candidate = (ours[2] + reset * theirs[2]).tanh()
+    input_parts, hidden_parts = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    reset, update = (input_parts[0] + hidden_parts[0]).sigmoid(), (input_parts[1] + hidden_parts[1]).sigmoid()
+    candidate = (input_parts[2] + reset * hidden_parts[2]).tanh()
     return [(state[0] - candidate) * update + candidate]
 
 
@@ -53,7 +53,7 @@ def _unroll(
         sequences = []
         for direction in range(directions):
             index, order = layer * directions + direction, slice(None, None, -1 if direction else 1)
-            state, hidden = [each[index] for each in initial], []
+            state, hidden = [tensor[index] for tensor in initial], []
             for gates in weights[index].of_input(x).unbind()[order]:
                 state = step(gates, weights[index].of_hidden(state[0]), state)
                 hidden.append(state[0])
@@ -68,18 +68,18 @@ def _packed_weights(cell: Any) -> _Weights:
     if kind != "quantized_dynamic":
         raise DeclinedError("float16 weights are not supported; quantize to 8 bits")
     return _Weights(
-        *(partial(quantized.linear_dynamic, W_prepack=each, reduce_range=any(flags)) for each in packed)
+        *(partial(quantized.linear_dynamic, W_prepack=weights, reduce_range=any(flags)) for weights in packed)
     )
 
 
 @rule("quantized_lstm.input")
 def _quantized_lstm(x: Tensor, state: list[Tensor], cells: list[Any], *options: Any, **_: Any) -> Any:
-    return _unroll(_lstm_step, x, state, [_packed_weights(each) for each in cells], *options)
+    return _unroll(_lstm_step, x, state, [_packed_weights(cell) for cell in cells], *options)
 
 
 @rule("quantized_gru.input")
 def _quantized_gru(x: Tensor, hidden: Tensor, cells: list[Any], *options: Any) -> Any:
-    return _unroll(_gru_step, x, [hidden], [_packed_weights(each) for each in cells], *options)
+    return _unroll(_gru_step, x, [hidden], [_packed_weights(cell) for cell in cells], *options)
 
 
 @rule("lstm.input")

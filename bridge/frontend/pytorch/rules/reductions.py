@@ -15,7 +15,7 @@ from bridge.frontend.pytorch.rules.registry import record, rule
 
 def _axes(x: Tensor, dims: list[int] | int | None) -> list[int]:
     dims = [dims] if isinstance(dims, int) else dims
-    return sorted(each % x.ndim for each in dims or range(x.ndim)) if x.ndim else []
+    return sorted(dim % x.ndim for dim in dims or range(x.ndim)) if x.ndim else []
 
 
 def _reduce(op: Any, x: Tensor, dims: Any, keepdim: bool) -> Tensor:
@@ -24,7 +24,7 @@ def _reduce(op: Any, x: Tensor, dims: Any, keepdim: bool) -> Tensor:
     return record(op, x, _axes(x, dims), keepdim) if x.ndim else x.clone()
 
 
-def _reduce_truths(op: Any, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+def _reduce_logical(op: Any, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
     """Unlike other reductions, these take no axes to mean none, and keep uint8."""
     truths = x != 0 if dims == [] else _reduce(op, x.bool(), dims, keepdim)
     return truths.byte() if x.dtype == torch.uint8 else truths
@@ -47,8 +47,8 @@ def _mean(x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None)
 
 rule("amax max")(lambda x, dims=None, keepdim=False: _reduce(aten.amax.default, x, dims, keepdim))
 rule("amin min")(lambda x, dims=None, keepdim=False: _reduce(aten.amin.default, x, dims, keepdim))
-rule("any any.dim any.dims")(partial(_reduce_truths, aten.amax.default))
-rule("all all.dim all.dims")(partial(_reduce_truths, aten.amin.default))
+rule("any any.dim any.dims")(partial(_reduce_logical, aten.amax.default))
+rule("all all.dim all.dims")(partial(_reduce_logical, aten.amin.default))
 rule("max.dim")(lambda x, dim, keepdim: (x.amax(dim, keepdim), x.argmax(dim, keepdim)))
 rule("min.dim")(lambda x, dim, keepdim: (x.amin(dim, keepdim), x.argmin(dim, keepdim)))
 

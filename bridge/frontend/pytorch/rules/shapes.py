@@ -104,7 +104,7 @@ def _split(x: Tensor, sizes: int | list[int], dim: int) -> list[Tensor]:
 @rule("tensor_split.tensor_indices_or_sections", on_quantized=True)
 def _split_at(x: Tensor, places: Tensor, dim: int) -> tuple[Tensor, ...]:
     """PyTorch's definition reads the places straight from memory."""
-    return x.tensor_split([each.item() for each in places] if places.ndim else places.item(), dim)
+    return x.tensor_split([place.item() for place in places] if places.ndim else places.item(), dim)
 
 
 @rule("clone lift_fresh_copy", on_quantized=True)
@@ -152,13 +152,13 @@ rule("is_same_size", on_quantized=True)(lambda a, b: a.shape == b.shape)
 
 @rule("cat")
 def _cat(tensors: list[Tensor], dim: int) -> Tensor:
-    dtype = reduce(torch.promote_types, (each.dtype for each in tensors))
-    parts = [each.to(dtype) for each in tensors if each.numel()]
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    parts = [tensor.to(dtype) for tensor in tensors if tensor.numel()]
     return parts[0].clone() if len(parts) == 1 else record(aten.cat.default, parts, dim % parts[0].ndim)
 
 
 rule("stack", on_quantized=True)(
-    lambda tensors, dim: torch.cat([each.unsqueeze(dim) for each in tensors], dim)
+    lambda tensors, dim: torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 )
 
 
@@ -176,7 +176,7 @@ def _pad(x: Tensor, amounts: list[int], value: float) -> Tensor:
         x = x.narrow(-axis, start, x.shape[-axis] - start - max(-after, 0))
     if max(amounts, default=0) <= 0:
         return x.clone()
-    return record(aten.constant_pad_nd.default, x, [max(each, 0) for each in amounts], value)
+    return record(aten.constant_pad_nd.default, x, [max(amount, 0) for amount in amounts], value)
 
 
 @rule("channel_shuffle", on_quantized=True)

@@ -28,7 +28,7 @@ def _register_pools(rank: int) -> None:
 
     def window(op: Any, x: Tensor, kernel: Any, stride: Any, *rest: Any, ceil_mode: bool) -> list[Any]:
         """Rounding up is dropped where it changes nothing, which leaves a pool that more kernels take."""
-        sizes = [per_axis(each, rank) for each in (kernel, stride or kernel, *rest)]
+        sizes = [per_axis(option, rank) for option in (kernel, stride or kernel, *rest)]
         image = torch.zeros(1, *x.shape[-rank:])
         fits = all(n + 2 * pad >= k for n, pad, k in zip(image.shape[1:], sizes[2], sizes[0], strict=True))
         return [
@@ -109,7 +109,7 @@ def _register_linear(op: Any) -> None:
     def interpolate(x: Tensor, size: list[int], align_corners: bool, *factors: float | None) -> Any:
         # PyTorch's kernel copies an axis that keeps its size, whatever the factor. Its decomposition does not.
         factors = tuple(
-            None if a == b else each for each, a, b in zip(factors, x.shape[2:], size, strict=True)
+            None if a == b else factor for factor, a, b in zip(factors, x.shape[2:], size, strict=True)
         )
         if len(size) == 2 and min(size) > 1 and (align_corners or _is_plain(x, size, factors)):
             return record(aten.upsample_bilinear2d.vec, x, size, align_corners, None)
