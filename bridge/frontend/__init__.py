@@ -3,4 +3,4 @@
 import threading
 
 IMPORTING = threading.RLock()
-"""Imports take turns. Each borrows what is global: torch's flags, the warning filters, TVM's current builder."""
+"""Held during an import, which changes global state: torch's flags, the warning filters and TVM's builder."""

@@ -87,7 +87,7 @@ def is_tensors_only(case):
 
 
 def passes(case, is_fed):
-    """False if the case is refused, in words of ours."""
+    """False if the case is refused with one of our errors."""
     model, feed, expected = prepared(case, is_fed) if is_tensors_only(case) else (case.model, None, None)
     for opset in model.opset_import:
         opset.version = opset.version if opset.domain else max(opset.version, 10)

@@ -17,7 +17,7 @@ A, B, C = torch.linspace(-1, 1, 24).view(3, 2, 4)
 
 @dataclasses.dataclass
 class Output(collections.OrderedDict):
-    """As transformers makes them: a field that is None is no key."""
+    """Like a transformers output: a field that is None is left out of the keys."""
 
     loss: torch.Tensor = None
     logits: torch.Tensor = None

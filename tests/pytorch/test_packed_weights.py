@@ -1,4 +1,4 @@
-"""Packed weights are held to the op that uses them."""
+"""Unpacked weights are checked against the op that uses the packed ones."""
 
 import pytest
 import torch

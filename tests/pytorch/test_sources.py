@@ -218,7 +218,7 @@ def test_a_script_takes_keywords_and_defaults():
         torch.testing.assert_close(captured_output(script, example, *SEVERAL), script(**example))
 
 
-def test_an_export_with_a_dynamic_batch_takes_any():
+def test_an_export_with_a_dynamic_batch_is_imported_at_one_size():
     x = torch.randn(4, 8)
     quantized = flows.pt2e(
         nn.Sequential(nn.Linear(8, 8)), (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}]

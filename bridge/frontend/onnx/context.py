@@ -17,7 +17,7 @@ Value = Any
 
 
 class Attributes(dict[str, Any]):
-    """Remembers which attributes a converter looked at, so that none is ignored in silence."""
+    """Tracks which attributes a converter read, so that the importer can refuse one that was ignored."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         super().__init__(values)
@@ -56,7 +56,7 @@ class NodeContext:
 
     importer: GraphImporter
     op_type: str
-    """With its domain in front, unless that is the standard one."""
+    """Prefixed with its domain, as in "com.microsoft.Gelu", unless it is a standard op."""
     inputs: Sequence[Value]
     attrs: Attributes
     opset: int
@@ -91,12 +91,12 @@ class NodeContext:
         return self.emit(np.array(number, self.dtype(like)))
 
     def as_op(self, op_type: str, *inputs: Value, opset: int | None = None) -> Value:
-        """Another op's result, with this node's attributes."""
+        """Convert `op_type` on these inputs, with this node's attributes, and return its first output."""
         ctx = replace(self, op_type=op_type, inputs=inputs, opset=opset or self.opset)
         return self.importer.convert(ctx)[0]
 
     def by_tvm(self, *inputs: Value, **attrs: Any) -> Value:
-        """What TVM's own converter makes of this node, given these inputs and changed attributes."""
+        """Convert this node with TVM's converter, optionally with other inputs and attributes."""
         self.attrs.update(attrs)
         return self.importer.convert_by_tvm(replace(self, inputs=inputs or self.inputs))
 

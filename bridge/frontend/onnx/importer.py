@@ -51,7 +51,7 @@ Scope = dict[str, Value]
 @dataclass(frozen=True)
 class Imported:
     mod: tvm.IRModule
-    """Before `to_qnn`."""
+    """Float ops between quantize and dequantize; the integer ops are formed later."""
     tensors: dict[str, relax.Var]
     """The variable that holds each computed ONNX tensor."""
 
@@ -194,7 +194,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         if is_constant and schema and not op_type.startswith(_NEVER_FOLDED):
             return schemas.evaluate(node, inputs, opset)
         require(self._can_convert(op_type, opset), "no converter")
-        # TVM's float16 sums are float16 too, and far from ONNX Runtime's.
+        # TVM accumulates float16 in float16, so its results are far from ONNX Runtime's.
         is_half = any(isinstance(value, relax.Var) and type_of(value).dtype == "float16" for value in inputs)
         require(
             op_type == "Cast" or not is_half,
@@ -218,10 +218,11 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         return results
 
     def _as_value(self, value: Value) -> Value:
+        """A converter's result as a variable, or as an array if it is constant."""
         if value is None or isinstance(value, np.ndarray):
             return value
         value = self.emit(value)
-        if _is_static(value.ty) and 0 in type_of(value).shape:  # All of its elements are known.
+        if _is_static(value.ty) and 0 in type_of(value).shape:  # An empty tensor is a constant.
             return np.empty(*type_of(value))
         return value.value.numpy() if isinstance(value, tvm.ir.GenericConst) else value
 

@@ -17,7 +17,7 @@ def dtype_name(element_type: int) -> str:
 
 
 def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """Old exporters list the weights as inputs too."""
+    """The graph's inputs without its weights, which old exporters list as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     return [declared for declared in graph.input if declared.name not in weights]
 

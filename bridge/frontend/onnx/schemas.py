@@ -67,7 +67,7 @@ def output_types(node: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> d
 
 
 def empty_outputs(node: onnx.NodeProto, inputs: Sequence[Value], opset: int) -> list[np.ndarray] | None:
-    """The node's outputs, if none has any element. Relax reads a size of 0 as "the same as the input's"."""
+    """The node's outputs if all are empty. They are folded because Relax reads a size of 0 as "unchanged"."""
     constants = [value for value in inputs if isinstance(value, np.ndarray)]
     if not any(
         not array.size or (array.size <= _LARGEST_SHAPE_TENSOR and not array.all()) for array in constants

@@ -15,9 +15,10 @@ from bridge.runtime.signature import describe
 
 
 def for_next_call(used: Any, fresh: Any, returned: set[int]) -> Any:
-    """The lists and dicts as a call left them, as a caller's loop would pass them again, with new inputs.
+    """The arguments for the next call: the containers that the last call used, with fresh input tensors.
 
-    Those that the model emptied or returned are made anew by their caller too.
+    Reusing them, as a caller's loop would, exposes state kept there. A container that the model emptied or
+    returned is replaced, since its caller would replace it too.
     """
     if id(used) in returned or isinstance(fresh, torch.Tensor):
         return fresh
@@ -39,7 +40,7 @@ def for_next_call(used: Any, fresh: Any, returned: set[int]) -> Any:
 def overwritten(
     call: Call, used: dict[str, Any], unchanged: list[torch.Tensor], returned: set[int]
 ) -> set[str]:
-    """The arguments in which the model put another value in the place of an input."""
+    """The names of the arguments in which the model modified or replaced an input tensor."""
 
     def is_overwritten(given: Any, now: Any) -> bool:
         if isinstance(given, torch.Tensor):

@@ -64,7 +64,7 @@ def _types(call: Call) -> _Types:
 
 
 def _like(example: Call, batch: Any) -> Call:
-    """The example's call, on the batch's tensors."""
+    """The example call, with its tensors replaced by the batch's."""
     given = call_of_values(list(example.arguments), batch).inputs
     if given.keys() != example.inputs.keys():
         raise InputError(

@@ -53,9 +53,8 @@ def capture(model: nn.Module, call: Call) -> Capture:
     tape.graph.eliminate_dead_code(lambda node: node.op == "output" or node in kept)
     if not outputs.values:
         raise UnsupportedModelError("the model returns no tensor")
-    is_empty = not all(
-        value.size for value in (*recording.inputs, *outputs.values)
-    )  # Its layers may be idle.
+    # With an empty input or output, a quantized model may run no quantized op.
+    is_empty = not all(value.size for value in (*recording.inputs, *outputs.values))
     if not is_empty and not any(node.target in DEQUANTIZING for node in tape.graph.nodes):
         raise UnsupportedModelError(
             "nothing in this model is quantized to integers; quantize it first, with torchao's convert_pt2e "
@@ -81,6 +80,6 @@ def _first_call(recording: Recording, call: Call) -> Outputs:
 
 
 def _refused_nodes(nodes: set[fx.Node]) -> list[Refusal]:
-    """One for each call of an op, which may have several results."""
+    """One refusal for each op that the model called, even if it has several refused results."""
     refused = (node.meta for node in sorted(nodes) if "refusal" in node.meta)
     return [refusal for refusal, _ in dict.fromkeys((meta["refusal"], meta["source_op"]) for meta in refused)]

@@ -1,6 +1,6 @@
-"""What lies in a handle's own memory, for whatever reads it behind the recorder's back.
+"""Fill a handle's memory, to detect code that reads it without going through the dispatcher.
 
-That is its true elements on one call, and a decoy on each later call: far above them, then far below. A model
+The first call sees the true elements. Later calls see decoys: very large values, then very small ones. A model
 that reads the memory, in any way or from any thread, then computes something else, and is refused.
 """
 
@@ -30,5 +30,5 @@ def fill(tape: Tape, handle: torch.Tensor, decoy: int) -> None:
         far = decoy * (_FAR_FLOAT if dtype.is_floating_point else _FAR_INTEGER)
         far = max(limits.min, min(far, limits.max))
         memory.fill_(far)
-        if memory.numel() > 1:  # So that the place of an extreme, or a spread, changes too.
+        if memory.numel() > 1:  # One element differs, so that an argmax or a variance changes too.
             memory[(-1,) * memory.ndim] = far // 3 or 1

@@ -53,7 +53,7 @@ class _Program(nn.Module):
 
 
 class _Annotating(fx.Interpreter):
-    """Notes each op's layer where a saved program keeps it."""
+    """Puts each op's layer path in the node metadata that `torch.export.save` preserves."""
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with traceback.preserve_node_meta(), traceback.annotate({"layer": self._layer}):

@@ -43,14 +43,14 @@ _FIXED_PARTS = {
 class Access(NamedTuple):
     read: Callable[[Any], Entries]
     write: Callable[[Any, Entries], None] | None
-    """Makes the entries exactly these. None if they are fixed."""
+    """Replaces all entries. None if the object is immutable."""
     spelling: str = "{owner}.{key}"
     is_named: bool = True
-    """Whether the keys are names in code. If not, which keys there are is part of the object's value."""
+    """True for attributes and variables. False for containers, whose set of keys is part of their value."""
 
 
 class Holder(NamedTuple):
-    """Some of the values in one object."""
+    """One group of an object's values, such as its items or its attributes, and how to access it."""
 
     target: Any
     access: Access
@@ -103,7 +103,7 @@ def variables(scope: dict[str, Any], names: Iterable[str], spelling: str = "{key
 
 
 def _plain(mapping: Any) -> Any:
-    """A subclass's own methods may refuse a write, or load what they read."""
+    """The base class to access it through, since a subclass may reject writes or load values lazily."""
     return OrderedDict if isinstance(mapping, OrderedDict) else dict
 
 
@@ -131,7 +131,7 @@ def _write_objects(values: np.ndarray, entries: Entries) -> None:
 
 
 def _by_attribute(read: Callable[[Any], Entries], base: Any, spelling: str = "{owner}.{key}") -> Access:
-    """Writes pass over the owner's own `__setattr__`, which may refuse them."""
+    """Writes bypass the owner's own `__setattr__`, which may reject them."""
 
     def write(owner: Any, entries: Entries) -> None:
         now = read(owner)
@@ -159,7 +159,7 @@ def _attributes(*names: str, spelling: str = "{owner}.{key}") -> Access:
 
 
 def _whole(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> Access:
-    """The state is the one key, so a change to it counts as a change of the whole object."""
+    """For opaque objects. The pickled state is the only key, so any change counts for the whole object."""
     return Access(
         lambda owner: {pickle.dumps(get(owner)): None},
         lambda owner, entries: put(owner, pickle.loads(*entries)),
@@ -168,7 +168,7 @@ def _whole(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> Access:
 
 
 def _class_entries(kind: type) -> Entries:
-    """Less such names as `__slotnames__`, which Python adds by itself."""
+    """A class's attributes, without those that Python adds by itself, such as `__slotnames__`."""
     return {key: value for key, value in vars(kind).items() if callable(value) or not key.endswith("__")}
 
 
@@ -212,7 +212,7 @@ def _accesses(kind: type) -> list[Access]:
 
 
 def _data_of(module: types.ModuleType) -> Holder:
-    """Its functions and classes would lead to all of the program."""
+    """A module's data only: following its functions and classes would reach the whole program."""
     names = [
         name
         for name, value in vars(module).items()
@@ -246,6 +246,7 @@ def _global_names(code: types.CodeType) -> tuple[str, ...]:
 
 
 def _is_open(kind: type) -> bool:
+    """Whether the attributes of this type's instances may hold a model's state."""
     package = (kind.__module__ or "").partition(".")[0]
     if package in _DATA_MODULES or issubclass(kind, nn.Module | torch.Tensor):
         return True

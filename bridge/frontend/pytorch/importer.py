@@ -47,7 +47,7 @@ def _variable(like: torch.Tensor, name: str = "") -> relax.Var:
 
 
 class _Emitter:
-    """What TVM's converters need of a BlockBuilder, whose own `emit` would mangle the layers' names."""
+    """Replaces the BlockBuilder for TVM's converters, because its `emit` would mangle the layers' names."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -76,7 +76,7 @@ class _Importer(ExportedProgramImporter):
         self._builder = Builder(Graph(mod))
         self.block_builder = _Emitter(self._builder)
         self._chosen: dict[relax.Expr, relax.Expr] = {}
-        """Dynamic scales and zero points, from PyTorch's dtypes back to their float32 scalars."""
+        """Maps each dynamic scale and zero point, cast to PyTorch's dtype, back to its float32 scalar."""
 
     def create_convert_map(self) -> dict[str, Callable[[fx.Node], Any]]:
         def call(op: Callable[..., relax.Expr]) -> Callable[[fx.Node], relax.Expr]:

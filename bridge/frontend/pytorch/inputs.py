@@ -28,7 +28,7 @@ class Call:
 
     @property
     def inputs(self) -> dict[str, torch.Tensor]:
-        """A tensor inside a list or a dict is named after the way to it, as in "images_0"."""
+        """A tensor inside a list or a dict is named after its path, as in "images_0"."""
         found = {}
         for keys, leaf in pytree.tree_leaves_with_path(self.arguments):
             if isinstance(leaf, torch.Tensor):
@@ -39,12 +39,12 @@ class Call:
         return found
 
     def on(self, inputs: Sequence[Any]) -> dict[str, Any]:
-        """The arguments, in new lists and dicts, with other inputs."""
+        """A copy of the arguments, with their tensors replaced by `inputs`."""
         supply = iter(inputs)
         return pytree.tree_map_only(torch.Tensor, lambda _: next(supply), self.arguments)
 
     def split(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Those to pass by position, and those by keyword."""
+        """Split arguments into positional and keyword ones."""
         positional = [value for name, value in arguments.items() if name not in self.keywords]
         return positional, {name: arguments[name] for name in self.keywords}
 
@@ -168,7 +168,7 @@ def _declared_call(model: nn.Module) -> Call | None:
 
 
 def _as_exported(model: fx.GraphModule, call: Call, declared: Call) -> Call:
-    """An exported graph is right only for its own arguments, passed its own way, and its static sizes."""
+    """Check the call against the export's arguments and static sizes, and pass it by position."""
     names = list(declared.arguments)
     if call.keywords and set(call.arguments) <= set(names):
         call = Call({name: call.arguments.get(name, value) for name, value in declared.arguments.items()})

@@ -1,4 +1,4 @@
-"""Keep the tape told of the module path that is running."""
+"""Track the path of the running module in `Tape.layer`, so that each op is attributed to its layer."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from bridge.frontend.pytorch.tape import ACTIVE, Tape
 
 
 def follow_layers(model: nn.Module, tape: Tape) -> None:
-    """Changes the modules' `forward`, so the model must be borrowed."""
+    """Replaces each module's `forward`, so call it inside `state.borrowed`, which undoes that."""
     inside_scripts: set[nn.Module] = set()
     modules = dict(model.named_modules())
     for path, module in modules.items():
@@ -35,7 +35,7 @@ def follow_layers(model: nn.Module, tape: Tape) -> None:
 def _by_thread(
     tape: Tape, followed: Callable[..., Any], own: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Another thread may be running the model meanwhile."""
+    """Only the importing thread is tracked; another may be running the model at the same time."""
     return (followed if ACTIVE.get(None) is tape else own)(*args, **kwargs)
 
 
@@ -51,12 +51,12 @@ def _layer_of(modules: dict[str, nn.Module], path: str) -> str:
 def _in_layer(tape: Tape, path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer, tape.layer = tape.layer, path
     result = function(*args, **kwargs)
-    tape.layer = outer  # Not after an error, which then names the layer.
+    tape.layer = outer  # Skipped on an exception, so that the error can name the failing layer.
     return result
 
 
 class _Interpreter(fx.Interpreter):
-    """Tracing flattens modules into calls of functions, and notes on each where it came from."""
+    """Takes layer paths from node metadata, because tracing has flattened the modules into functions."""
 
     def __init__(self, module: fx.GraphModule, path: str, tape: Tape) -> None:
         super().__init__(module)

@@ -94,7 +94,7 @@ def as_module(model: Any) -> nn.Module:
     if isinstance(model, torch.export.ExportedProgram):
         return model.module()
     if isinstance(model, nn.Module):
-        return getattr(model, "_orig_mod", model)  # From under torch.compile.
+        return getattr(model, "_orig_mod", model)  # Unwrap torch.compile.
     if isinstance(model, Mapping):
         raise UnsupportedModelError(
             "this is a state_dict, which holds weights and no code; build the quantized model, call its "

@@ -1,6 +1,6 @@
 """Which value each of the model's tensors holds, through views and in-place writes.
 
-A tensor is known by its storage and the region of it that it views. So every alias of a tensor, however it was made,
+A tensor is identified by its storage and its region in it. So every alias of a tensor, however it was made,
 finds the same value, and sees a write made through any other.
 """
 
@@ -20,6 +20,8 @@ aten = torch.ops.aten
 
 
 class Region(NamedTuple):
+    """The elements of a storage that a tensor views."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -42,7 +44,7 @@ class Emit(Protocol):
 
 
 class _Contents:
-    """A storage, as the values written to it in turn. The first covers all of it."""
+    """The values written to a storage, in order. The first covers the whole storage."""
 
     def __init__(self, region: Region, value: Value) -> None:
         self.first, self.pieces, self.ends = region, [value], [region.size]
@@ -51,7 +53,7 @@ class _Contents:
 
     @property
     def positions(self) -> torch.Tensor:
-        """Where each element of the storage lies in the pieces, laid end to end."""
+        """For each element of the storage, its index in the concatenation of the flattened pieces."""
         if self._positions is None:
             self._positions = torch.empty(self.first.size, dtype=torch.int64)
             self.first.within(self._positions).copy_(torch.arange(self.first.size).view(self.first.shape))
@@ -72,7 +74,7 @@ class Memory:
         self._constants: WeakKeyDictionary[torch.UntypedStorage, dict[Region, Value]] = WeakKeyDictionary()
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
-        """If not, the tensor is a constant and holds its own elements."""
+        """Whether the tensor is a handle for a graph value. Otherwise it is a constant with real elements."""
         has_storage = tensor.layout == torch.strided and tensor.numel() > 0
         return has_storage and tensor.untyped_storage() in self._traced
 
@@ -97,7 +99,7 @@ class Memory:
                 contents.known[region] = self._gather(contents, region.within(contents.positions))
             return contents.known[region]
         known = self._constants.setdefault(tensor.untyped_storage(), {})
-        # NumPy can write to a tensor unseen.
+        # Compare the bits, because a write through NumPy does not reach the dispatcher.
         if region not in known or not (tensor.is_quantized or same_bits(tensor, known[region].example)):
             known[region] = self._constant(tensor)
         return known[region]
@@ -136,7 +138,7 @@ class Memory:
         return contents
 
     def _gather(self, contents: _Contents, positions: torch.Tensor) -> Value:
-        """Only from the pieces that show there, so that a result does not depend on what was overwritten."""
+        """Read only the pieces that these positions fall in, so that overwritten values stay dead."""
         wanted, ends = positions.flatten(), torch.tensor(contents.ends)
         used, among_used = torch.bucketize(wanted, ends, right=True).unique(return_inverse=True)
         pieces = [contents.pieces[index] for index in used.tolist()]

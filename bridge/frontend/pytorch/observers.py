@@ -1,4 +1,4 @@
-"""Make a model that was prepared for quantization, and not yet converted, compute as its quantized self."""
+"""Make a model that is prepared for quantization, but not converted, compute its quantized results."""
 
 from __future__ import annotations
 
@@ -41,13 +41,13 @@ def freeze_observers(model: nn.Module, tape: Tape) -> None:
 def _refuse_if_called(
     tape: Tape, origin: Origin, reason: str, forward: Callable[..., Any], *args: Any
 ) -> Any:
-    """A branch that only training takes has observers too."""
+    """Refuse an observer only if it runs, since it may be on a branch that only training takes."""
     tape.refuse(reason, origin)
     return forward(*args)
 
 
 def _is_observer(module: nn.Module) -> bool:
-    """torch.ao and torchao each have their own classes, and users write more."""
+    """Duck-typed, because torch.ao, torchao and users all define their own observer classes."""
     return hasattr(type(module), "calculate_qparams")
 
 
@@ -76,7 +76,7 @@ def _weight_qconfigs(model: nn.Module) -> dict[nn.Module, Any]:
 def _with_weight(
     layer: nn.Module, forward: Callable[..., Any], quantize: Quantizer, /, *args: Any, **kwargs: Any
 ) -> Any:
-    attributes = vars(layer)  # These hide a parameter of the same name.
+    attributes = vars(layer)  # An instance attribute shadows a parameter of the same name.
     before = dict(attributes)
     attributes["weight"] = quantize(layer.weight)
     try:

@@ -50,14 +50,14 @@ PRIMITIVES = frozenset(
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    """An example may be all zeros, and the processor traps on one quotient by -1."""
+    """Avoids the two divisions that trap: by zero, which an example may hold, and INT_MIN by -1."""
     return torch.where(b.long() == -1, -a, a // torch.where((b == 0) | (b.long() == -1), 1, b))
 
 
 def _dequantize_per_channel(
     codes: Tensor, scales: Tensor, zeros: Tensor | None, axis: int, *_: object
 ) -> Tensor:
-    """PyTorch's goes through int64, which takes a third of the time to capture a network."""
+    """Faster than PyTorch's kernel, which goes through int64 and takes a third of a network's capture."""
     shape = [-1] + [1] * (codes.ndim - axis - 1)
     steps = codes.double() if codes.itemsize > 2 else codes.float()
     if zeros is not None:
@@ -69,4 +69,4 @@ ON_EXAMPLES: dict[OpOverload, Callable[..., Tensor]] = {
     aten.floor_divide.default: _floor_divide,
     decomposed.dequantize_per_channel.default: _dequantize_per_channel,
 }
-"""What computes a primitive during capture, where that is not the op itself."""
+"""Replacements for PyTorch's kernels, used to compute example values during capture."""

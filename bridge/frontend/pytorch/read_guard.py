@@ -1,6 +1,6 @@
-"""Answer what Python asks of a tensor without the dispatcher.
+"""Intercept the tensor methods that bypass the dispatcher.
 
-The usual ways of reading its elements are refused here by name. Decoys catch any other.
+The usual ways to read a tensor's elements are refused here by name. `decoys` catches the rest.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _PRINTERS = ("__repr__", "__format__")
 _READERS = ("tolist", "numpy", "__array__", "__dlpack__", "apply_", "map_")
 _CHECKS_INPUTS = "torch.ao.nn.quantized.functional"
 _AS_IF_QUANTIZED = {"is_quantized": True, "dtype": torch.quint8}
-"""That module tests its inputs in Python, where our rules for the same ops take a float input too."""
+"""What that module is told about a float tensor. It would reject one in Python, but our rules accept it."""
 
 
 class ReadGuard(TorchFunctionMode):
@@ -42,7 +42,7 @@ class ReadGuard(TorchFunctionMode):
             self._before_write(tensor)
             if tape.varies(tensor):
                 tape.refuse(READS_VALUE, tape.here(name))
-        # Printing does no harm, and a text that is read back holds the decoy.
+        # Printing is allowed. If the model parses the text, it gets the decoy and is refused.
         if name in _READERS or not tape.varies(tensor):
             tensor = tape.example(tensor)
         return unrecorded(function)(tensor, *rest, **kwargs)

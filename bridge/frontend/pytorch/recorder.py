@@ -33,7 +33,7 @@ from bridge.relay_ops.errors import UnsupportedModelError
 aten = torch.ops.aten
 Arguments = dict[str, Any]
 _UNINITIALIZED = overloads("empty.memory_format empty_strided empty_like new_empty new_empty_strided")
-"""They give zeros here, so that no import bakes in what happened to be in memory."""
+"""These return zeros during capture, so that uninitialized memory never becomes a constant."""
 _FUNCTIONALIZED = ("auto_functionalized", "auto_functionalized_v2")
 """What an exported program wraps around a custom op that writes to its arguments."""
 
@@ -91,7 +91,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _fill_handles(self, results: list[torch.Tensor]) -> None:
-        """Only the handles that the model itself gets need anything in their memory."""
+        """Fill the handles that the model can see. Intermediate results of rules need no contents."""
         new = [x for x in results if self._memory.is_traced(x) and x.untyped_storage() in self._tape.unfilled]
         for handle in (*new, *self._written):
             decoys.fill(self._tape, handle, self._decoy)
@@ -160,7 +160,7 @@ class Recorder(TorchDispatchMode):
         if schemas.is_composite(op):
             return self._compose(op, arguments)
         if op.is_view:
-            return op(*args, **kwargs)  # Memory finds the elements of any view.
+            return op(*args, **kwargs)  # Memory resolves any view from its strides.
         if torch.Tag.nondeterministic_seeded in op.tags:
             return refuse(self._tape, op, arguments, DRAWS_RANDOM)
         if not any(map(self._tape.varies, _tensors(arguments))):
@@ -182,7 +182,7 @@ class Recorder(TorchDispatchMode):
         )
 
     def _if_empty(self, op: OpOverload, arguments: Arguments) -> Any:
-        """PyTorch's own results, if they have no elements. They are constants, so no rule has to make them."""
+        """PyTorch's results if all are empty. They become constants, so rules need not handle that case."""
         if torch.Tag.dynamic_output_shape in op.tags:
             return None
         try:

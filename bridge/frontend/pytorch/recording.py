@@ -66,7 +66,7 @@ class Outputs(NamedTuple):
 
     @property
     def nodes(self) -> set[fx.Node]:
-        """All that they are computed from."""
+        """Every node that the outputs depend on."""
         seen, pending = set(), [value.node for value in self.values]
         while pending:
             node = pending.pop()
@@ -77,7 +77,7 @@ class Outputs(NamedTuple):
 
 
 class Recording:
-    """A model's calls, one after another, on one tape."""
+    """Records successive calls of a model on one tape."""
 
     def __init__(self, model: nn.Module, call: Call, tape: Tape, ready: Prepared) -> None:
         self.tape, self.random, self._model, self._call, self._run = (
@@ -94,21 +94,21 @@ class Recording:
         self.overwritten: set[str] = set()
         """The arguments that the last call wrote to."""
         self.unknown_output = ""
-        """The class of something that the model returned, and that is no tensor and no container of them."""
+        """The class name of an output that is neither a tensor nor a supported container, if there is one."""
         self._arguments = dict(call.arguments)
-        """As the last call left them."""
+        """The arguments as the last call left them."""
         self._is_first = True
         self._returned: set[int] = set()
         self._snapshots = [ready.original]
         self.start = self.snapshot()
 
     def snapshot(self) -> Snapshot:
-        """Of the model and its arguments as they are now. It stays true while the model is called again."""
+        """Snapshot the model and its arguments. Tensors are copied into it before later calls write them."""
         self._snapshots.append(Snapshot(roots(self._model, self._arguments)))
         return self._snapshots[-1]
 
     def rewind(self) -> None:
-        """To before the first call."""
+        """Restore the model to its state before the first call."""
         self.start.restore()
         self.tape.memory.clear()
         self._is_first = True

@@ -33,7 +33,7 @@ class Origin(NamedTuple):
     """As in "model.py:41", if it was Python code."""
 
     def refusal(self, reason: str) -> Refusal:
-        """The reason may end in a remedy, after a semicolon."""
+        """Adds the source line to the reason, before the remedy that may follow a semicolon."""
         cause, mark, remedy = reason.partition("; ")
         return Refusal(self.layer, self.op, f"{cause} ({self.line}){mark}{remedy}" if self.line else reason)
 

@@ -1,10 +1,10 @@
-"""Check that one call stands for every call: call the model at least twice more, and require the same graph.
+"""Check that the recorded graph holds for every call: call the model at least twice more, and compare.
 
-Nothing here lists the ways in which a model can keep state or read a value. On the later calls:
-- whatever an earlier call computed from its inputs is an unknown of its own;
+A model has too many ways to keep state or read a value to list them. Instead, on the later calls:
+- each tensor that an earlier call computed from its inputs becomes a new graph input;
 - the handles hold decoys, and global random numbers are sealed;
-- all that changed on the call before is sealed or unknown, so a counter that matters only later is found too.
-The calls go on until that reaches no new place, as it does along a delay line.
+- all that the previous call changed is sealed or becomes an input, which finds a counter that matters only later.
+The calls go on until no new location changes, because state may advance one step a call, as in a delay line.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _ESCAPES = (
 
 
 def unrepeatable(recording: Recording, first: Outputs) -> Refusal | None:
-    """Why later calls would not compute what the first did."""
+    """Why later calls would not compute what the first did, or None if they would."""
     tape = recording.tape
     tape.is_repeating = True
     check, changing = _Check(recording, first), set[Hashable]()
@@ -74,7 +74,7 @@ class _Check:
         self._nodes = set(self._tape.graph.nodes)
 
     def repeat(self, decoy: int, seals_random: bool = True) -> _Difference | None:
-        """Where the call differs from the first."""
+        """Call the model again, and return where that differs from the first call, if it does."""
         recording, tape = self._recording, self._tape
         tape.refusals.clear()
         tape.memory.replace_all(self._as_state)
@@ -88,7 +88,7 @@ class _Check:
         )
 
     def explain(self, found: _Difference, after_one: Snapshot) -> Refusal:
-        """Make the first call again with one thing changed at a time. If none matters, the cause is state."""
+        """Find the cause by redoing the first call with one change at a time. If none matters, it is state."""
         recording = self._recording
         origin = found.origin
         if found.reason in (KEEPS_STATE, DRAWS_RANDOM):

@@ -10,7 +10,7 @@ from torch.fx.node import map_aggregate
 
 
 def map_each(kind: type, function: Callable[[Any], Any], arguments: Any) -> Any:
-    """An op's arguments or results, with those of one type changed. Far quicker than a pytree."""
+    """Map `function` over the items of type `kind` in an op's arguments or results. Faster than a pytree."""
     return map_aggregate(arguments, lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf)
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for values that are another on each call: a counter, a list that grows, a random number.
+"""Stand-ins for values that differ on each call: a counter, a list that grows, a random number.
 
 A model may update one, store it or print it. Any use that could decide its results is reported.
 """
@@ -53,7 +53,7 @@ for _name in _DECIDING.split():
 
 
 class GlobalRandom:
-    """The functions of `random` and `numpy.random`. This thread draws from a copy, and others as ever."""
+    """Stand-ins for `random` and `numpy.random`. Only the importing thread draws from copied generators."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape, self._thread = tape, threading.get_ident()
@@ -70,12 +70,12 @@ class GlobalRandom:
         self.start(False)
 
     def start(self, seals: bool) -> None:
-        """Begin the same numbers again. Those that the model seeds itself are never sealed."""
+        """Rewind the generators. With `seals`, draws are sealed unless the model seeds the generator itself."""
         self._generators, self._seals = copy.deepcopy(self._initial), seals
         self._seeded: set[int] = set()
 
     def stop(self) -> None:
-        """A module that was imported meanwhile may have kept a stand-in, which from now on only passes calls on."""
+        """Make the stand-ins call the originals, since a module imported during capture may have kept one."""
         self._thread = 0
         del self._tape
 

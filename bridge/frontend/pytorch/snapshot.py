@@ -1,4 +1,4 @@
-"""All that a model and its arguments hold: to see what a call changed, and to put it back."""
+"""Snapshots of everything reachable from a model and its arguments, to find and undo a call's changes."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Location(NamedTuple):
         return self.held.entries[self.key]
 
     def assign(self, value: Any) -> None:
-        """In a tuple or the like, this replaces the nearest thing around the value that can be."""
+        """Replace the value. If its container is immutable, replace the nearest container that can be."""
         held, key = self
         while held.holder.access.write is None and held.owner is not None:
             held, key = held.owner
@@ -74,7 +74,7 @@ class Snapshot:
         """Each tensor, and an alias that keeps its storage and shape if those are replaced."""
         self._bytes: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
         seen: set[int] = set()
-        for index, held in enumerate(self._held):  # Which grows meanwhile.
+        for index, held in enumerate(self._held):  # The loop appends to this list.
             for key, value in held.entries.items():
                 if id(value) in seen or isinstance(value, ATOMS):
                     continue
@@ -99,7 +99,7 @@ class Snapshot:
         return same_objects and all(self._is_unchanged(tensor, tensor) for tensor in self._tensors)
 
     def keep(self, tensor: torch.Tensor) -> None:
-        """Call before a tensor is written to."""
+        """Copy a tensor's storage, unless that is done already. Call this before the tensor is written."""
         storage = tensor.untyped_storage() if _has_bytes(tensor) else None
         if storage is not None and self._bytes.get(storage, storage) is None:
             with torch._C._DisableTorchDispatch():
@@ -127,7 +127,7 @@ class Snapshot:
                 held.holder.write(held.entries)
 
     def changes(self, later: Snapshot, is_exempt: Callable[[torch.Tensor], bool]) -> Iterator[Location]:
-        """The places in a later snapshot of the same roots that hold something else, but for exempt tensors."""
+        """The locations whose values differ in a later snapshot of the same roots, ignoring exempt tensors."""
 
         def is_same(old: Any, new: Any) -> bool:
             are_exempt = all(isinstance(value, torch.Tensor) and is_exempt(value) for value in (old, new))
@@ -139,11 +139,11 @@ class Snapshot:
             keeps_keys = isinstance(held.holder.target, dict) and before.keys() == now.keys()
             if held.owner is None or held.holder.access.is_named or keeps_keys:
                 yield from (Location(held, key) for key in changed)
-            elif changed or len(before) != len(now):  # In a sequence, the rest may move up next.
+            elif changed or len(before) != len(now):  # The other items may shift on a later call.
                 yield held.owner
 
     def _paired_with(self, later: Snapshot) -> list[tuple[_Held, _Held]]:
-        """The holders that the same path leads to in both, even if the objects were made anew."""
+        """Pair the holders of two snapshots by path, since a call may have replaced the objects."""
         own = {0: 0}
         for (owner, key, number), index in later._steps.items():
             if owner in own and (step := (own[owner], key, number)) in self._steps:
@@ -158,7 +158,7 @@ class Snapshot:
             self.keep(alias)
 
     def _is_unchanged(self, old: Any, new: Any) -> bool:
-        """What is inside two containers is left to their own paths."""
+        """A shallow comparison: the items of containers are compared at their own locations."""
         if _has_bytes(old) and _has_bytes(new):
             alias = self._tensors[old]
             storage, copy = alias.untyped_storage(), self._bytes[alias.untyped_storage()]
@@ -172,7 +172,7 @@ class Snapshot:
 
 
 def _has_bytes(value: Any) -> bool:
-    """A tensor subclass with ops of its own keeps its elements in its attributes."""
+    """Whether it is a dense CPU tensor. A subclass with its own dispatch keeps its data in attributes."""
     if not isinstance(value, torch.Tensor) or value.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     return bool(value.is_cpu and value.layout == torch.strided and not value.is_nested)

@@ -1,4 +1,4 @@
-"""Borrow a model, to leave it as it was; and find where it keeps state from one call to the next."""
+"""Prepare a model for capture and restore it afterwards, and seal the state that it keeps between calls."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from bridge.relay_ops.errors import InputError
 
 
 def roots(model: nn.Module, arguments: dict[str, Any]) -> Holder:
-    """An argument that is a tensor is left out: each call gets a new one."""
+    """Where a snapshot starts. Tensor arguments are left out, because each call gets new ones."""
 
     def read(arguments: dict[str, Any]) -> dict[str, Any]:
         return {"self": model} | {
@@ -46,7 +46,7 @@ def borrowed(
             stack.callback(module.write, functions)
             module.write({name: random.stand_ins[id(function)] for name, function in functions.items()})
         for location in original.find(lambda value: id(value) in random.stand_ins or _is_iterator(value)):
-            if _is_iterator(location.value):  # It could not be wound back.
+            if _is_iterator(location.value):  # An iterator cannot be restored once it advances.
                 seal(location, tape)
             elif location.held.holder.access.write is not None:
                 location.assign(random.stand_ins[id(location.value)])
@@ -69,7 +69,7 @@ def _evaluation_mode(model: nn.Module, original: Snapshot) -> None:
     for module in modules:
         for name in ("train", "eval"):
             if isinstance(module, fx.GraphModule):
-                vars(module).pop(name, None)  # An exported module's raises.
+                vars(module).pop(name, None)  # An exported module overrides these to raise.
             if getattr(getattr(module, name), "__func__", None) is not getattr(nn.Module, name):
                 original.keep_all()  # An override may fold one weight into another.
     try:

@@ -55,13 +55,13 @@ _SAMPLED = 64
 """About how many of a constant's elements are hashed."""
 
 SourceOp = tuple[str, int]
-"""An op that the model called, and how many calls of it came before."""
+"""The name of an op that the model called, and the number of earlier calls of that op."""
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
 def unrecorded(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Let a function compute with tensors, unseen by the recorder."""
+    """Run the function with the recorder switched off."""
 
     @wraps(function)
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -79,18 +79,18 @@ class MissingScale(NamedTuple):
 
 
 class Tape:
-    """The first call writes the graph. A later one finds its ops there, and adds only those that differ."""
+    """The graph being recorded. Later calls reuse the first call's nodes, and add only the ops that differ."""
 
     def __init__(self) -> None:
         self.graph = fx.Graph()
         self.constants: dict[str, torch.Tensor] = {}
         self.memory = Memory(self.emit, self._constant)
         self.unfilled: WeakSet[torch.UntypedStorage] = WeakSet()
-        """The storages of handles that nothing has been put in yet."""
+        """The storages of handles that `decoys.fill` has not yet written."""
         self.constant_origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
         """Where the model made each constant."""
         self.refusals: dict[tuple[Origin, str, SourceOp], None] = {}
-        """What is wrong whether or not its result is used."""
+        """Refusals that apply even if the op's result is unused, as an ordered set."""
         self.missing_scales: list[MissingScale] = []
         self.is_repeating = False
         self.caller: FrameType | None = None
@@ -107,7 +107,7 @@ class Tape:
 
     @property
     def origin(self) -> Origin:
-        """That of the source op, which is named without its overload."""
+        """The origin of the current source op, which is named without its overload."""
         return Origin(self.layer, ".".join(self.source_op[0].split(".")[:2]), self.line)
 
     def here(self, op: str) -> Origin:
@@ -175,6 +175,7 @@ class Tape:
             examples, options = map_each(Value, lambda value: value.example, (args, kwargs))
             return ON_EXAMPLES.get(op, op)(*examples, **options)
 
+        # repr tells 1 from 1.0 and 0.0 from -0.0, and makes NaN equal to itself.
         key = op, repr(map_each(Value, lambda value: f"#{value.number}", (args, kwargs)))
         earlier = self._computed.get(key)
         if earlier and self.is_repeating:
@@ -221,7 +222,7 @@ class Tape:
         return Value(node, next(self._numbers), lambda: example, torch.empty_like(example).stride(), varies)
 
     def _constant(self, tensor: torch.Tensor) -> Value:
-        """Equal constants are one value."""
+        """The value of a constant tensor. Equal constants share one node."""
         if tensor.is_quantized:
             return self._quantized_constant(tensor)
         origin = self.constant_origins.get(tensor.untyped_storage(), self.origin)
@@ -256,7 +257,7 @@ ACTIVE: ContextVar[Tape] = ContextVar("tape")
 
 
 def without_example(value: Value) -> Value:
-    """With zeros for its elements, which take no memory until they are asked for."""
+    """Replace the example with lazily made zeros, so that keeping the value does not keep its memory."""
     return replace(value, compute=partial(torch.zeros, value.shape, dtype=value.dtype))
 
 

@@ -32,7 +32,7 @@ def with_markers(script: Any, path: str) -> Callable[..., Any]:
 
 
 def _static_refusals(graph: torch._C.Graph, path: str) -> Iterator[Refusal]:
-    """What reaches neither the dispatcher nor an object of Python's."""
+    """Find value reads and state changes that happen inside TorchScript, where the recorder is blind."""
     for node in _nodes(graph):
         if node.kind() == "prim::tolist":
             yield Refusal(path, "tolist", READS_VALUE)
@@ -84,7 +84,7 @@ def parameters(script: Any) -> list[torch._C.Argument]:
 
 
 def traced_inputs(script: Any) -> list[Any] | None:
-    """What the module was traced on, if it still knows."""
+    """The inputs that the module was traced with, or zeros of their types, if it kept either."""
     stored = dict(script._c._retrieve_traced_inputs().items()).get("forward")
     if stored and len(stored) == len(parameters(script)):
         return list(stored)
@@ -130,7 +130,7 @@ def _marked_graph(module: Any, method: str, path: str) -> torch._C.Graph:
 
 
 def _attribute_path(value: torch._C.Value, graph: torch._C.Graph) -> list[str] | None:
-    """The names that lead from `self` to the value."""
+    """The attribute names that lead from `self` to the value."""
     names: list[str] = []
     while value.node().kind() == "prim::GetAttr":
         names.insert(0, value.node().s("name"))
@@ -139,7 +139,7 @@ def _attribute_path(value: torch._C.Value, graph: torch._C.Graph) -> list[str] |
 
 
 def _inlined_path(node: torch._C.Node) -> str:
-    """What freezing left of the path of an op's module."""
+    """The module path of an op that freezing has inlined, as far as its debug information has it."""
     scope = node.scopeName().rpartition("/")[2].removeprefix("__module").removeprefix(".")
     names = (part.partition("(")[0] for part in node.getModuleHierarchy().split("."))
     return scope or ".".join(name for name in names if name not in ("SELF", "UNKNOWN_INSTANCE", ""))

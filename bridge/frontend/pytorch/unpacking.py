@@ -1,7 +1,7 @@
 """The true weights inside PyTorch's packed objects, whose own `unpack` is wrong for some layers.
 
-A packed object remembers things about its first call: its shape, its scales, a fused ReLU. So the check makes
-the model's own call, with other elements, and leaves the object as an ordinary first call would.
+A packed object caches details of its first call: the shape, the scales, a fused ReLU. So the check repeats
+the model's own call with random elements, and leaves the object as an ordinary first call would.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _WORKAROUND = "import the model before `convert`, or after convert_to_reference_
 @dataclass
 class Unpacked:
     packed: Any
-    """Holding the object keeps its hash its own."""
+    """Kept alive so that no other object gets its hash, which is the cache key."""
     weight: Tensor
     bias: Tensor | None
     is_checked: bool = False
@@ -54,7 +54,7 @@ def unpack(packed: Any) -> Unpacked:
 
 
 def check(op: OpOverload, arguments: Arguments, compute: Callable[[Arguments], Tensor]) -> None:
-    """If the op has packed weights, hold them to it. `compute` gives its result from the unpacked ones."""
+    """Check unpacked weights against the op's kernel, and correct them. `compute` runs the op from them."""
     names = [name for name, value in arguments.items() if isinstance(value, torch.ScriptObject)]
     if len(names) != 1 or (layer := unpack(arguments[names[0]])).is_checked:
         return
@@ -88,7 +88,7 @@ def _call(op: OpOverload, arguments: Arguments) -> Tensor:
 
 
 def _random_codes(shape: Any) -> Tensor:
-    """Of 7 bits, which no CPU's 16-bit sums saturate on."""
+    """7-bit codes, so that PyTorch's 16-bit partial sums cannot saturate."""
     return torch.randint(128, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
@@ -128,7 +128,7 @@ def _close(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _packed_again(layer: Unpacked) -> Iterator[Any]:
-    """By each engine, since a packed object does not say which one made it."""
+    """Repack the weights under every engine, since a packed object does not say which one made it."""
     packed, kind, current = layer.packed, _kind(layer.packed), torch.backends.quantized.engine
     options: list[Any] = [layer.bias]
     if kind == "Embedding":
@@ -152,7 +152,7 @@ def _packed_again(layer: Unpacked) -> Iterator[Any]:
 
 @unrecorded
 def _measured(layer: Unpacked) -> Tensor:
-    """A transposed convolution of a single 1 gives that channel's filters.
+    """Recover a transposed convolution's weights from its impulse response on each input channel.
 
     The images have one row and come one at a time, since FBGEMM's kernel goes wrong on any more.
     """

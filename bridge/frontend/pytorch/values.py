@@ -20,7 +20,7 @@ class Table:
     source: Hashable
     """Equal for two tables whose tensors are functions of the same code at each position."""
     quantization: Quantization
-    """That of the 8-bit tensor."""
+    """The quantization of the 8-bit source tensor."""
     entries: torch.Tensor
 
     @staticmethod
@@ -29,7 +29,7 @@ class Table:
         return Table(source, quantization, (codes - int(quantization.zero_point)) * float(quantization.scale))
 
     def fitting_quantization(self) -> Quantization:
-        """The source's own if that loses nothing, as after a ReLU; else one over the finite entries."""
+        """The source's quantization if it is exact, as after a ReLU; else one that spans the finite entries."""
         if torch.isin(self.entries, Table.identity(None, self.quantization).entries).all():
             return self.quantization
         finite = self.entries[self.entries.isfinite()].numpy()
@@ -46,10 +46,10 @@ def quantization_for_range(least: float, most: float) -> Quantization:
 class Value:
     node: fx.Node
     number: int
-    """Equal for two values that are computed in the same way from the same inputs and constants."""
+    """Its value number: equal for values computed in the same way from the same inputs and constants."""
     compute: Callable[[], torch.Tensor]
     strides: tuple[int, ...]
-    """Those of a new tensor that is laid out as PyTorch's result is."""
+    """The strides of a new tensor with the same memory format as PyTorch's result."""
     varies: bool = True
     """Whether it depends on an input."""
     quantization: Quantization | None = None
@@ -96,5 +96,5 @@ QUANTIZED_DTYPES = {dtype_name(codes): quantized for quantized, codes in CODE_DT
 
 
 def quantization_of(tensor: torch.Tensor) -> Quantization:
-    """The parameters of a tensor quantized as a whole."""
+    """The quantization of a per-tensor quantized tensor."""
     return Quantization.of(tensor.q_scale(), tensor.q_zero_point(), dtype_name(CODE_DTYPES[tensor.dtype]))

@@ -23,4 +23,4 @@ _AGREE_WITH_ONNX = """
     Selu Sigmoid Sin Sinh Softplus Softsign SpaceToDepth Sqrt Sub Tan Tanh Transpose Trilu Where Xor
 """
 FROM_TVM = {*_AGREE_WITH_ONNX.split(), *(f"{MICROSOFT}.{op}" for op in ("BiasGelu", "FastGelu"))}
-"""TVM's converters that we use as they are. The tests hold each to ONNX's own cases."""
+"""TVM's converters that we use as they are. The tests check each against ONNX's own cases."""

@@ -75,7 +75,7 @@ def _pow(ctx: NodeContext) -> Value:
 
 @converts("Gemm")
 def _gemm(ctx: NodeContext) -> Value:
-    """TVM scales the first operand by alpha, which parts it from its codes."""
+    """TVM multiplies the first operand by alpha, which hides its dequantize from the passes."""
     left, right = (
         op.permute_dims(ctx.tensor(index), [1, 0]) if ctx.attrs.get(flag) else ctx.tensor(index)
         for index, flag in enumerate(("transA", "transB"))
@@ -89,7 +89,7 @@ def _gemm(ctx: NodeContext) -> Value:
 
 @converts("Softmax")
 def _softmax(ctx: NodeContext) -> Value:
-    """Before opset 13 it spans all the axes from `axis` on. Over the last alone it needs no reshapes."""
+    """Before opset 13 it spans all axes from `axis` on. For the last axis, this avoids TVM's reshapes."""
     is_last = ctx.attrs.get("axis", 1 if ctx.opset < 13 else -1) in (-1, len(ctx.shape(0)) - 1)
     return op.nn.softmax(ctx.tensor(0), -1) if is_last else ctx.by_tvm()
 
@@ -147,7 +147,7 @@ def _concat(ctx: NodeContext) -> Value:
 
 @converts("ConstantOfShape", "Range")
 def _shaped_by_values(ctx: NodeContext) -> Value:
-    """With constant inputs these are computed before they come here."""
+    """The importer folds these when their inputs are constant, so only the dynamic case arrives here."""
     raise UnsupportedModelError("its shape depends on an input's values")
 
 

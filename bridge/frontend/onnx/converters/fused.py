@@ -46,13 +46,13 @@ def _embed_layer_norm(ctx: NodeContext) -> Value:
     positions = np.arange(tokens) if ctx[8] is None else ctx[8]
     total = ctx.as_op("Gather", ctx[2], ctx[0]) + ctx.as_op("Gather", ctx[3], positions)
     total = ctx.emit(total if ctx[1] is None else total + ctx.as_op("Gather", ctx[4], ctx[1]))
-    ctx.attrs.get("mask_index_type")  # The second output is the same whatever this says.
+    ctx.attrs.get("mask_index_type")  # Mark it as read: it does not affect the outputs.
     lengths = np.zeros(batch, "int32") if ctx[7] is None else op.sum(ctx.tensor(7), 1)
     return [_normalized(ctx, total, ctx[5], ctx[6]), lengths, total]
 
 
 def _attend(ctx: NodeContext, projected: relax.Expr, mask_at: int) -> Value:
-    """Self-attention, from the queries, keys and values that lie side by side in `projected`."""
+    """Self-attention. `projected` holds the queries, keys and values, concatenated on its last axis."""
     batch, tokens, width = type_of(projected).shape
     heads, width = ctx.attrs["num_heads"], width // 3
     require(set(ctx.attrs.get("qkv_hidden_sizes", [width])) == {width}, "its three widths must be equal")

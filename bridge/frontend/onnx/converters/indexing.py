@@ -13,12 +13,12 @@ _NO_END = (2**31 - 1, 2**63 - 1)
 
 
 def take_at(ctx: NodeContext, data: relax.Expr, positions: np.ndarray, axis: int) -> relax.Expr:
-    """The positions are in range. Any mode but the default keeps TVM from warning that they may not be."""
+    """Gather at constant positions that are in range. Mode "clip" only silences TVM's bounds warning."""
     return ctx.emit(op.take(data, ctx.emit(np.asarray(positions, "int64")), axis, mode="clip"))
 
 
 def _nonnegative_indices(ctx: NodeContext, extents: int | tuple[int, ...]) -> Value:
-    """The indices, which are the second input, with negative ones counted from the front."""
+    """The node's second input, with the extent added to each negative index."""
     indices, counts = ctx[1], np.array(extents, "int64")
     if isinstance(indices, np.ndarray):
         require(((-counts <= indices) & (indices < counts)).all(), "a constant index is out of range")
@@ -28,7 +28,7 @@ def _nonnegative_indices(ctx: NodeContext, extents: int | tuple[int, ...]) -> Va
 
 
 def _checked_indices(ctx: NodeContext, extents: int | tuple[int, ...]) -> relax.Expr:
-    """For ops that would reach outside the tensor. The indices pass through a `take`, which checks them."""
+    """Indices for an op that has no bounds check. They pass through a `take`, which has one."""
     indices = _nonnegative_indices(ctx, extents)
     if isinstance(indices, np.ndarray):
         return ctx.emit(indices)

@@ -1,6 +1,6 @@
-"""Ops that give a product's int32 accumulators, and the dynamic quantization that usually feeds them.
+"""Integer products with an int32 accumulator as their result, and dynamic quantization.
 
-A zero point that is only known at run time comes out of the product: (a - z) . b = a . b - z * sum(b).
+A zero point that is only known at run time is factored out: (a - z) . b = a . b - z * sum(b).
 """
 
 import math
@@ -38,7 +38,7 @@ def _dynamic_quantize_linear(ctx: NodeContext) -> Value:
 def _split_zero_point(
     ctx: NodeContext, zero: Value, vector_shape: tuple[int, ...]
 ) -> tuple[int, relax.Expr | None]:
-    """A zero point as the number that the product takes, or else as an int32 tensor to correct it by."""
+    """(zero point, None) if it is one constant. Otherwise (0, an int32 tensor), to correct the result with."""
     if zero is None:
         return 0, None
     if isinstance(zero, np.ndarray) and (zero == zero.flat[0]).all():
@@ -147,7 +147,7 @@ def _conv_integer(ctx: NodeContext) -> Value:
 def _unpadded_weight_sums(
     ctx: NodeContext, conv: qnn.Conv, data: relax.Expr, weight: relax.Expr
 ) -> relax.Expr:
-    """For each output, the sum of the weights that meet the image and not its padding."""
+    """For each output, the sum of the weights whose taps fall inside the image, not in its padding."""
     ones = np.ones((1, *type_of(data).shape[1:]), type_of(data).dtype)
     if not isinstance(ctx[1], np.ndarray):
         return conv(ctx.emit(ones), weight)

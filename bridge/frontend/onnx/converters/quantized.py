@@ -17,7 +17,7 @@ _NARROW = {
     "int2": ("int8", -2, 1),
     "uint2": ("uint8", 0, 3),
 }
-"""Narrow codes are held in bytes, with their own range."""
+"""The storage dtype and the range of each sub-byte type."""
 
 
 def _storage(dtype: str) -> tuple[str, int, int]:
@@ -114,7 +114,7 @@ def _dequantize_linear(ctx: NodeContext) -> Value:
 
 
 def _operand(ctx: NodeContext, first: int, axis: int = 1) -> Value:
-    """The real values of the (codes, scale, zero point) that begin at this input."""
+    """Dequantize the three inputs (codes, scale, zero point) that start at `first`."""
     return dequantize(ctx, ctx[first], ctx[first + 1], ctx[first + 2], axis)
 
 
@@ -123,7 +123,7 @@ def _result(ctx: NodeContext, real: Value, scale_at: int, like: int = 0) -> Valu
 
 
 def _bias(ctx: NodeContext, index: int, left_scale_at: int, right_scale_at: int) -> Value:
-    """An int32 bias, which counts in the product of the operands' scales."""
+    """Dequantize an int32 bias, whose scale is the product of the operands' scales."""
     if ctx[index] is None:
         return None
     left, right = (

@@ -21,7 +21,7 @@ def _axes(ctx: NodeContext) -> list[int]:
 
 @converts(*(f"Reduce{kind}" for kind in "Sum Prod Mean Max Min L1 L2 SumSquare LogSum LogSumExp".split()))  # noqa: SIM905
 def _reduce(ctx: NodeContext) -> Value:
-    """Over no axes, what comes before and after the sum still applies."""
+    """With no axes, only the reduction is skipped: ReduceL1, for example, still takes absolute values."""
     axes, keeps_axes, dtype = _axes(ctx), bool(ctx.attrs.get("keepdims", 1)), ctx.dtype(0)
     kind, data = ctx.op_type.removeprefix("Reduce"), ctx.tensor(0)
     if dtype == "bool":
@@ -61,8 +61,8 @@ def _cumulative_sum(ctx: NodeContext) -> Value:
 def _top_k(ctx: NodeContext) -> Value:
     axis, count = ctx.attrs.get("axis", -1) % len(ctx.shape(0)), int(ctx.constant(1, "k").item())
     require(0 <= count <= ctx.shape(0)[axis], f"it takes {count} of {ctx.shape(0)[axis]} elements")
-    ctx.attrs.get("sorted")  # Any order will do if it is 0.
-    if not count:  # TVM would take all.
+    ctx.attrs.get("sorted")  # Mark it as read: a sorted result is valid for either value.
+    if not count:  # TVM reads k=0 as all elements.
         shape = (*ctx.shape(0)[:axis], 0, *ctx.shape(0)[axis + 1 :])
         return [np.empty(shape, ctx.dtype(0)), np.empty(shape, "int64")]
     both = ctx.emit(op.topk(ctx.tensor(0), count, axis, "both", bool(ctx.attrs.get("largest", 1)), "int64"))

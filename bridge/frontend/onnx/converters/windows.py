@@ -66,7 +66,7 @@ def _conv_transpose(ctx: NodeContext) -> Value:
 
 @converts("MaxPool", "AveragePool")
 def _pool(ctx: NodeContext) -> Value:
-    """`ceil_mode` becomes padding at the end, which an average does not count."""
+    """`ceil_mode` is rewritten as extra padding at the end, which an average leaves out of its divisor."""
     stated, image = window_of(ctx, ctx.attrs["kernel_shape"]), ctx.shape(0)[2:]
     overhang, is_same = [0] * len(image), ctx.attrs.text("auto_pad", "NOTSET").startswith("SAME")
     ambiguous = is_same and stated.spans != stated.kernel

@@ -17,7 +17,7 @@ from bridge.relay_ops.errors import UnsupportedModelError
 
 @rule("index_select")
 def take(x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    """Put the axes of `indices` in the place of one axis."""
+    """Gather along `dim`, which the axes of `indices` replace in the result."""
     dim %= x.ndim
     taken = record(aten.index_select.default, x, dim, indices.reshape(-1))
     return taken.view(*x.shape[:dim], *(indices.shape or [1]), *x.shape[dim + 1 :])
@@ -78,7 +78,7 @@ def _one_hot(x: Tensor, classes: int) -> Tensor:
 
 
 def along_each_axis(x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply an op that picks elements along each axis on its own, by watching it move their positions."""
+    """Rewrite a separable selection as one gather per axis. Running it on positions gives the indices."""
     moved = move(torch.arange(x.numel(), dtype=torch.float64).view(x.shape)).long()
     for axis, size in enumerate(x.shape):
         line = moved[(0,) * axis + (slice(None),) + (0,) * (x.ndim - axis - 1)]

@@ -16,7 +16,7 @@ from bridge.frontend.pytorch.unpacking import quantized, unpack
 
 
 def _also_with_relu(names: str, function: Callable[..., Tensor]) -> None:
-    """Register each op, and its twin that PyTorch names with "_relu"."""
+    """Register each op, and its fused variant with the suffix "_relu"."""
     rule(names, quantized)(function)
     twins = ("{}_relu{}{}".format(*name.partition(".")) for name in names.split())
     rule(" ".join(twins), quantized)(lambda *args: function(*args).relu())
@@ -100,9 +100,7 @@ def _embedding_bag(packed: Any, indices: Tensor, offsets: Tensor | None, *option
     if sample_weights is not None:
         rows = rows * sample_weights[..., None]
     if offsets is None:
-        return rows.sum(1)[
-            : -1 if has_last_offset else None
-        ]  # PyTorch takes the last bag's start for the end.
+        return rows.sum(1)[: -1 if has_last_offset else None]  # PyTorch drops the last bag.
     bounds = offsets if has_last_offset else F.pad(offsets, (0, 1), value=len(indices))
     positions = torch.arange(len(indices))
     return ((positions >= bounds[:-1, None]) & (positions < bounds[1:, None])).float() @ rows

@@ -42,7 +42,7 @@ def _einsum(*args: Any, **kwargs: Any) -> Any:
 
 
 def _input_for(x: Tensor, weight: Tensor) -> Tensor:
-    """Before `convert`, a layer whose weights are quantized may be given a function of 8-bit codes."""
+    """If the weights are quantized, quantize an input that is an elementwise function of 8-bit codes."""
     return with_scale(x, or_dynamic=False) if ACTIVE.get().value(weight).node.target in DEQUANTIZING else x
 
 
@@ -86,7 +86,7 @@ def _attention(
     if mask is None:
         return scores.softmax(-1) @ value
     bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else to_float(mask)
-    # A query with every key masked gives zeros. Mending the mask, and the result, leaves the softmax plain.
+    # A fully masked query gives zeros. Patching the mask and the result keeps the softmax a standard one.
     attends = (bias != -math.inf).any(-1, keepdim=True)
     if not varies(attends) and attends.all():
         return (scores + bias).softmax(-1) @ value

@@ -52,7 +52,7 @@ def round_trip(x: Tensor, codes: Quantization) -> Tensor:
 
 
 def quantize_as(x: Tensor, codes: Quantization) -> Tensor:
-    """A tensor of a quantized dtype; but a float one if the codes are per channel, as only weights are."""
+    """Quantize `x`. The handle has a quantized dtype, unless the codes are per channel: then it is float."""
     tape = ACTIVE.get()
     return tape.handle(tape.value(round_trip(x, codes)), quantized=codes.per_tensor)
 
@@ -79,7 +79,7 @@ def quantize_results(result: Any, wanted: Any) -> Any:
 
 
 def with_scale(x: Tensor, *, or_dynamic: bool = True) -> Tensor:
-    """The operand of an integer product. If it is float, this supplies the missing scale."""
+    """Quantize a float operand of an integer product: by its table if it has one, or else dynamically."""
     tape = ACTIVE.get()
     value = tape.value(x)
     if value.quantization is not None or not value.varies or x.dtype != torch.float32:
@@ -177,7 +177,7 @@ def _fake_quantize_per_tensor(x: Tensor, scale: Any, zero_point: Any, low: int, 
 
 @rule("fused_moving_avg_obs_fake_quant", on_constants=True)
 def _fused_fake_quantize(x: Tensor, _observing: Tensor, _enabled: Tensor, *arguments: Any) -> Tensor:
-    """What a TorchScript model has for its fake-quantizers."""
+    """The op that a fused fake-quantizer becomes in TorchScript."""
     *state, averaging, low, high, axis, per_channel, symmetric = arguments
     least, most, scale, zero_point = (tensor.clone() for tensor in state)
     if not least.numel() or (least > most).any():

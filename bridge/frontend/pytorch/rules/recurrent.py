@@ -15,11 +15,11 @@ from bridge.frontend.pytorch.rules.registry import rule
 from bridge.frontend.pytorch.unpacking import quantized
 
 MAX_STEPS = 4096
-"""Over all layers and directions. Each step is compiled as ops of its own."""
+"""Counted over all layers and directions. There is a limit because each step is compiled separately."""
 
 Linear = Callable[[Tensor], Tensor]
 Step = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
-"""From the input's gates, the hidden state's gates and the state, to the next state."""
+"""Takes the gates computed from the input and from the hidden state, and the state. Returns the next state."""
 
 
 class _Weights(NamedTuple):
@@ -84,7 +84,7 @@ def _quantized_gru(x: Tensor, hidden: Tensor, cells: list[Any], *options: Any) -
 
 @rule("lstm.input")
 def _lstm(x: Tensor, state: list[Tensor], parameters: list[Tensor], has_biases: bool, *options: Any) -> Any:
-    """PyTorch's own definition calls oneDNN; that of the other float layers needs no rule."""
+    """PyTorch decomposes the other float recurrent layers itself, but sends an LSTM to oneDNN."""
     if state[0].shape != state[1].shape:
         raise DeclinedError("proj_size is not supported")
     size, weights = 4 if has_biases else 2, []

@@ -25,7 +25,7 @@ def _reduce(op: Any, x: Tensor, dims: Any, keepdim: bool) -> Tensor:
 
 
 def _reduce_logical(op: Any, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
-    """Unlike other reductions, these take no axes to mean none, and keep uint8."""
+    """`any` and `all`. Unlike other reductions, they reduce nothing for `dims=[]`, and keep uint8."""
     truths = x != 0 if dims == [] else _reduce(op, x.bool(), dims, keepdim)
     return truths.byte() if x.dtype == torch.uint8 else truths
 

@@ -37,7 +37,7 @@ def _record_view(op: Any, x: Tensor, view: Tensor, *options: Any, is_identity: b
 @rule("view reshape", on_quantized=True)
 @unrecorded
 def _reshape(x: Tensor, shape: list[int]) -> Tensor:
-    """A view too copies where it must, since PyTorch's kernels may leave other strides than we do."""
+    """Even `view` copies if it must, because our strides may differ from those that PyTorch's kernels give."""
     try:
         view = x.view(shape)
     except RuntimeError:
@@ -103,7 +103,7 @@ def _split(x: Tensor, sizes: int | list[int], dim: int) -> list[Tensor]:
 
 @rule("tensor_split.tensor_indices_or_sections", on_quantized=True)
 def _split_at(x: Tensor, places: Tensor, dim: int) -> tuple[Tensor, ...]:
-    """PyTorch's definition reads the places straight from memory."""
+    """PyTorch's decomposition reads the split points from memory, which bypasses the recorder."""
     return x.tensor_split([place.item() for place in places] if places.ndim else places.item(), dim)
 
 

@@ -27,7 +27,7 @@ def _register_pools(rank: int) -> None:
         return record(op, x, *options) if x.ndim == rank + 2 else record(op, x[None], *options)[0]
 
     def window(op: Any, x: Tensor, kernel: Any, stride: Any, *rest: Any, ceil_mode: bool) -> list[Any]:
-        """Rounding up is dropped where it changes nothing, which leaves a pool that more kernels take."""
+        """Drops `ceil_mode` where it has no effect, because more kernels support a pool without it."""
         sizes = [per_axis(option, rank) for option in (kernel, stride or kernel, *rest)]
         image = torch.zeros(1, *x.shape[-rank:])
         fits = all(n + 2 * pad >= k for n, pad, k in zip(image.shape[1:], sizes[2], sizes[0], strict=True))
@@ -89,7 +89,7 @@ for _rank in (1, 2, 3):
 
 
 def _is_plain(x: Tensor, size: list[int], factors: tuple[float | None, ...]) -> bool:
-    """Whether the sizes alone say where to sample."""
+    """Whether the scale factors follow from the sizes, so that the sizes alone determine the sampling."""
     return all(
         not factor or factor * old == new for factor, old, new in zip(factors, x.shape[2:], size, strict=True)
     )
@@ -121,7 +121,7 @@ for _op in overloads("upsample_linear1d upsample_bilinear2d upsample_trilinear3d
 
 
 def _register_by_factors(op: Any) -> None:
-    """These primitives are recorded only by the rules above, to which PyTorch's definition leads."""
+    """Decompose the op, so that it reaches the rules above. Only they may record it as a primitive."""
     rule(op)(lambda *args: op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args))
 
 
