@@ -53,7 +53,8 @@ def disagreement(tape: Tape, kernel: KernelRun, result: Any, arguments: dict[str
     ]
     for name, value in arguments.items():
         tensors = (schemas.find_each(Tensor, tree) for tree in (value, kernel.arguments[name]))
-        pairs += [(f"what it leaves in {name!r}", *pair) for pair in zip(*tensors, strict=True)]
+        what = f"what it leaves in {name!r}"
+        pairs += [(what, actual, expected) for actual, expected in zip(*tensors, strict=True)]
     for what, actual, expected in pairs:
         if isinstance(actual, Tensor) and isinstance(expected, Tensor):
             if found := _difference(tape.example(actual), expected):
