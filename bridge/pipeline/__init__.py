@@ -51,7 +51,7 @@ def _flatten_conv3d(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 # For every target: from float ops between quantize and dequantize to qnn ops.
-IMPORT = Stage("import", _read, rules.static_shapes)
+IMPORT = Stage("import", _read, rules.static_shapes, task="import this model")
 TO_QNN = (
     Stage("canonicalize", _sweep(canonicalize, mend_edges), rules.canonical),
     Stage("form_layer_norm", _sweep(form_layer_norm), rules.whole_layer_norms),
@@ -80,6 +80,11 @@ LEGALIZE = Stage("legalize", legalize, rules.only_calls)
 PLAN_MEMORY = Stage("plan_memory", plan_memory, rules.explicit_buffers)
 GENERATE_CODE = Stage("generate_code", generate_code, rules.has_entry, generated_source)
 LINK = Stage("link", link, rules.shared_library, lambda library: f"{len(library):,} bytes\n")
+
+
+def import_model(frontend: Callable[[], tvm.IRModule]) -> tvm.IRModule:
+    """`frontend` reads the source, and gives float ops between quantize and dequantize."""
+    return to_qnn(IMPORT(frontend))
 
 
 def to_qnn(mod: tvm.IRModule) -> tvm.IRModule:

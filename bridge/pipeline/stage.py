@@ -39,12 +39,14 @@ class Stage(Generic[Arguments, Result]):
     rule: Callable[[Result], Iterable[str]]
     """Names everything in a result that this stage must not leave."""
     dump: Callable[[Result], str] = _script
+    task: str = "compile this model"
+    """What a user is told cannot be done, if the stage fails."""
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         observers = _OBSERVERS.get()
         for observer in observers:
             observer.before(self.name)
-        with reported(f"compile this model, at the stage {self.name}"):
+        with reported(self.task):
             start = time.perf_counter()
             result = self.run(*args, **kwargs)
             seconds = time.perf_counter() - start
@@ -65,7 +67,7 @@ def observed(*observers: Observer) -> Iterator[None]:
 class RuleChecker(Observer):
     def after(self, stage: Stage[..., Any], result: Any, seconds: float) -> None:
         if fault := next(iter(stage.rule(result)), None):
-            raise AssertionError(f"it left {fault}")
+            raise AssertionError(f"the stage {stage.name} left {fault}")
 
 
 @dataclass

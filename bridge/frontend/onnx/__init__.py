@@ -6,7 +6,7 @@ import tvm
 
 from bridge.frontend.onnx.importer import import_model
 from bridge.frontend.onnx.reading import ModelSource, read_model, require_quantized
-from bridge.pipeline import to_qnn
+from bridge import pipeline
 from bridge.relay_ops.errors import reported
 
 __all__ = ["from_onnx_quantized"]
@@ -19,7 +19,10 @@ def from_onnx_quantized(
 
     `input_shapes` maps input names to shapes, and must fix every symbolic dimension.
     """
-    with reported("import this model"):
+
+    def read() -> tvm.IRModule:
         model = read_model(path_or_proto)
         require_quantized(model)
-        return to_qnn(import_model(model, input_shapes).mod)
+        return import_model(model, input_shapes).mod
+
+    return pipeline.import_model(read)

@@ -12,14 +12,22 @@ from bridge.frontend import IMPORTING
 from bridge.frontend.pytorch.arguments import warn_of_writes
 from bridge.frontend.pytorch.calibration import calibrate
 from bridge.frontend.pytorch.capture import Capture, capture
+from bridge.frontend.pytorch.custom_ops import register_op
 from bridge.frontend.pytorch.export import to_exported_program
 from bridge.frontend.pytorch.importer import to_relax
 from bridge.frontend.pytorch.inputs import example_call
 from bridge.frontend.pytorch.loading import as_module, load_model
-from bridge.pipeline import to_qnn
+from bridge import pipeline
 from bridge.relay_ops.errors import reported
 
-__all__ = ["capture_model", "export_quantized", "from_pytorch_quantized", "load_model", "to_relax"]
+__all__ = [
+    "capture_model",
+    "export_quantized",
+    "from_pytorch_quantized",
+    "load_model",
+    "register_op",
+    "to_relax",
+]
 
 
 def from_pytorch_quantized(
@@ -35,9 +43,7 @@ def from_pytorch_quantized(
         calibration: Batches of real inputs, each like `example_inputs`. They set the scale of any float value
             that reaches a quantized layer without one. Without them, that scale is chosen on each call.
     """
-    with reported("import this model"):
-        mod, _ = to_relax(capture_model(model, example_inputs, calibration))
-    return to_qnn(mod)
+    return pipeline.import_model(lambda: to_relax(capture_model(model, example_inputs, calibration))[0])
 
 
 def export_quantized(

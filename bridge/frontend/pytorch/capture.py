@@ -13,7 +13,7 @@ from bridge.frontend.pytorch.inputs import Call
 from bridge.frontend.pytorch.primitives import DEQUANTIZING
 from bridge.frontend.pytorch.recording import Outputs, Recording, prepared
 from bridge.frontend.pytorch.repetition import unrepeatable
-from bridge.frontend.pytorch.tape import Tape
+from bridge.frontend.pytorch.tape import MissingScale, Tape
 from bridge.refusals import Refusal, refuse_all
 from bridge.relay_ops.errors import InputError, UnsupportedModelError, cause_of
 
@@ -27,6 +27,8 @@ class Capture:
     """How the model nests its outputs, as `attributes.OUTPUTS` holds it."""
     overwritten: set[str]
     """The arguments that the model writes to. The graph does not."""
+    missing_scales: list[MissingScale]
+    """In the graph's order, as captured. Calibration rewrites their nodes in place."""
 
     @property
     def signature(self) -> dict[str, Any] | None:
@@ -46,18 +48,22 @@ def capture(model: nn.Module, call: Call) -> Capture:
             f"the model returns a {recording.unknown_output}; return tensors, in tuples, lists or dicts "
             "with text keys (for a transformers model, pass use_cache=False)"
         )
-    tape.graph.output(tuple(each.node for each in outputs.values))
-    kept = {each.node for each in recording.inputs}
+    tape.graph.output(tuple(value.node for value in outputs.values))
+    kept = {value.node for value in recording.inputs}
     tape.graph.eliminate_dead_code(lambda node: node.op == "output" or node in kept)
     if not outputs.values:
         raise UnsupportedModelError("the model returns no tensor")
-    is_empty = not all(each.size for each in (*recording.inputs, *outputs.values))  # Its layers may be idle.
+    # With an empty input or output, a quantized model may run no quantized op.
+    is_empty = not all(value.size for value in (*recording.inputs, *outputs.values))
     if not is_empty and not any(node.target in DEQUANTIZING for node in tape.graph.nodes):
         raise UnsupportedModelError(
             "nothing in this model is quantized to integers; quantize it first, with torchao's convert_pt2e "
             "or with torch.ao.quantization's convert, convert_fx or quantize_dynamic(dtype=torch.qint8)"
         )
-    return Capture(fx.GraphModule(tape.constants, tape.graph), call, outputs.structure, overwritten)
+    live = set(tape.graph.nodes)
+    missing_scales = [missing for missing in tape.missing_scales if missing.dequantize in live]
+    module = fx.GraphModule(tape.constants, tape.graph)
+    return Capture(module, call, outputs.structure, overwritten, missing_scales)
 
 
 def _first_call(recording: Recording, call: Call) -> Outputs:
@@ -74,6 +80,6 @@ def _first_call(recording: Recording, call: Call) -> Outputs:
 
 
 def _refused_nodes(nodes: set[fx.Node]) -> list[Refusal]:
-    """One for each call of an op, which may have several results."""
+    """One refusal for each op that the model called, even if it has several refused results."""
     refused = (node.meta for node in sorted(nodes) if "refusal" in node.meta)
     return [refusal for refusal, _ in dict.fromkeys((meta["refusal"], meta["source_op"]) for meta in refused)]

@@ -1,14 +1,15 @@
-"""Check that one call stands for every call: call the model at least twice more, and require the same graph.
+"""Check that the recorded graph holds for every call: call the model at least twice more, and compare.
 
-Nothing here lists the ways in which a model can keep state or read a value. On the later calls:
-- whatever an earlier call computed from its inputs is an unknown of its own;
+A model has too many ways to keep state or read a value to list them. Instead, on the later calls:
+- each tensor that an earlier call computed from its inputs becomes a new graph input;
 - the handles hold decoys, and global random numbers are sealed;
-- all that changed on the call before is sealed or unknown, so a counter that matters only later is found too.
-The calls go on until that reaches no new place, as it does along a delay line.
+- all that the previous call changed is sealed or becomes an input, which finds a counter that matters only later.
+The calls go on until no new location changes, because state may advance one step a call, as in a delay line.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.values import Value
 from bridge.refusals import Refusal, listed
 
-_MOST_REPEATS = 12
+_MAX_REPEATS = 12
 _ESCAPES = (
     "takes an input's value and reads it into Python, or depends on something outside the model, such as the "
     "clock; compute with PyTorch's ops, in the calling thread"
@@ -32,25 +33,25 @@ _ESCAPES = (
 
 
 def unrepeatable(recording: Recording, first: Outputs) -> Refusal | None:
-    """Why later calls would not compute what the first did."""
+    """Why later calls would not compute what the first did, or None if they would."""
     tape = recording.tape
     tape.is_repeating = True
-    check, moving = _Check(recording, first), set[str]()
+    check, changing = _Check(recording, first), set[Hashable]()
     before = after_one = recording.start if recording.start.is_current() else recording.snapshot()
-    for number in range(_MOST_REPEATS):
+    for number in range(_MAX_REPEATS):
         if (found := check.repeat(LOW if number % 2 else HIGH)) is not None:
             return check.explain(found, after_one)
         changes = (
             [] if before.is_current() else list(before.changes(recording.snapshot(), tape.memory.is_traced))
         )
-        names = {each.name for each in changes}
-        if number and names <= moving:
+        paths = {location.path for location in changes}
+        if number and paths <= changing:
             return None
-        moving |= names
+        changing |= paths
         for location in changes:
             _make_unknown(location, tape)
         before = recording.snapshot() if changes else before
-    return Origin("", listed(sorted(names))).refusal(KEEPS_STATE)
+    return Origin("", listed(sorted(location.name for location in changes))).refusal(KEEPS_STATE)
 
 
 def _make_unknown(location: Location, tape: Tape) -> None:
@@ -73,7 +74,7 @@ class _Check:
         self._nodes = set(self._tape.graph.nodes)
 
     def repeat(self, decoy: int, seals_random: bool = True) -> _Difference | None:
-        """Where the call differs from the first."""
+        """Call the model again, and return where that differs from the first call, if it does."""
         recording, tape = self._recording, self._tape
         tape.refusals.clear()
         tape.memory.replace_all(self._as_state)
@@ -82,15 +83,17 @@ class _Check:
             outputs = recording.call(decoy)
         except Exception as error:  # The first call did not fail.
             return self._refused() or _Difference(Origin(tape.layer, "forward", failing_line(error)))
-        return self._refused() or (None if self._is_same(outputs) else _Difference(self._parting(outputs)))
+        return self._refused() or (
+            None if self._is_same(outputs) else _Difference(self._first_divergence(outputs))
+        )
 
     def explain(self, found: _Difference, after_one: Snapshot) -> Refusal:
-        """Make the first call again with one thing changed at a time. If none matters, the cause is state."""
+        """Find the cause by redoing the first call with one change at a time. If none matters, it is state."""
         recording = self._recording
         origin = found.origin
         if found.reason in (KEEPS_STATE, DRAWS_RANDOM):
             return origin.refusal(found.reason)
-        changed = [each.name for each in recording.start.changes(after_one, lambda _: False)]
+        changed = [location.name for location in recording.start.changes(after_one, lambda _: False)]
         trials = ((HIGH, False, _ESCAPES), (LOW, False, _ESCAPES), (HIGH, True, DRAWS_RANDOM))
         for decoy, seals_random, reason in trials:
             recording.rewind()
@@ -109,14 +112,16 @@ class _Check:
         return replace(unknown, quantization=value.quantization)
 
     def _is_same(self, outputs: Outputs) -> bool:
-        first, again = (([each.number for each in of.values], of.structure) for of in (self._first, outputs))
+        first, again = (
+            ([value.number for value in of.values], of.structure) for of in (self._first, outputs)
+        )
         return first == again
 
-    def _parting(self, outputs: Outputs) -> Origin:
+    def _first_divergence(self, outputs: Outputs) -> Origin:
         """The earliest op that only one of the two calls needs."""
         before, now = self._first.nodes, outputs.nodes
         for nodes in (now - self._nodes, before ^ now, before):
-            for node in sorted(nodes, key=lambda each: (each.op == "placeholder", each)):
+            for node in sorted(nodes, key=lambda candidate: (candidate.op == "placeholder", candidate)):
                 if node.meta["origin"] is not None:
                     return node.meta["origin"]
         return Origin("", "forward")

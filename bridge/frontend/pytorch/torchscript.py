@@ -11,31 +11,28 @@ import torch
 from bridge.frontend.pytorch.refusals import KEEPS_STATE, READS_VALUE
 from bridge.refusals import Refusal, refuse_all
 
-# TorchScript calls no hooks. This op reaches the dispatcher, and is not removed as dead code.
-_MARKER_OP = "profiler::_record_function_enter_new"
-_MARKER_PREFIX = "bridge layer "
+# TorchScript calls no hooks, so this op tells the recorder which layer runs next.
+# Conservative alias analysis keeps it from being removed as dead code.
+_LIBRARY = torch.library.Library("tvm_qnn_bridge", "FRAGMENT")
+_LIBRARY.define("enter_layer(str path) -> ()", alias_analysis="CONSERVATIVE")
+_LIBRARY.impl("enter_layer", lambda _path: None, "CompositeExplicitAutograd")
+ENTER_LAYER = torch.ops.tvm_qnn_bridge.enter_layer.default
 
 
 def is_script(model: object) -> bool:
     return isinstance(getattr(model, "_c", None), torch._C.ScriptModule)
 
 
-def marked_layer(op: Any, args: tuple[Any, ...]) -> str | None:
-    """The path that a marker announces, or None if the op is something else."""
-    is_marker = op.name() == _MARKER_OP and args[0].startswith(_MARKER_PREFIX)
-    return args[0].removeprefix(_MARKER_PREFIX) if is_marker else None
-
-
 def with_markers(script: Any, path: str) -> Callable[..., Any]:
     """The module's `forward`, as a new function: no fused plan from an earlier call can hide its ops."""
     graph = _marked_graph(script._c, "forward", path)
     torch._C._jit_pass_inline(graph)
-    refuse_all(_hidden_faults(graph, path))
+    refuse_all(_static_refusals(graph, path))
     return partial(_call, torch._C._create_function_from_graph("forward", graph), script)
 
 
-def _hidden_faults(graph: torch._C.Graph, path: str) -> Iterator[Refusal]:
-    """What reaches neither the dispatcher nor an object of Python's."""
+def _static_refusals(graph: torch._C.Graph, path: str) -> Iterator[Refusal]:
+    """Find value reads and state changes that happen inside TorchScript, where the recorder is blind."""
     for node in _nodes(graph):
         if node.kind() == "prim::tolist":
             yield Refusal(path, "tolist", READS_VALUE)
@@ -71,13 +68,13 @@ def write_attributes(script: Any, entries: dict[str, Any]) -> None:
 
 def _call(function: Callable[..., Any], script: Any, *args: Any, **kwargs: Any) -> Any:
     rest = parameters(script)[len(args) :]
-    unknown = kwargs.keys() - {each.name for each in rest}
-    missing = [each.name for each in rest if each.name not in kwargs and not each.has_default_value()]
+    unknown = kwargs.keys() - {formal.name for formal in rest}
+    missing = [formal.name for formal in rest if formal.name not in kwargs and not formal.has_default_value()]
     if unknown or missing:
-        raise TypeError(f"forward takes ({', '.join(each.name for each in parameters(script))})")
+        raise TypeError(f"forward takes ({', '.join(formal.name for formal in parameters(script))})")
     optimizing = torch._C._get_graph_executor_optimize(False)
     try:
-        return function(script._c, *args, *(kwargs.get(each.name, each.default_value) for each in rest))
+        return function(script._c, *args, *(kwargs.get(formal.name, formal.default_value) for formal in rest))
     finally:
         torch._C._set_graph_executor_optimize(optimizing)
 
@@ -87,13 +84,15 @@ def parameters(script: Any) -> list[torch._C.Argument]:
 
 
 def traced_inputs(script: Any) -> list[Any] | None:
-    """What the module was traced on, if it still knows."""
+    """The inputs that the module was traced with, or zeros of their types, if it kept either."""
     stored = dict(script._c._retrieve_traced_inputs().items()).get("forward")
     if stored and len(stored) == len(parameters(script)):
         return list(stored)
-    types = [each.type() for each in script._c._get_method("forward").graph.inputs()][1:]
-    if all(isinstance(each, torch._C.TensorType) and each.sizes() is not None for each in types):
-        return [torch.zeros(each.sizes(), dtype=each.dtype()) for each in types]
+    types = [value.type() for value in script._c._get_method("forward").graph.inputs()][1:]
+    if all(
+        isinstance(input_type, torch._C.TensorType) and input_type.sizes() is not None for input_type in types
+    ):
+        return [torch.zeros(input_type.sizes(), dtype=input_type.dtype()) for input_type in types]
     return None
 
 
@@ -108,7 +107,7 @@ def _marked_graph(module: Any, method: str, path: str) -> torch._C.Graph:
     graph = module._get_method(method).graph.copy()
 
     def mark(layer: str) -> None:
-        graph.insert(_MARKER_OP, [graph.insertConstant(_MARKER_PREFIX + layer)])
+        graph.insert(ENTER_LAYER.name(), [graph.insertConstant(layer)])
 
     for node in list(_nodes(graph)):
         names = _attribute_path(node.inputsAt(0), graph) if node.kind() == "prim::CallMethod" else None
@@ -131,7 +130,7 @@ def _marked_graph(module: Any, method: str, path: str) -> torch._C.Graph:
 
 
 def _attribute_path(value: torch._C.Value, graph: torch._C.Graph) -> list[str] | None:
-    """The names that lead from `self` to the value."""
+    """The attribute names that lead from `self` to the value."""
     names: list[str] = []
     while value.node().kind() == "prim::GetAttr":
         names.insert(0, value.node().s("name"))
@@ -140,7 +139,7 @@ def _attribute_path(value: torch._C.Value, graph: torch._C.Graph) -> list[str] |
 
 
 def _inlined_path(node: torch._C.Node) -> str:
-    """What freezing left of the path of an op's module."""
+    """The module path of an op that freezing has inlined, as far as its debug information has it."""
     scope = node.scopeName().rpartition("/")[2].removeprefix("__module").removeprefix(".")
-    names = (each.partition("(")[0] for each in node.getModuleHierarchy().split("."))
-    return scope or ".".join(each for each in names if each not in ("SELF", "UNKNOWN_INSTANCE", ""))
+    names = (part.partition("(")[0] for part in node.getModuleHierarchy().split("."))
+    return scope or ".".join(name for name in names if name not in ("SELF", "UNKNOWN_INSTANCE", ""))

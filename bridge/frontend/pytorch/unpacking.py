@@ -1,7 +1,7 @@
 """The true weights inside PyTorch's packed objects, whose own `unpack` is wrong for some layers.
 
-A packed object remembers things about its first call: its shape, its scales, a fused ReLU. So the check makes
-the model's own call, with other elements, and leaves the object as an ordinary first call would.
+A packed object caches details of its first call: the shape, the scales, a fused ReLU. So the check repeats
+the model's own call with random elements, and leaves the object as an ordinary first call would.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ from bridge.relay_ops.errors import UnsupportedModelError
 
 quantized = torch.ops.quantized
 Arguments = dict[str, Any]
-_WAY_ROUND = "import the model before `convert`, or after convert_to_reference_fx or convert_pt2e"
+_WORKAROUND = "import the model before `convert`, or after convert_to_reference_fx or convert_pt2e"
 
 
 @dataclass
 class Unpacked:
     packed: Any
-    """Holding the object keeps its hash its own."""
+    """Kept alive so that no other object gets its hash, which is the cache key."""
     weight: Tensor
     bias: Tensor | None
     is_checked: bool = False
@@ -47,14 +47,14 @@ def unpack(packed: Any) -> Unpacked:
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[0].rstrip(".")
             raise UnsupportedModelError(
-                f"PyTorch cannot unpack its weights ({cause}); {_WAY_ROUND}"
+                f"PyTorch cannot unpack its weights ({cause}); {_WORKAROUND}"
             ) from error
         known[hash(packed)] = Unpacked(packed, *parts)
     return known[hash(packed)]
 
 
 def check(op: OpOverload, arguments: Arguments, compute: Callable[[Arguments], Tensor]) -> None:
-    """If the op has packed weights, hold them to it. `compute` gives its result from the unpacked ones."""
+    """Check unpacked weights against the op's kernel, and correct them. `compute` runs the op from them."""
     names = [name for name, value in arguments.items() if isinstance(value, torch.ScriptObject)]
     if len(names) != 1 or (layer := unpack(arguments[names[0]])).is_checked:
         return
@@ -69,9 +69,9 @@ def check(op: OpOverload, arguments: Arguments, compute: Callable[[Arguments], T
     if _close(compute(probe), theirs):
         return
     # If the same weights give the same wrong result when packed again, the fault is in PyTorch's kernel.
-    for twin in _packed_again(layer):
+    for repacked in _packed_again(layer):
         with contextlib.suppress(RuntimeError):
-            if _identical(theirs, _call(op, probe | {names[0]: twin})):
+            if _identical(theirs, _call(op, probe | {names[0]: repacked})):
                 return
     layer.weight = _measured(layer)
 
@@ -88,7 +88,7 @@ def _call(op: OpOverload, arguments: Arguments) -> Tensor:
 
 
 def _random_codes(shape: Any) -> Tensor:
-    """Of 7 bits, which no CPU's 16-bit sums saturate on."""
+    """7-bit codes, so that PyTorch's 16-bit partial sums cannot saturate."""
     return torch.randint(128, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
@@ -128,7 +128,7 @@ def _close(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _packed_again(layer: Unpacked) -> Iterator[Any]:
-    """By each engine, since a packed object does not say which one made it."""
+    """Repack the weights under every engine, since a packed object does not say which one made it."""
     packed, kind, current = layer.packed, _kind(layer.packed), torch.backends.quantized.engine
     options: list[Any] = [layer.bias]
     if kind == "Embedding":
@@ -142,22 +142,22 @@ def _packed_again(layer: Unpacked) -> Iterator[Any]:
     for engine in dict.fromkeys([current, *torch.backends.quantized.supported_engines]):
         try:
             torch.backends.quantized.engine = engine
-            twin = unrecorded(pack)(layer.weight, *options)
+            repacked = unrecorded(pack)(layer.weight, *options)
         except RuntimeError:
             continue
         finally:
             torch.backends.quantized.engine = current
-        yield twin
+        yield repacked
 
 
 @unrecorded
 def _measured(layer: Unpacked) -> Tensor:
-    """A transposed convolution of a single 1 gives that channel's filters.
+    """Recover a transposed convolution's weights from its impulse response on each input channel.
 
     The images have one row and come one at a time, since FBGEMM's kernel goes wrong on any more.
     """
     packed, like = layer.packed, layer.weight
-    wrong = UnsupportedModelError(f"PyTorch unpacks other weights than it computes with; {_WAY_ROUND}")
+    wrong = UnsupportedModelError(f"PyTorch unpacks other weights than it computes with; {_WORKAROUND}")
     is_plain = _kind(packed) == "Conv2d" and packed.transpose() and packed.groups() == 1
     if not is_plain or any(packed.padding()) or max(packed.dilation()) > 1:
         raise wrong

@@ -16,7 +16,7 @@ from bridge.frontend.pytorch.unpacking import quantized, unpack
 
 
 def _also_with_relu(names: str, function: Callable[..., Tensor]) -> None:
-    """Register each op, and its twin that PyTorch names with "_relu"."""
+    """Register each op, and its fused variant with the suffix "_relu"."""
     rule(names, quantized)(function)
     twins = ("{}_relu{}{}".format(*name.partition(".")) for name in names.split())
     rule(" ".join(twins), quantized)(lambda *args: function(*args).relu())
@@ -53,7 +53,7 @@ def _convolve(x: Tensor, packed: Any) -> Tensor:
     weight, bias, rank = layer.weight.dequantize(), layer.bias, x.ndim - 2
     if rank == 1:  # Packed as an image of one row.
         weight = weight.squeeze(2)
-    window = [each()[-rank:] for each in (packed.stride, packed.padding, packed.dilation)]
+    window = [getter()[-rank:] for getter in (packed.stride, packed.padding, packed.dilation)]
     extra = packed.output_padding()[-rank:]
     return aten.convolution(x, weight, bias, *window, bool(packed.transpose()), extra, packed.groups())
 
@@ -83,8 +83,8 @@ def _rows(packed: Any, indices: Tensor) -> Tensor:
         F.embedding(indices, table.int_repr()), 1.0, 0, 0, 255, torch.uint8
     )
     scales, zeros = (
-        F.embedding(indices, each[:, None])
-        for each in (table.q_per_channel_scales(), table.q_per_channel_zero_points())
+        F.embedding(indices, parameter[:, None])
+        for parameter in (table.q_per_channel_scales(), table.q_per_channel_zero_points())
     )
     return (codes - zeros) * scales
 
@@ -100,9 +100,7 @@ def _embedding_bag(packed: Any, indices: Tensor, offsets: Tensor | None, *option
     if sample_weights is not None:
         rows = rows * sample_weights[..., None]
     if offsets is None:
-        return rows.sum(1)[
-            : -1 if has_last_offset else None
-        ]  # PyTorch takes the last bag's start for the end.
+        return rows.sum(1)[: -1 if has_last_offset else None]  # PyTorch drops the last bag.
     bounds = offsets if has_last_offset else F.pad(offsets, (0, 1), value=len(indices))
     positions = torch.arange(len(indices))
     return ((positions >= bounds[:-1, None]) & (positions < bounds[1:, None])).float() @ rows

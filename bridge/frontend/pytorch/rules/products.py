@@ -42,7 +42,7 @@ def _einsum(*args: Any, **kwargs: Any) -> Any:
 
 
 def _input_for(x: Tensor, weight: Tensor) -> Tensor:
-    """Before `convert`, a layer whose weights are quantized may be given a function of 8-bit codes."""
+    """If the weights are quantized, quantize an input that is an elementwise function of 8-bit codes."""
     return with_scale(x, or_dynamic=False) if ACTIVE.get().value(weight).node.target in DEQUANTIZING else x
 
 
@@ -58,7 +58,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @rule("convolution _convolution")
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     *window, transposed, extra, groups = options[:6]
-    stride, padding, dilation, extra = (per_axis(each, x.ndim - 2) for each in (*window, extra))
+    stride, padding, dilation, extra = (per_axis(option, x.ndim - 2) for option in (*window, extra))
     x = _input_for(x, weight)
     return record(
         aten.convolution.default, x, weight, bias, stride, padding, dilation, transposed, extra, groups
@@ -79,14 +79,14 @@ def _attention(
     if dropout:
         raise DeclinedError("draws random numbers; pass dropout_p=0 outside training")
     if enable_gqa:
-        key, value = (_repeat_heads(each, query.shape[-3]) for each in (key, value))
+        key, value = (_repeat_heads(tensor, query.shape[-3]) for tensor in (key, value))
     scores = (query @ key.transpose(-2, -1)) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is None:
         return scores.softmax(-1) @ value
     bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else to_float(mask)
-    # A query with every key masked gives zeros. Mending the mask, and the result, leaves the softmax plain.
+    # A fully masked query gives zeros. Patching the mask and the result keeps the softmax a standard one.
     attends = (bias != -math.inf).any(-1, keepdim=True)
     if not varies(attends) and attends.all():
         return (scores + bias).softmax(-1) @ value

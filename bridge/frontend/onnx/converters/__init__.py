@@ -1,6 +1,6 @@
 """Every op that has a converter. Any other standard op is expanded by its definition, if it has one."""
 
-from bridge.frontend.onnx import (  # noqa: F401
+from bridge.frontend.onnx.converters import (  # noqa: F401
     corrections,
     fused,
     indexing,
@@ -11,7 +11,7 @@ from bridge.frontend.onnx import (  # noqa: F401
     resize,
     windows,
 )
-from bridge.frontend.onnx.site import CONVERTERS, MICROSOFT
+from bridge.frontend.onnx.converters.registry import CONVERTERS, MICROSOFT
 
 __all__ = ["CONVERTERS", "FROM_TVM"]
 
@@ -23,4 +23,4 @@ _AGREE_WITH_ONNX = """
     Selu Sigmoid Sin Sinh Softplus Softsign SpaceToDepth Sqrt Sub Tan Tanh Transpose Trilu Where Xor
 """
 FROM_TVM = {*_AGREE_WITH_ONNX.split(), *(f"{MICROSOFT}.{op}" for op in ("BiasGelu", "FastGelu"))}
-"""TVM's converters that we use as they are. The tests hold each to ONNX's own cases."""
+"""TVM's converters that we use as they are. The tests check each against ONNX's own cases."""
