@@ -20,7 +20,7 @@ from bridge.targets.launch import Build
 from bridge.targets.registry import backend_for
 from bridge.targets.tuning.apply import RecordedTilings, for_target
 from bridge.targets.tuning.records import Record
-from bridge.tuning.result import Records, records_in
+from bridge.targets.tuning.result import Records, records_in
 
 
 def compile(

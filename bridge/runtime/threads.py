@@ -41,7 +41,7 @@ class _Pool(threading.local):
     active = 0
     """How many threads a parallel loop uses now."""
     capacity: int | None = None
-    deputy: ThreadPoolExecutor | None = None
+    overflow_thread: ThreadPoolExecutor | None = None
     """A thread with a larger pool, for the calls that this one's is too small for."""
 
 
@@ -57,10 +57,10 @@ def run_on(threads: int, function: Callable[..., Any], arguments: Sequence[Any])
             )
             _start(max(threads, len(host.allowed_cpus())) if roomy else threads)
         if threads > (_pool.capacity or 0):
-            if _pool.deputy is None:
+            if _pool.overflow_thread is None:
                 size = max(threads, len(host.allowed_cpus()))
-                _pool.deputy = ThreadPoolExecutor(1, "bridge", initializer=_start, initargs=(size,))
-            return _pool.deputy.submit(run_on, threads, function, arguments).result()
+                _pool.overflow_thread = ThreadPoolExecutor(1, "bridge", initializer=_start, initargs=(size,))
+            return _pool.overflow_thread.submit(run_on, threads, function, arguments).result()
         # With a list of one CPU, TVM runs parallel loops in a way that drops their errors.
         _configure(threads, host.allowed_cpus() * 2)
     return function(*arguments)
@@ -83,7 +83,7 @@ def _configure(threads: int, cpus: list[int]) -> None:
 def _abandon_pool() -> None:
     """A forked child inherits the pool without its workers, and would wait for them for ever."""
     if _pool.capacity is not None:
-        _pool.active, _pool.capacity, _pool.deputy = 0, 0, None
+        _pool.active, _pool.capacity, _pool.overflow_thread = 0, 0, None
 
 
 if hasattr(os, "register_at_fork"):

@@ -24,10 +24,10 @@ from bridge.targets.kernel.search_space import summary
 from bridge.targets.registry import backend_for
 from bridge.targets.tuning.apply import for_target
 from bridge.targets.tuning.records import FAILED
+from bridge.targets.tuning.result import Records, TaskResult, TuningResult, records_in
 from bridge.targets.tuning.search import is_clearly_ahead, median_ratio
 from bridge.targets.tuning.tasks import Task, find_tasks
 from bridge.tuning.log import Log
-from bridge.tuning.result import Records, TaskResult, TuningResult, records_in
 from bridge.tuning.runner import Runner
 from bridge.tuning.settings import Settings
 from bridge.tuning.task_tuner import TaskTuner

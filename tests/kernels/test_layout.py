@@ -81,10 +81,10 @@ def test_each_cpu_gets_its_own_instructions(cpu, instruction, absent):
 
 def test_other_cpus_are_told_that_they_get_the_portable_lowering():
     with pytest.warns(UserWarning, match="portable lowering"):
-        plan(module(nn.relu, np.zeros(3, "float32")), parse_target("llvm -mtriple=aarch64-linux-gnu"))
+        backend_for(parse_target("llvm -mtriple=aarch64-linux-gnu"))
 
 
 def test_a_tensor_past_the_limit_is_refused():
     mod = module(lambda x: op.broadcast_to(x, (2**16, 2**16)), np.zeros(1, "float32"))
     with pytest.raises(UnsupportedModelError, match="smaller batch"):
-        plan(mod, parse_target("llvm -mcpu=haswell"))
+        lower(mod, backend_for(parse_target("llvm -mcpu=haswell")))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import tvm
 
+from bridge import pipeline
 from bridge.frontend import IMPORTING
 from bridge.frontend.pytorch.arguments import warn_of_writes
 from bridge.frontend.pytorch.calibration import calibrate
@@ -17,7 +18,6 @@ from bridge.frontend.pytorch.export import to_exported_program
 from bridge.frontend.pytorch.importer import to_relax
 from bridge.frontend.pytorch.inputs import example_call
 from bridge.frontend.pytorch.loading import as_module, load_model
-from bridge import pipeline
 from bridge.relay_ops.errors import reported
 
 __all__ = [
