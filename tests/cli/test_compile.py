@@ -86,7 +86,7 @@ def test_onnx(tvmc, source):
 @pytest.mark.skipif(host.architecture() != "x86_64", reason="names an x86 CPU")
 def test_target_flags_and_dumps(tvmc):
     log = tvmc("compile model.pt2 --target-llvm-mcpu haswell --dump-code relax,tir,ll,asm -o a.tar -v").err
-    assert "Importing model.pt2" in log and "Linking" in log
+    assert "Importing model.pt2" in log and "Stage link" in log
     assert Artifact.read("a.tar").manifest.target == "llvm -mcpu=haswell"
     for suffix, expected in {"relax": "qnn.dense", "tir": "prim_func", "ll": "haswell", "asm": "ymm"}.items():
         assert expected in Path(f"a.tar.{suffix}").read_text()

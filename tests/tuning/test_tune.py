@@ -104,7 +104,8 @@ def test_winners_that_slow_the_whole_model_are_withdrawn(worker):
 
 def test_a_fast_wrong_answer_cannot_win(worker):
     def spoil(tiling, bench):
-        wrong = [np.roll(each, 4) for each in bench.constants]
+        wrong = [pool.copy() for pool in bench.constants]
+        wrong[0][256:1024] ^= 0x55  # Among the weights.
         return bench if tiling == DEFAULT else dataclasses.replace(bench, constants=wrong)
 
     worker.cost, worker.spoil = lambda tiling: 1.0 if tiling == DEFAULT else 0.1, spoil

@@ -7,7 +7,6 @@ import tvm
 from bridge import pipeline
 from bridge.frontend.onnx.importer import import_model
 from bridge.frontend.onnx.reading import ModelSource, read_model, require_quantized
-from bridge.relay_ops.errors import reported
 
 __all__ = ["from_onnx_quantized"]
 
