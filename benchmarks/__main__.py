@@ -107,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             means[threads] = statistics.geometric_mean(ratios)
             print(f"Geometric mean of {len(ratios)} ratios at {threads} thread(s): {means[threads]:.2f}")
     if args.json:
-        packages = {"apache-tvm", "torch", *(each for name in args.peers for each in PEERS[name])}
+        packages = {"apache-tvm", "torch", *(package for name in args.peers for package in PEERS[name])}
         report = {
             "target": target,
             "source": args.source,

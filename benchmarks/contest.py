@@ -71,8 +71,8 @@ class Contest:
 
     def onnx_file(self, flow: str | None = None) -> Path:
         flow = flow or ("dynamic" if self.name == "distilbert" else "static")
-        recipe = [Path(each.__file__ or "").read_text() for each in (networks, workloads)]
-        recipe += [metadata.version(each) for each in ("torch", "onnxruntime")]
+        recipe = [Path(source.__file__ or "").read_text() for source in (networks, workloads)]
+        recipe += [metadata.version(name) for name in ("torch", "onnxruntime")]
         digest = hashlib.sha256("".join(recipe).encode()).hexdigest()[:12]
         path = self.cache / f"{self.name}-{self.batch}-{flow}-{digest}.onnx"
         if not path.exists():
@@ -127,7 +127,7 @@ class Contest:
                 except Exception as error:  # Each runtime has errors of its own.
                     self.notes[name] = f"failed, and is left out: {' '.join(str(error).split()):.200}"
         timings = timing.interleave(list(calls.values()), seconds, warmup=seconds / 5)
-        medians = {name: each.median_ms for name, each in zip(calls, timings, strict=True)}
+        medians = {name: times.median_ms for name, times in zip(calls, timings, strict=True)}
         fastest = min(list(medians)[1:], key=medians.__getitem__, default=None)
         return {
             "workload": self.name,

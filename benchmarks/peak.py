@@ -22,19 +22,19 @@ from bridge.targets.passes.generate_code import TIR_PIPELINE
 from bridge.targets.spec import parse_target
 
 ROWS, DEPTH, UNITS = 128, 768, 3072
-_TURNS, _TOTALS = 400_000, 12
+_TURNS, _ACCUMULATORS = 400_000, 12
 
 
 def dot_loop(isa: Isa) -> tirx.PrimFunc:
-    code, buffer, dot = Code(), byte_buffer(isa.width * (_TOTALS + 2), "memory"), Dot(isa, "uint8")
-    places = [Pointer(code, buffer, isa.width * i) for i in range(_TOTALS + 2)]
+    code, buffer, dot = Code(), byte_buffer(isa.width * (_ACCUMULATORS + 2), "memory"), Dot(isa, "uint8")
+    places = [Pointer(code, buffer, isa.width * i) for i in range(_ACCUMULATORS + 2)]
     left, right, *starts = (place.load("int32", isa.lanes) for place in places)
-    totals = [code.register(each) for each in starts]
+    accumulators = [code.register(start) for start in starts]
     with code.loop(_TURNS, "turn"):
-        for total in totals:
-            total.set(dot.accumulate(total.value, left, right))
-    for total, place in zip(totals, places[2:], strict=True):
-        place.store(total.value)
+        for accumulator in accumulators:
+            accumulator.set(dot.accumulate(accumulator.value, left, right))
+    for accumulator, place in zip(accumulators, places[2:], strict=True):
+        place.store(accumulator.value)
     return tirx.PrimFunc([buffer], code.close()).with_attr({"global_symbol": "main", FINISHED: True})
 
 
@@ -44,8 +44,10 @@ def dense_layer(rng: np.random.Generator) -> tvm.IRModule:
     scale, bias = rng.uniform(1e-5, 2e-5, UNITS).astype("float32"), rng.standard_normal(UNITS, "float32")
     with builder.function("main", [data]):
         with builder.dataflow():
-            total = qnn.Dense(128, np.array(0))(data, weight)
-            output = builder.emit_output(qnn.Requantize(scale, bias, 1, Quantization.of(0.05, 128))(total))
+            accumulator = qnn.Dense(128, np.array(0))(data, weight)
+            output = builder.emit_output(
+                qnn.Requantize(scale, bias, 1, Quantization.of(0.05, 128))(accumulator)
+            )
         builder.emit_func_output(output)
     return builder.get()
 
@@ -56,11 +58,11 @@ def main() -> None:
     if isa is None or not isa.has_byte_dot:
         raise SystemExit("This CPU has no VNNI instructions to measure.")
     loop = tvm.compile(dot_loop(isa), target, tir_pipeline=TIR_PIPELINE).jit()["main"]
-    memory = rng.integers(0, 256, isa.width * (_TOTALS + 2), "uint8")
+    memory = rng.integers(0, 256, isa.width * (_ACCUMULATORS + 2), "uint8")
     layer, data = bridge.compile(dense_layer(rng), target), rng.integers(0, 256, (ROWS, DEPTH), "uint8")
     layer.threads = 1
     contestants = {
-        "peak": (lambda: loop(memory), _TURNS * _TOTALS * isa.width),
+        "peak": (lambda: loop(memory), _TURNS * _ACCUMULATORS * isa.width),
         f"dense {ROWS}x{DEPTH}x{UNITS}": (lambda: layer(data), ROWS * DEPTH * UNITS),
     }
     rates: dict[str, list[float]] = {name: [] for name in contestants}

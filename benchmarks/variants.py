@@ -21,12 +21,14 @@ def main() -> None:
     args = parser.parse_args()
     print_row("workload", ["fx (ms)", *args.variants])
     for name in args.names:
-        settings = (VARIANTS[each] for each in ["fx", *args.variants])
+        settings = (VARIANTS[name] for name in ["fx", *args.variants])
         calls = [
             Contest(name, source, "llvm", batch, args.cache).ours(threads=1) for source, batch in settings
         ]
-        base, *others = (each.median_ms for each in timing.interleave(calls, args.seconds, args.seconds / 3))
-        print_row(name, [f"{base:.4g}", *(f"{each / base:.2f}" for each in others)])
+        base, *others = (
+            times.median_ms for times in timing.interleave(calls, args.seconds, args.seconds / 3)
+        )
+        print_row(name, [f"{base:.4g}", *(f"{ms / base:.2f}" for ms in others)])
 
 
 if __name__ == "__main__":

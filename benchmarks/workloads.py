@@ -44,14 +44,14 @@ def workload(name: str, batch: int = 1) -> tuple[nn.Module, Inputs]:
 def checked_inputs(name: str, inputs: Inputs) -> list[Inputs]:
     """Enough inputs to measure an error on. That of two logits alone varies fiftyfold between similar texts."""
     if name != "distilbert":
-        return [tuple(each.clone() for each in inputs)]
+        return [tuple(tensor.clone() for tensor in inputs)]
     ids, mask = inputs
     return [(torch.cat([ids[:, :1], ids[:, 1:-1].roll(i, 1), ids[:, -1:]], 1), mask) for i in range(64)]
 
 
 def settle(model: nn.Module, inputs: Inputs) -> nn.Module:
     """Give batch norms real statistics, so that random weights keep activations alive."""
-    norms = [each for each in model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
     for norm in norms:
         norm.momentum = 1.0
         nn.init.ones_(norm.bias)  # A milder nonlinearity: rounding noise grows less with depth.
@@ -94,8 +94,10 @@ def best_pytorch_int8(name: str, model: nn.Module, inputs: Inputs) -> nn.Module:
         return fake_quantized_on_axis_1(model, inputs)
     if name == "siren":  # FX mode turns this network to noise, so each sine gets stubs around it.
         layers = [
-            nn.Sequential(tq.DeQuantStub(), each, tq.QuantStub()) if isinstance(each, networks.Sine) else each
-            for each in model
+            nn.Sequential(tq.DeQuantStub(), module, tq.QuantStub())
+            if isinstance(module, networks.Sine)
+            else module
+            for module in model
         ]
         return eager(nn.Sequential(*layers), inputs)
     return fx(model, inputs)
@@ -115,7 +117,7 @@ def pt2e(model: nn.Module, inputs: Inputs, dynamic: bool = False) -> torch.expor
 
 
 def onnx_feed(inputs: Inputs) -> dict[str, Any]:
-    return {f"x{index}": each.numpy() for index, each in enumerate(inputs)}
+    return {f"x{index}": tensor.numpy() for index, tensor in enumerate(inputs)}
 
 
 def onnx_int8(model: nn.Module, inputs: Inputs, folder: Path, flow: str = "static") -> Path:

@@ -65,8 +65,8 @@ def _arithmetic(nodes: Sequence[Node], declined: str | None) -> tuple[str, str |
         return "float", declined or "it multiplies float values"
     computing = [node for node in nodes if not node.has(Trait.VIEW | Trait.CONVERSION)]
     for node in computing:
-        if node.qnn is None and any(_is_float(each) for each in (node, *node.inputs)):
-            from_codes = all(_is_dequantized(each) or each.is_constant for each in node.inputs)
+        if node.qnn is None and any(_is_float(operand) for operand in (node, *node.inputs)):
+            from_codes = all(_is_dequantized(operand) or operand.is_constant for operand in node.inputs)
             return (
                 "float",
                 f"{node.op} has no integer form here" if from_codes else "it reads float values",

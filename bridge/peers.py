@@ -40,15 +40,15 @@ def saved_pytorch_call(
     import torch
     from torch.utils import _pytree as pytree
 
-    inputs = [torch.tensor(each) for each in arrays]
+    inputs = [torch.tensor(array) for array in arrays]
     if isinstance(model, torch.export.ExportedProgram):
         inputs, named = pytree.tree_unflatten(inputs, model.call_spec.in_spec)
         model = functools.partial(model.module(), **named)
     else:
         model = frozen(model, inputs)
     call = pytorch_call(model, inputs, threads)
-    outputs = [each for each in pytree.tree_leaves(call()) if isinstance(each, torch.Tensor)]
-    return call, [(each.dequantize() if each.is_quantized else each).numpy() for each in outputs]
+    outputs = [leaf for leaf in pytree.tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
+    return call, [(output.dequantize() if output.is_quantized else output).numpy() for output in outputs]
 
 
 def onnxruntime_call(

@@ -10,7 +10,7 @@ _NARROWEST = 8
 
 def printable(text: str) -> str:
     """A name from a model, with no character that could move the cursor or start a line."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> str:

@@ -51,7 +51,7 @@ class Quantization:
         low, high = int(limits.min if low is None else low), int(limits.max if high is None else high)
         if not limits.min <= low <= high <= limits.max:
             raise UnsupportedModelError(f"the range {low}..{high} does not fit {dtype}; correct the qconfig")
-        scales, zeros = (np.array(each) for each in np.broadcast_arrays(scales, zeros.astype("int32")))
+        scales, zeros = (np.array(array) for array in np.broadcast_arrays(scales, zeros.astype("int32")))
         if (scales == scales[0]).all() and (zeros == zeros[0]).all():
             return Quantization(np.array(scales[0]), np.array(zeros[0]), dtype, None, low, high)
         if axis is None or axis < 0:

@@ -46,7 +46,9 @@ class Window:
 
 def window_of(attrs: Any, kernel: Iterable[int]) -> Window:
     """The window of a Relax convolution or pooling call."""
-    return Window(*(tuple(map(int, each)) for each in (kernel, attrs.strides, attrs.padding, attrs.dilation)))
+    return Window(
+        *(tuple(map(int, sizes)) for sizes in (kernel, attrs.strides, attrs.padding, attrs.dilation))
+    )
 
 
 def transposed_convolution(

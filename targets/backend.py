@@ -77,22 +77,22 @@ class Backend(ABC):
         return nullcontext()
 
 
-Writer = TypeVar("Writer", bound=KernelWriter[Any, Any])
+AnyWriter = TypeVar("AnyWriter", bound=KernelWriter[Any, Any])
 
 
-class KernelBackend(Backend, Generic[Writer]):
+class KernelBackend(Backend, Generic[AnyWriter]):
     """A backend with kernels of our own. Each function that writes one returns its description."""
 
     wants_channels_last = True
     is_tunable = True
-    kernels: Mapping[Pattern, Callable[[Writer, Node], str]]
+    kernels: Mapping[Pattern, Callable[[AnyWriter, Node], str]]
     """For the anchors other than products."""
 
     @abstractmethod
-    def writer(self, group: Group) -> Writer: ...
+    def writer(self, group: Group) -> AnyWriter: ...
 
     @abstractmethod
-    def write_elementwise(self, writer: Writer) -> str: ...
+    def write_elementwise(self, writer: AnyWriter) -> str: ...
 
     @abstractmethod
     def product_reads(self, product: Node, position: int, operand: Term) -> bool: ...
@@ -102,7 +102,7 @@ class KernelBackend(Backend, Generic[Writer]):
         """None if the product gets a kernel that has no choices."""
 
     @abstractmethod
-    def write_product(self, writer: Writer, product: Node, plan: Plan) -> str: ...
+    def write_product(self, writer: AnyWriter, product: Node, plan: Plan) -> str: ...
 
     def anchors(self, node: Node) -> bool:
         return pattern_of(node) in (Pattern.PRODUCT, *self.kernels)

@@ -94,7 +94,7 @@ def _as_mapping(target: object) -> Mapping[str, Any]:
             raise TargetError(f"The target {target!r} is not valid JSON: {error}.") from None
     # TVM 0.19 lists a card and its host with a comma between them.
     parts = sorted(re.split(r",\s*(?=(?:llvm|cuda)(?:\s|$))", target.strip()))
-    if [each.split()[:1] for each in parts] == [["cuda"], ["llvm"]]:
+    if [part.split()[:1] for part in parts] == [["cuda"], ["llvm"]]:
         return {**_as_mapping(parts[0]), "host": parts[1] if " " in parts[1].strip() else None}
     kind, *words = target.split()
     options = {"kind": kind}
@@ -112,15 +112,15 @@ def _as_mapping(target: object) -> Mapping[str, Any]:
 def _checked(kind: str, name: str, value: Any) -> Any:
     expected = _OPTIONS[kind].get(name)
     if expected is None:
-        known = ", ".join(f"-{each}" for each in _OPTIONS[kind])
+        known = ", ".join(f"-{name}" for name in _OPTIONS[kind])
         raise TargetError(f"The {kind} target takes no option {name!r}. Its options are {known}.")
     if expected is int and re.fullmatch(r"[1-9][0-9]{0,11}", str(value)):
         return int(value)
     if expected is str and isinstance(value, str) and re.fullmatch(r"[\w.-]+", value, re.ASCII):
         return str(value)
     if expected is list and isinstance(value, str | list | tuple | tvm.ir.Array):
-        items = value.split(",") if isinstance(value, str) else [str(each) for each in value]
-        if all(re.fullmatch(r"[+-][a-z0-9][a-z0-9._-]*", each) for each in items):
+        items = value.split(",") if isinstance(value, str) else [str(item) for item in value]
+        if all(re.fullmatch(r"[+-][a-z0-9][a-z0-9._-]*", item) for item in items):
             return items
     wanted = {int: "a positive integer", str: "one name", list: "features with signs, as in +avx2,-fma"}
     raise TargetError(f"The target option -{name} takes {wanted[expected]}, not {value!r}.")
@@ -150,8 +150,8 @@ def _cpu(options: dict[str, Any]) -> Target:
         options["mcpu"] = detected if detected in known_cpus else "generic"
         # A virtual machine may hide features of the CPU that it names, or name an older one.
         implied = features([]) & host.FLAGS.get(host.architecture(), {}).keys()
-        attributes += [f"+{each}" for each in sorted(host.features() - implied)]
-        attributes += [f"-{each}" for each in sorted(implied - host.features())]
+        attributes += [f"+{feature}" for feature in sorted(host.features() - implied)]
+        attributes += [f"-{feature}" for feature in sorted(implied - host.features())]
     elif options.get("mcpu", "generic") not in ("generic", *known_cpus):
         raise TargetError(
             f"LLVM knows no {architecture(generic)} CPU named {options['mcpu']!r}. Examples for x86_64 are "
@@ -165,7 +165,7 @@ def _cpu(options: dict[str, Any]) -> Target:
         enabled = features(attributes)
         if not {"64bit", "64bit-mode", "sse2"} <= enabled or "soft-float" in enabled:
             raise TargetError("The target is not a 64-bit x86 CPU with SSE2. The oldest is -mcpu=x86-64.")
-        attributes += [f"-{each}" for each in sorted(enabled) if _UNCHECKABLE.fullmatch(each)]
+        attributes += [f"-{feature}" for feature in sorted(enabled) if _UNCHECKABLE.fullmatch(feature)]
     return Target({"kind": "llvm", **options, **({"mattr": attributes} if attributes else {})})
 
 
@@ -178,6 +178,6 @@ def _cuda(options: dict[str, Any], host_target: Target) -> Target:
         options["arch"] = "sm_" + tvm.cuda().compute_version.replace(".", "")
     match = re.fullmatch(r"sm_([0-9]+)", options["arch"])
     if not match or match[1] not in map(str, CUDA_ARCHS):
-        known = ", ".join(f"sm_{each}" for each in CUDA_ARCHS)
+        known = ", ".join(f"sm_{arch}" for arch in CUDA_ARCHS)
         raise TargetError(f"{options['arch']!r} is not a CUDA architecture that we compile for: {known}.")
     return Target({"kind": "cuda", "max_shared_memory_per_block": 48 * 1024, **options}, host=host_target)

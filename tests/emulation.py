@@ -15,19 +15,19 @@ class Emulated(X86):
             return AVX2.call(instruction, *operands)
         # The others work within blocks of 128 bits, so each half of a register can go alone.
         operands = operands[:1] if instruction == "round_to_int32" else operands
-        halves = [(each, kind_of(each)[1] // 2) for each in operands]
+        halves = [(argument, kind_of(argument)[1] // 2) for argument in operands]
         return concat([AVX2.call(instruction, *(part(x, i * n, n) for x, n in halves)) for i in (0, 1)])
 
-    def dot_words(self, total, left, right):
-        return total + self.call("multiply_word_pairs", left, right)
+    def dot_words(self, accumulator, left, right):
+        return accumulator + self.call("multiply_word_pairs", left, right)
 
-    def dot_bytes(self, total, left, right):
+    def dot_bytes(self, accumulator, left, right):
         """With one byte of each pair set to zero, pmaddubsw cannot saturate."""
         pairs = bits_as("uint16", left)
         for mask in (0x00FF, 0xFF00):
             products = self.call("multiply_byte_pairs", bits_as("uint8", pairs & like(pairs, mask)), right)
-            total = self.dot_words(total, products, filled(1, "int16", 2 * self.lanes))
-        return total
+            accumulator = self.dot_words(accumulator, products, filled(1, "int16", 2 * self.lanes))
+        return accumulator
 
     def permute_two_tables(self, low, keys, high):
         found = []

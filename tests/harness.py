@@ -86,7 +86,7 @@ def build_for(isa, mod, choose=None):
 
 def execute(executable, *inputs):
     result = relax.VirtualMachine(executable, tvm.cpu())["main"](*map(tvm.runtime.tensor, inputs))
-    return result.numpy() if isinstance(result, tvm.runtime.Tensor) else [each.numpy() for each in result]
+    return result.numpy() if isinstance(result, tvm.runtime.Tensor) else [tensor.numpy() for tensor in result]
 
 
 def run(isa, mod, *inputs, **options):
@@ -111,7 +111,7 @@ def check_exact(isa, function, *inputs, launches=None, **options):
     np.testing.assert_array_equal(np.signbit(result), np.signbit(expected))
     if launches is not None and isa != "portable":
         assert len(built.launches) == launches, built.launches
-        assert not any("TVM" in each.kernel for each in built.launches)
+        assert not any("TVM" in launch.kernel for launch in built.launches)
 
 
 def random_codes(rng, shape, dtype):
@@ -129,12 +129,12 @@ def random_parameters(rng, dtype, scale=0.05):
     return Quantization.of(chosen, rng.integers(limits.min + 40, limits.max - 40), dtype)
 
 
-def output_stage(rng, totals, axis, dtype, relu=False):
-    """A requantize that spreads these totals over most of the codes."""
-    channels, output = totals.shape[axis], random_parameters(rng, dtype)
+def epilogue(rng, accumulators, axis, dtype, relu=False):
+    """A requantize that spreads these accumulators over most of the codes."""
+    channels, output = accumulators.shape[axis], random_parameters(rng, dtype)
     if relu:
         output = Quantization.of(output.scale, output.zero_point, dtype, low=int(output.zero_point))
-    step = 2.0 ** np.round(np.log2(30 * float(output.scale) / (np.abs(totals).mean() + 1)))
+    step = 2.0 ** np.round(np.log2(30 * float(output.scale) / (np.abs(accumulators).mean() + 1)))
     scales = step * (rng.uniform(0.5, 1.5, channels) if rng.random() < 0.7 else np.array(1.0))
     bias = rng.normal(0, 0.5, channels) if rng.random() < 0.7 else np.array(0.0)
     return qnn.Requantize(np.asarray(scales, "float32"), bias.astype("float32"), axis, output)

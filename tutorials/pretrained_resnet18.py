@@ -76,6 +76,6 @@ ours, theirs, exact = (
 )
 for name, index in zip(images, ours.argmax(1).tolist(), strict=True):
     print(f"{name:10} {labels[str(index)]}")
-our_error, their_error = ((each - exact).norm() / exact.norm() for each in (ours, theirs))
+our_error, their_error = ((side - exact).norm() / exact.norm() for side in (ours, theirs))
 print(f"distance from the float model: {our_error:.1%} compiled, {their_error:.1%} in PyTorch")
 assert our_error <= 1.2 * their_error

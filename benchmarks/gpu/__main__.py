@@ -41,7 +41,9 @@ def _case(name: str, batch: int, arch: str, artifact: Path) -> dict[str, Any]:
     # The encoder's reshapes name its batch. The others can be calibrated on a small one.
     network, examples = workloads.workload(name, batch if name == "encoder" else 1)
     quantized = workloads.best_pytorch_int8(name, network, examples)
-    shapes = [(len(each) * (1 if name == "encoder" else batch), *each.shape[1:]) for each in examples]
+    shapes = [
+        (len(example) * (1 if name == "encoder" else batch), *example.shape[1:]) for example in examples
+    ]
     inputs = check.make_inputs(name, shapes)
     tensors = tuple(map(torch.from_numpy, inputs))
     mod = bridge.from_pytorch_quantized(quantized, tensors)
@@ -106,7 +108,7 @@ def pack(path: Path, names: Sequence[str], batch: int, arch: str, python: str) -
     ):
         for name, data in (*_ffi_for(python, Path(scratch)), *_installed("apache-tvm")):
             archive.writestr(name, data)
-        for source in (each for pattern in _PROJECT for each in _ROOT.glob(pattern)):
+        for source in (path for pattern in _PROJECT for path in _ROOT.glob(pattern)):
             archive.write(source, source.relative_to(_ROOT))
         cases = {}
         for name in names:

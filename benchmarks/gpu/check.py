@@ -24,7 +24,7 @@ def make_inputs(name: str, shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:
 
 def digest(*arrays: np.ndarray) -> str:
     """Adding zero makes -0.0 and 0.0 alike."""
-    return hashlib.sha256(b"".join((each + 0).tobytes() for each in arrays)).hexdigest()
+    return hashlib.sha256(b"".join((array + 0).tobytes() for array in arrays)).hexdigest()
 
 
 def sample(output: np.ndarray) -> np.ndarray:
@@ -53,14 +53,17 @@ def _peers(
 
     torch.backends.cudnn.benchmark = True
     network = workload(name, case["batch"] if name == "encoder" else 1)[0]
-    for each in list(network.modules()):
-        if isinstance(each, torch.nn.Sequential) and [type(part) for part in each][1:2] == [
+    for module in list(network.modules()):
+        if isinstance(module, torch.nn.Sequential) and [type(part) for part in module][1:2] == [
             torch.nn.BatchNorm2d
         ]:
-            each[0], each[1] = torch.nn.utils.fuse_conv_bn_eval(each[0], each[1]), torch.nn.Identity()
-    network, halves = network.to(device).half(), [torch.from_numpy(each).to(device).half() for each in inputs]
-    if any(isinstance(each, torch.nn.Conv2d) for each in network.modules()):
-        network, halves[0] = (each.to(memory_format=torch.channels_last) for each in (network, halves[0]))
+            module[0], module[1] = torch.nn.utils.fuse_conv_bn_eval(module[0], module[1]), torch.nn.Identity()
+    network, halves = (
+        network.to(device).half(),
+        [torch.from_numpy(tensor).to(device).half() for tensor in inputs],
+    )
+    if any(isinstance(module, torch.nn.Conv2d) for module in network.modules()):
+        network, halves[0] = (module.to(memory_format=torch.channels_last) for module in (network, halves[0]))
 
     def codes(rows: int, depth: int) -> Any:
         """torch._int_mm takes more than 16 rows, and multiples of 8."""
@@ -80,7 +83,7 @@ def _time(model: Any, name: str, case: dict[str, Any], inputs: list[np.ndarray],
 
     from bridge.runtime.timing import interleave
 
-    on_card = [torch.from_numpy(each).cuda() for each in inputs]
+    on_card = [torch.from_numpy(tensor).cuda() for tensor in inputs]
     if not np.array_equal(model(*on_card).cpu().numpy(), model(*inputs)):
         return "WRONG: a CUDA tensor gives another result than a host array"
 
@@ -88,7 +91,7 @@ def _time(model: Any, name: str, case: dict[str, Any], inputs: list[np.ndarray],
         return lambda: (call(), torch.cuda.synchronize())
 
     calls = [lambda: model(*on_card), *map(finished, _peers(name, case, inputs, "cuda"))]
-    ours, half, bare = (each.median_ms for each in interleave(calls, seconds, seconds / 2))
+    ours, half, bare = (times.median_ms for times in interleave(calls, seconds, seconds / 2))
     products = f", torch._int_mm {bare:.3f} ms" if case["products"] else ""
     return f"{ours:.3f} ms, PyTorch fp16 {half:.3f} ms ({half / ours:.2f}x){products}"
 

@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, unknown = parser.parse_known_args(argv)
     if unknown:  # The value of an unknown flag is taken for the file, which then seems to be the extra one.
         parser.error(
-            f"unrecognized arguments: {' '.join([each for each in unknown if each.startswith('-')] or unknown)}"
+            f"unrecognized arguments: {' '.join([name for name in unknown if name.startswith('-')] or unknown)}"
         )
 
     try:

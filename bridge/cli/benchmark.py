@@ -62,8 +62,8 @@ def _remote_rows(pool: "Pool", args: argparse.Namespace) -> list[dict[str, Any]]
     artifacts = [Artifact.read(path) for path in args.ARTIFACT]
     with terminal.progress(args.verbose) as step, contextlib.closing(Machine(pool, args.threads)) as machine:
         step(f"Timing on {pool}")
-        for each in artifacts:
-            machine.load(each, data.inputs_for(each.manifest.inputs, args))
+        for artifact in artifacts:
+            machine.load(artifact, data.inputs_for(artifact.manifest.inputs, args))
         timings = machine.interleave(args.seconds, args.warmup)
     pairs = zip(args.ARTIFACT, timings, strict=True)
     return [
@@ -79,10 +79,10 @@ def _local_rows(args: argparse.Namespace) -> list[dict[str, Any]]:
 
         loaded = [bridge.load(path, args.threads) for path in args.ARTIFACT]
         values = [data.inputs_for(model.inputs, args) for model in loaded]
-        outputs = [model.run_flat(each) for model, each in zip(loaded, values, strict=True)]
+        outputs = [model.run_flat(value) for model, value in zip(loaded, values, strict=True)]
         calls: list[Callable[[], Any]] = [
-            functools.partial(model, *model.resident(each))
-            for model, each in zip(loaded, values, strict=True)
+            functools.partial(model, *model.resident(value))
+            for model, value in zip(loaded, values, strict=True)
         ]
         threads = loaded[0].threads
         rows: list[dict[str, Any]] = [{"name": path} for path in args.ARTIFACT]
@@ -132,9 +132,9 @@ def _difference(ours: Sequence[Any], theirs: Sequence[Any], source: str) -> floa
     """The relative L2 distance between all outputs; None where it has no finite value."""
     import numpy as np
 
-    if [each.shape for each in ours] != [each.shape for each in theirs]:
+    if [array.shape for array in ours] != [array.shape for array in theirs]:
         raise InputError(f"{source} is not the artifact's source: their outputs differ in shape.")
-    a, b = (np.concatenate([each.ravel() for each in side], dtype="float64") for side in (ours, theirs))
+    a, b = (np.concatenate([array.ravel() for array in side], dtype="float64") for side in (ours, theirs))
     with np.errstate(all="ignore"):
         distance = float(np.linalg.norm(a - b) / np.linalg.norm(b))
     return distance if np.isfinite(distance) else None

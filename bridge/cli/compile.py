@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     as_relay = args.output_format == "relay"
     output = args.output or ("model.relay" if as_relay else "module.tar")
     formats = _dump_formats(args.dump_code, _SOURCE_DUMPS if as_relay else _DUMPS)
-    for path in (output, *(f"{output}.{each}" for each in formats)):
+    for path in (output, *(f"{output}.{name}" for name in formats)):
         check_writable(path)
         data.refuse_overwriting(path, args.FILE, args.tuning_records)
     models.model_format(args.FILE, args.model_format)
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _dump_formats(text: str, allowed: tuple[str, ...]) -> list[str]:
     formats = text.replace(",", " ").split()
-    if unknown := [each for each in formats if each not in allowed]:
+    if unknown := [name for name in formats if name not in allowed]:
         raise InputError(f"--dump-code cannot write {unknown[0]!r}. It takes any of {','.join(allowed)}.")
     return formats
 

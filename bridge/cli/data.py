@@ -36,7 +36,7 @@ def read_arrays(path: str) -> dict[str, Any]:
         with open(path, "rb") as file:
             loaded = np.load(file, allow_pickle=False)
             arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        if not all(isinstance(each, np.ndarray) for each in arrays.values()):
+        if not all(isinstance(array, np.ndarray) for array in arrays.values()):
             raise ValueError("NumPy opens any zip file, and gives other members as bytes")
         return arrays
     except OSError as error:

@@ -38,7 +38,7 @@ def _print_model(args: argparse.Namespace) -> None:
         step("Choosing kernels")
         layers = describe_layers(mod, lower(mod, backend_for(target)).launches)
     if args.json:
-        print(json.dumps([dataclasses.asdict(each) for each in layers], indent=1))
+        print(json.dumps([dataclasses.asdict(layer) for layer in layers], indent=1))
         return
     rows = [
         [
@@ -81,5 +81,7 @@ def _print_artifact(path: str, as_json: bool) -> None:
     for name, value in facts.items():
         print(wrapped(f"{name:<11}{value}", indent=11))
     print()
-    rows = [[", ".join(each.layers) or "-", " ".join(each.ops), each.kernel] for each in manifest.launches]
+    rows = [
+        [", ".join(launch.layers) or "-", " ".join(launch.ops), launch.kernel] for launch in manifest.launches
+    ]
     print(fitted_table(["layers", "ops", "kernel"], rows))

@@ -68,7 +68,7 @@ def import_model(args: argparse.Namespace, assumes_one_sample: bool = False) -> 
         from bridge.frontend.onnx import inputs as onnx_inputs
         from bridge.frontend.onnx.reading import read_model
 
-        proto, shapes = read_model(model), {name: each.shape for name, each in declared.items()}
+        proto, shapes = read_model(model), {name: value.shape for name, value in declared.items()}
         onnx_inputs.restate_shapes(proto.graph, shapes)
         if assumes_one_sample and not shapes:
             onnx_inputs.assume_one_sample(proto.graph)

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     outputs, seconds = _remotely(pool, artifact, values, args) if pool else (model.run_flat(values), [])
     if destination is not None:
         data.write_arrays(
-            destination, {spec.name: each for spec, each in zip(model.outputs, outputs, strict=True)}
+            destination, {spec.name: output for spec, output in zip(model.outputs, outputs, strict=True)}
         )
     if args.print_time:
         _print_time(seconds or _time(model, values if args.end_to_end else model.resident(values), args))
@@ -122,14 +122,14 @@ def _print_profile(model: "CompiledModel", values: Sequence[Any]) -> None:
 
     rows = [
         [
-            next(iter(each.layers), "") or "-",
-            *figures(seconds, each.multiply_adds),
-            " ".join(each.ops),
-            each.kernel,
+            next(iter(launch.layers), "") or "-",
+            *figures(seconds, launch.multiply_adds),
+            " ".join(launch.ops),
+            launch.kernel,
         ]
-        for each, seconds in launches
+        for launch, seconds in launches
     ]
-    rows.append(["total", *figures(total, sum(each.multiply_adds for each, _ in launches)), "", ""])
+    rows.append(["total", *figures(total, sum(launch.multiply_adds for launch, _ in launches)), "", ""])
     print(format_table(["layer", "time (us)", "share", "GOP/s", "ops", "kernel"], rows, numeric=(1, 2, 3)))
 
 

@@ -44,7 +44,7 @@ def parse_shapes(text: str) -> dict[str, Declared]:
 
 
 def _dimensions(name: str, text: str) -> tuple[int, ...]:
-    sizes = [each.strip() for each in text.strip().removesuffix(",").split(",")] if text.strip() else []
+    sizes = [part.strip() for part in text.strip().removesuffix(",").split(",")] if text.strip() else []
     for size in sizes:
         if not re.fullmatch(r"0|[1-9][0-9]{0,17}", size):
             raise InputError(

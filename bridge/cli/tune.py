@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
         found = [] if args.tasks == "all" else find_tasks(plan(mod, backend))[0]
         if args.tasks == "list":
             rows = [
-                [str(i), each.op, summary(each.space.problem), " ".join(each.layers)]
-                for i, each in enumerate(found)
+                [str(i), task.op, summary(task.space.problem), " ".join(task.layers)]
+                for i, task in enumerate(found)
             ]
             report = format_table(["task", "op", "shape", "layers"], rows, [0])
         else:
@@ -103,7 +103,7 @@ def _task_ranges(text: str) -> list[tuple[int, int | None]]:
 
 def _numbers(ranges: list[tuple[int, int | None]], count: int) -> set[int]:
     """The ends are always included, so that `tune` refuses one that is not a task."""
-    ends = {end for each in ranges for end in each if end is not None}
+    ends = {end for span in ranges for end in span if end is not None}
     return ends | {
         i for i in range(count) for first, last in ranges if first <= i <= (i if last is None else last)
     }

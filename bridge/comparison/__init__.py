@@ -39,7 +39,7 @@ def compare(
     trace = _trace(model, inputs)
     if reference is not None:
         trace = _with_values_of(trace, _trace(reference, inputs))
-    expected = [each.expected for each in trace.cuts]
+    expected = [cut.expected for cut in trace.cuts]
     found = compile(to_qnn(cut_apart(trace)), target).run_flat([*trace.inputs, *expected])
     outputs = compile(to_qnn(trace.graph.mod), target).run_flat(trace.inputs)
     return Comparison(
@@ -65,9 +65,9 @@ def _trace(model: Any, inputs: Any) -> Trace:
 
 
 def _with_values_of(trace: Trace, other: Trace) -> Trace:
-    def outline(each: Trace) -> list[str]:
-        layers = [f"{cut.layer} ({cut.node.dtype} {list(cut.node.shape)})" for cut in each.cuts]
-        return [*layers, *(f"an output of shape {list(output.shape)}" for output in each.outputs), "nothing"]
+    def outline(run: Trace) -> list[str]:
+        layers = [f"{cut.layer} ({cut.node.dtype} {list(cut.node.shape)})" for cut in run.cuts]
+        return [*layers, *(f"an output of shape {list(output.shape)}" for output in run.outputs), "nothing"]
 
     for ours, theirs in zip(outline(trace), outline(other), strict=False):
         if ours != theirs:

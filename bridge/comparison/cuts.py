@@ -59,7 +59,7 @@ def choose_cuts(graph: Graph, visible: Collection[relax.Expr]) -> dict[Node, Nod
         elif isinstance(node.qnn, qnn.ChooseParams):
             ends.add(_before_moves(node.inputs[0]))
         elif _is_quantized_product(node):
-            ends.update([each for each in _float_output_stage(graph, node, varying) if can_end(each)][-1:])
+            ends.update([last for last in _float_epilogue(graph, node, varying) if can_end(last)][-1:])
     chosen = [node for node in graph.nodes if node in ends and can_end(node)]
     boundary = {*chosen, *graph.parameters}
     return {node: _main_op(node, boundary, varying) for node in chosen}
@@ -72,11 +72,11 @@ def _before_moves(node: Node) -> Node:
 
 
 def _is_quantized_product(node: Node) -> bool:
-    has_codes = any(_before_moves(each).has(Trait.DEQUANTIZES) for each in node.inputs)
+    has_codes = any(_before_moves(operand).has(Trait.DEQUANTIZES) for operand in node.inputs)
     return node.has(Trait.PRODUCT) and (has_codes or node.qnn is not None)
 
 
-def _float_output_stage(graph: Graph, product: Node, varying: set[Node]) -> list[Node]:
+def _float_epilogue(graph: Graph, product: Node, varying: set[Node]) -> list[Node]:
     """The product with its scales, bias and activation. Nothing, if these run on into a quantize."""
     stage, node, is_own = [product], product, True
     while node.uses == 1 and graph.users[node]:
@@ -87,9 +87,11 @@ def _float_output_stage(graph: Graph, product: Node, varying: set[Node]) -> list
             break
         # A residual add belongs to the next layer. A zero point's correction, which is an integer, does not.
         others = [
-            each for each in user.inputs if each is not node and each in varying and each.dtype != "int32"
+            operand
+            for operand in user.inputs
+            if operand is not node and operand in varying and operand.dtype != "int32"
         ]
-        is_own = is_own and user.qnn is None and all(each.size < node.size for each in others)
+        is_own = is_own and user.qnn is None and all(operand.size < node.size for operand in others)
         stage += [user] * is_own
         node = user
     return stage
@@ -116,11 +118,13 @@ def cut_apart(trace: Trace) -> tvm.IRModule:
     """`main` takes the inputs and then the source's value at each cut, and returns its own value at each."""
     graph = trace.graph
     fed = {cut.node: relax.Var(f"layer {index}", cut.node.expr.ty) for index, cut in enumerate(trace.cuts)}
-    parameters = [*(each.expr for each in graph.parameters), *fed.values()]
+    parameters = [*(parameter.expr for parameter in graph.parameters), *fed.values()]
     empty = relax.Function(parameters, relax.BlockBuilder().normalize(relax.Tuple(parameters)))
     builder = Builder(Graph(tvm.IRModule({"main": empty.with_attr("global_symbol", "main")})))
     computed: dict[Node, Node] = {}
     for node in graph.nodes:
-        sources = [fed[each] if each in fed else computed.get(each, each).expr for each in node.inputs]
+        sources = [
+            fed[operand] if operand in fed else computed.get(operand, operand).expr for operand in node.inputs
+        ]
         computed[node] = builder.emit(node.on(*sources), node.layer)
     return builder.finish([computed[node] for node in fed])

@@ -79,11 +79,11 @@ def _signed_among(model: onnx.ModelProto, names: Sequence[str]) -> set[str]:
     if not names:
         return set()
     with _session(_showing(model, names)) as session:
-        return {each.name for each in session.get_outputs() if each.type == "tensor(int8)"}
+        return {value.name for value in session.get_outputs() if value.type == "tensor(int8)"}
 
 
 def _showing(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
-    shown, outputs = onnx.ModelProto(), {each.name for each in model.graph.output}
+    shown, outputs = onnx.ModelProto(), {value.name for value in model.graph.output}
     shown.CopyFrom(model)
     added = (name for name in dict.fromkeys(names) if name not in outputs)
     shown.graph.output.extend(map(helper.make_empty_tensor_value_info, added))
@@ -92,7 +92,7 @@ def _showing(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
 
 def _make_weights_unsigned(graph: onnx.GraphProto, signed: set[str]) -> None:
     """Add 128 to the signed weights of unsigned data, and to their zero points."""
-    names = [each.name for each in (*graph.input, *graph.initializer)]
+    names = [value.name for value in (*graph.input, *graph.initializer)]
     names += [name for node in graph.node for name in node.output]
     prefix = max(names, key=len) + "/unsigned"  # Longer than any name in use.
     offset, zero = f"{prefix}/offset", f"{prefix}/zero"

@@ -20,17 +20,20 @@ from bridge.runtime.formats.manifest import TensorSpec
 def trace_onnx(source: ModelSource, inputs: Any) -> Trace:
     model = read_model(source)
     require_quantized(model)
-    given = _by_name(inputs, [each.name for each in graph_inputs(model.graph)])
-    imported = import_model(model, {name: tuple(np.shape(each)) for name, each in given.items()})
+    given = _by_name(inputs, [value.name for value in graph_inputs(model.graph)])
+    imported = import_model(model, {name: tuple(np.shape(value)) for name, value in given.items()})
     graph = Graph(imported.mod)
-    ports = {each.layer: Port(TensorSpec(each.layer, each.shape, each.dtype)) for each in graph.parameters}
+    ports = {
+        parameter.layer: Port(TensorSpec(parameter.layer, parameter.shape, parameter.dtype))
+        for parameter in graph.parameters
+    }
     feed = {name: np.from_dlpack(port.on_host(given[name])) for name, port in ports.items()}
 
     names = {var: name for name, var in imported.tensors.items()}
     ends = choose_cuts(
-        graph, {each.expr for each in graph.nodes if each.expr in names and not _is_narrow(each)}
+        graph, {node.expr for node in graph.nodes if node.expr in names and not _is_narrow(node)}
     )
-    outputs = [each.name for each in model.graph.output]
+    outputs = [value.name for value in model.graph.output]
     wanted = list(dict.fromkeys([*outputs, *(names[node.expr] for node in ends)]))
     values = dict(zip(wanted, run_exactly(model, feed, wanted), strict=True))
     cuts = [Cut(node, main.layer, main.op, values[names[node.expr]]) for node, main in ends.items()]

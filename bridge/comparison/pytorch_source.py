@@ -37,9 +37,9 @@ def trace_pytorch(model: Any, inputs: Any) -> Trace:
     nodes = {var: node for node, var in became.items() if node in results and not isinstance(var, tuple)}
     ends = choose_cuts(graph, nodes)
     returned = captured.module.graph.output_node().args[0]
-    wanted = {*returned, *(nodes[each.expr] for each in ends)}
+    wanted = {*returned, *(nodes[end.expr] for end in ends)}
 
-    real, failure = _run_for_real(module, captured, {results[each] for each in wanted if each in results})
+    real, failure = _run_for_real(module, captured, {results[node] for node in wanted if node in results})
     feed = [to_float(x.detach()).resolve_neg() for x in captured.call.inputs.values()]
     replay = _Replay(
         captured.module, {node: real[results[node]] for node in wanted if results.get(node) in real}, wanted
@@ -51,13 +51,13 @@ def trace_pytorch(model: Any, inputs: Any) -> Trace:
         for end, main in ends.items()
     ]
     source = f"PyTorch {torch.__version__} (engine {torch.backends.quantized.engine}){failure}"
-    return Trace(source, graph, [x.numpy() for x in feed], cuts, [each.numpy() for each in outputs])
+    return Trace(source, graph, [x.numpy() for x in feed], cuts, [output.numpy() for output in outputs])
 
 
 def _results_of_source_ops(captured: Capture) -> dict[fx.Node, SourceOp]:
     """The last node of each call is its result. If that dequantizes, so are the codes before it."""
     calls = [node for node in captured.module.graph.nodes if node.op == "call_function"]
-    results = {node: key for key, node in {each.meta["source_op"]: each for each in calls}.items()}
+    results = {node: key for key, node in {call.meta["source_op"]: call for call in calls}.items()}
     for node, key in list(results.items()):
         codes = node.all_input_nodes[0] if node.all_input_nodes else node
         if (
@@ -86,7 +86,7 @@ class _Watcher(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if key in self._wanted:  # Copies, since a later op may write in place.
             self.results[key] = [
-                each.clone() for each in tree_leaves(result) if isinstance(each, torch.Tensor)
+                leaf.clone() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)
             ]
         return result
 
@@ -105,7 +105,7 @@ def _run_for_real(
                 ready.run(*args, **kwargs)
         except (RuntimeError, AssertionError, TypeError, IndexError) as error:
             lines = str(error).strip().splitlines() or [type(error).__name__]
-            cause = next((each for each in reversed(lines) if each.startswith("RuntimeError")), lines[0])
+            cause = next((line for line in reversed(lines) if line.startswith("RuntimeError")), lines[0])
             where = f" at {tape.layer!r}" if tape.layer else ""
             return watcher.results, f", which cannot run this model: it stops{where} with {cause[:100]!r}"
     return watcher.results, ""
@@ -135,7 +135,9 @@ class _Replay(fx.Interpreter):
     def _real_value(self, node: fx.Node) -> torch.Tensor | None:
         like = node.meta.get("val")
         found = [
-            each for each in self._real.get(node, ()) if each.shape == like.shape and each.dtype != torch.bool
+            tensor
+            for tensor in self._real.get(node, ())
+            if tensor.shape == like.shape and tensor.dtype != torch.bool
         ]
         if len(found) != 1:
             return None

@@ -44,7 +44,7 @@ class Comparison:
 
     @property
     def first_disagreement(self) -> LayerResult | None:
-        return next((each for each in self.layers if each.max_steps > self.tolerance), None)
+        return next((layer for layer in self.layers if layer.max_steps > self.tolerance), None)
 
     @property
     def ok(self) -> bool:
@@ -59,25 +59,25 @@ class Comparison:
     def __str__(self) -> str:
         rows = [
             [
-                (each.name or "-") + " *" * (not each.native),
-                each.op,
-                each.dtype,
-                _percent(each.identical),
-                f"{each.max_steps:.3g}",
-                "-" if each.saturated is None else _percent(each.saturated),
+                (layer.name or "-") + " *" * (not layer.native),
+                layer.op,
+                layer.dtype,
+                _percent(layer.identical),
+                f"{layer.max_steps:.3g}",
+                "-" if layer.saturated is None else _percent(layer.saturated),
             ]
-            for each in self.layers
+            for layer in self.layers
         ]
         lines = [f"Source: {self.source}", ""]
         lines += [
             format_table(["layer", "op", "result", "identical", "steps", "saturated"], rows, (3, 4, 5)),
             "",
         ]
-        if not all(each.native for each in self.layers):
+        if not all(layer.native for layer in self.layers):
             lines += ["* Compared with PyTorch's float ops between quantize and dequantize.", ""]
         lines += [
-            f"End to end, output_{index}: relative error {each.relative_error:.3g}, largest {each.max_error:.3g}"
-            for index, each in enumerate(self.outputs)
+            f"End to end, output_{index}: relative error {output.relative_error:.3g}, largest {output.max_error:.3g}"
+            for index, output in enumerate(self.outputs)
         ]
         limit = f"{self.tolerance:g} step{'s' * (self.tolerance != 1)}"
         if first := self.first_disagreement:

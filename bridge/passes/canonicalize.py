@@ -22,7 +22,9 @@ def canonicalize(node: Node, builder: Builder) -> Node | relax.Expr | None:
             return _take_one(node)
         case "stack" if node.inputs[0].is_tensor:
             axis = int(node.attrs.axis or 0) % len(node.shape)
-            return relax.op.concat([relax.op.expand_dims(each.expr, axis) for each in node.inputs], axis)
+            return relax.op.concat(
+                [relax.op.expand_dims(operand.expr, axis) for operand in node.inputs], axis
+            )
         case "power" if node.inputs[0].shape == node.shape:
             return _power(node.inputs[0].expr, scalar_value(node.inputs[1]))
         case "matmul":
@@ -39,7 +41,7 @@ def _batch_norm(norm: Node, builder: Builder) -> Node | None:
     shift = (beta if attrs.center else 0) - mean * gain
     rank = len(data.shape)
     times, plus = (
-        qnn.constant(along(each.astype(data.dtype), attrs.axis % rank, rank)) for each in (gain, shift)
+        qnn.constant(along(array.astype(data.dtype), attrs.axis % rank, rank)) for array in (gain, shift)
     )
     return builder.emit(relax.op.add(relax.op.multiply(data.expr, times), plus), norm.layer)
 

@@ -27,14 +27,14 @@ def fold_constants(node: Node, builder: Builder) -> np.ndarray | None:
         return np.full(node.shape, node.inputs[0].data, node.dtype)
     if node.op in ("zeros", "ones", "zeros_like", "ones_like"):
         return np.full(node.shape, node.op.startswith("ones"), node.dtype)
-    if not node.inputs or not all(each.is_constant for each in node.inputs):
+    if not node.inputs or not all(operand.is_constant for operand in node.inputs):
         return None
     if node.op == "concat":
-        return np.concatenate([each.data for each in node.inputs], int(node.attrs.axis))
+        return np.concatenate([operand.data for operand in node.inputs], int(node.attrs.axis))
     keeps_codes = isinstance(node.qnn, qnn.Dequantize) and node.qnn.input.dtype != "int32"
     if keeps_codes or not is_pointwise(node):
         return None
-    return np.broadcast_to(evaluate(node, *(each.data for each in node.inputs)), node.shape)
+    return np.broadcast_to(evaluate(node, *(operand.data for operand in node.inputs)), node.shape)
 
 
 def fold_weights(node: Node, builder: Builder) -> np.ndarray | None:

@@ -72,17 +72,19 @@ def _tabulate(node: Node) -> _Table | None:
     if not _is_uniform(node):
         return None
     formula, operands = relax_formula(node), []
-    for each in node.inputs:
-        if (operand := _operand(each)) is None:
+    for other in node.inputs:
+        if (operand := _operand(other)) is None:
             return None
         operands.append(operand)
-    sources = {each.source for each in operands} - {None}
+    sources = {operand.source for operand in operands} - {None}
     if len(sources) != 1 or (source := sources.pop()) is None or source.shape != node.shape:
         return None
-    entries = np.broadcast_to(evaluate(node, *(each.entries for each in operands)), 256)
+    entries = np.broadcast_to(evaluate(node, *(operand.entries for operand in operands)), 256)
     rescales = isinstance(node.qnn, qnn.Quantize | qnn.Dequantize)
-    layers = [each.layer for each in operands if each.layer is not None] + ([] if rescales else [node.layer])
-    is_cheap = (formula.is_cheap if formula else rescales) and all(each.is_cheap for each in operands)
+    layers = [operand.layer for operand in operands if operand.layer is not None] + (
+        [] if rescales else [node.layer]
+    )
+    is_cheap = (formula.is_cheap if formula else rescales) and all(operand.is_cheap for operand in operands)
     return _Table(source, entries, layers[0] if layers else None, is_cheap)
 
 

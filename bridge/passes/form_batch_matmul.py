@@ -7,7 +7,7 @@ from tvm import relax
 
 from bridge.passes.operands import (
     Dynamic,
-    dequantize_totals,
+    dequantize_accumulators,
     dynamic,
     quantized,
     require_exact,
@@ -29,7 +29,7 @@ class _Side:
 
 
 def _side(node: Node, free_axis: int) -> _Side | None:
-    """Scales may run along the axis that reaches the result, where the output stage can apply them."""
+    """Scales may run along the axis that reaches the result, where the epilogue can apply them."""
     if chosen := dynamic(node):
         return _Side(chosen.codes, np.array(1, "float32"), 0, chosen)
     found = quantized(node)
@@ -50,22 +50,22 @@ def form_batch_matmul(node: Node, builder: Builder) -> relax.Expr | Declined | N
         return unquantized_operands(node) or Declined(
             "its per-channel scales or zero points cannot be applied after the sum"
         )
-    depth = lhs.codes.shape[-1]
-    reaches = [255 if each.rest else reach(each.codes.dtype, each.zero_point) for each in (lhs, rhs)]
-    require_exact(node, depth * reaches[0] * reaches[1])
+    k = lhs.codes.shape[-1]
+    reaches = [255 if side.rest else reach(side.codes.dtype, side.zero_point) for side in (lhs, rhs)]
+    require_exact(node, k * reaches[0] * reaches[1])
     product = qnn.BatchMatmul(lhs.zero_point, rhs.zero_point)
 
     def times_rhs(left: relax.Expr) -> relax.Expr:
-        total = product(left, rhs.codes.expr)
+        accumulator = product(left, rhs.codes.expr)
         if rhs.rest is None:
-            return total
-        return rhs.rest.uncenter(total, product(left, qnn.constant(np.ones((depth, 1), "uint8"))))
+            return accumulator
+        return rhs.rest.uncenter(accumulator, product(left, qnn.constant(np.ones((k, 1), "uint8"))))
 
-    total = times_rhs(lhs.codes.expr)
+    accumulator = times_rhs(lhs.codes.expr)
     if lhs.rest:
-        total = lhs.rest.uncenter(total, times_rhs(qnn.constant(np.ones((1, depth), "uint8"))))
-    result = dequantize_totals(total, lhs.scale * rhs.scale, len(node.shape) - 1 - lhs.scale.ndim)
-    for each in (lhs, rhs):
-        if each.rest:
-            result = relax.op.multiply(result, each.rest.scale.expr)
+        accumulator = lhs.rest.uncenter(accumulator, times_rhs(qnn.constant(np.ones((1, k), "uint8"))))
+    result = dequantize_accumulators(accumulator, lhs.scale * rhs.scale, len(node.shape) - 1 - lhs.scale.ndim)
+    for side in (lhs, rhs):
+        if side.rest:
+            result = relax.op.multiply(result, side.rest.scale.expr)
     return result

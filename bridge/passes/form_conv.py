@@ -7,7 +7,7 @@ from tvm import relax
 from bridge.passes.operands import (
     Dynamic,
     activations,
-    dequantize_totals,
+    dequantize_accumulators,
     dynamic,
     require_exact,
     unquantized_operands,
@@ -45,17 +45,17 @@ def form_conv(node: Node, builder: Builder) -> relax.Expr | Declined | None:
 
     if data := activations(node.inputs[0]):
         require_exact(node, heaviest_filter(filters) * data.parameters.reach)
-        total = replace(conv, input_zero_point=int(data.parameters.zero_point))(
+        accumulator = replace(conv, input_zero_point=int(data.parameters.zero_point))(
             data.codes.expr, weight.codes.expr
         )
-        return dequantize_totals(total, data.parameters.scale * given.scale, 1)
+        return dequantize_accumulators(accumulator, data.parameters.scale * given.scale, 1)
     if chosen := dynamic(node.inputs[0]):
         require_exact(node, heaviest_filter(filters) * 255)
-        total = replace(conv, padding=(0,) * len(conv.padding))(
+        accumulator = replace(conv, padding=(0,) * len(conv.padding))(
             _padded(chosen, window, builder), weight.codes.expr
         )
         sums = along(filters.reshape(len(filters), -1).sum(1, dtype="int32"), 1, len(node.shape))
-        result = dequantize_totals(chosen.uncenter(total, qnn.constant(sums)), given.scale, 1)
+        result = dequantize_accumulators(chosen.uncenter(accumulator, qnn.constant(sums)), given.scale, 1)
         return relax.op.multiply(result, chosen.scale.expr)
     return Declined("its input has a scale for each channel")
 

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 from tvm import relax
 
-from bridge.passes.operands import Dynamic, activations, dequantize_totals, dynamic, weights
+from bridge.passes.operands import Dynamic, activations, dequantize_accumulators, dynamic, weights
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
 from bridge.relay_ops.ir.views import slice_axis
@@ -43,28 +43,28 @@ class _Layer:
         self.builder, self.codes, self.zero_point = builder, codes, zero_point
         self.centered = qnn.Dense(0, zero_point).centered_weights(codes)
 
-    def is_exact(self, input_reach: int, depths: slice = slice(None)) -> bool:
-        return heaviest_filter(self.centered[:, depths]) * input_reach <= INT32_MAX
+    def is_exact(self, input_reach: int, part: slice = slice(None)) -> bool:
+        return heaviest_filter(self.centered[:, part]) * input_reach <= INT32_MAX
 
     def apply(self, rows: relax.Expr, given: Quantization, weight_scale: np.ndarray) -> relax.Expr:
         """The float result. A sum that could overflow int32 is made in parts."""
-        depth, input_reach = self.codes.shape[1], reach(given.dtype, given.zero_point)
+        k, input_reach = self.codes.shape[1], reach(given.dtype, given.zero_point)
         for count in itertools.count(1):
-            parts = [slice(depth * i // count, depth * (i + 1) // count) for i in range(count)]
+            parts = [slice(k * i // count, k * (i + 1) // count) for i in range(count)]
             if all(self.is_exact(input_reach, part) for part in parts):
                 break
         data, results = self.builder.emit(rows), []
         for part in parts:
-            zero_point = self.zero_point[:, part] if self.zero_point.shape == (1, depth) else self.zero_point
+            zero_point = self.zero_point[:, part] if self.zero_point.shape == (1, k) else self.zero_point
             dense = qnn.Dense(int(given.zero_point), zero_point)
-            total = dense(slice_axis(data, 1, part.start, part.stop), qnn.constant(self.codes[:, part]))
-            results.append(dequantize_totals(total, given.scale * weight_scale, 1))
+            accumulator = dense(slice_axis(data, 1, part.start, part.stop), qnn.constant(self.codes[:, part]))
+            results.append(dequantize_accumulators(accumulator, given.scale * weight_scale, 1))
         return functools.reduce(relax.op.add, results)
 
     def apply_dynamic(self, rows: relax.Expr, given: Dynamic, weight_scale: np.ndarray) -> relax.Expr:
-        total = qnn.Dense(0, self.zero_point)(rows, qnn.constant(self.codes))
-        total = given.uncenter(total, qnn.constant(self.centered.sum(1, dtype="int32")))
-        return relax.op.multiply(dequantize_totals(total, weight_scale, 1), given.scale.expr)
+        accumulator = qnn.Dense(0, self.zero_point)(rows, qnn.constant(self.codes))
+        accumulator = given.uncenter(accumulator, qnn.constant(self.centered.sum(1, dtype="int32")))
+        return relax.op.multiply(dequantize_accumulators(accumulator, weight_scale, 1), given.scale.expr)
 
 
 def _apply_wide(layer: _Layer, data: Node, as_rows: tuple[int, int], parameters: Quantization) -> relax.Expr:

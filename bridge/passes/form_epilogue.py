@@ -22,7 +22,7 @@ def byte_output(node: Node) -> Quantization | None:
 
 def clamp_bounds(node: Node) -> tuple[float, float] | None:
     if node.op == "clip":
-        low, high = (float(each.value) for each in node.call.args[1:])
+        low, high = (float(argument.value) for argument in node.call.args[1:])
         return (low, high) if low <= high else None
     return (0.0, np.inf) if node.op == "nn.relu" else None
 
@@ -48,11 +48,11 @@ def fold_clamp_after(node: Node, builder: Builder) -> Node | relax.Expr | None:
         return None
     low, high = np.clip([rounding.output.low, rounding.output.high], *bounds)
     narrowed = replace(rounding, output=replace(rounding.output, low=int(low), high=int(high)))
-    return builder.emit(narrowed(*(each.expr for each in source.inputs)), source.layer)
+    return builder.emit(narrowed(*(operand.expr for operand in source.inputs)), source.layer)
 
 
 def form_requantize(node: Node, builder: Builder) -> Node | None:
-    """Totals, then any per-channel gains and shifts (a bias, a batch norm), then a quantize."""
+    """Accumulators, then any per-channel gains and shifts (a bias, a batch norm), then a quantize."""
     if (output := byte_output(node)) is None:
         return None
     rank, source = len(node.shape), node.inputs[0]
@@ -64,12 +64,12 @@ def form_requantize(node: Node, builder: Builder) -> Node | None:
         gain, shift = gain * times, shift + gain * plus
     if not isinstance(source.qnn, qnn.Dequantize) or source.qnn.input.dtype != "int32":
         return None
-    totals = source.qnn.input
-    scale = with_rank(gain * along(totals.scale, totals.axis, rank), rank)
+    accumulators = source.qnn.input
+    scale = with_rank(gain * along(accumulators.scale, accumulators.axis, rank), rank)
     varying = [axis for axis in range(rank) if scale.shape[axis] > 1 or shift.shape[axis] > 1]
-    if len(varying) > 1 or totals.zero_point.any() or rank == 0:
+    if len(varying) > 1 or accumulators.zero_point.any() or rank == 0:
         return None
-    scale, shift = (each.reshape(() if each.size == 1 else -1) for each in (scale, shift))
+    scale, shift = (array.reshape(() if array.size == 1 else -1) for array in (scale, shift))
     stage = qnn.Requantize(scale, shift, varying[0] if varying else rank - 1, output)
     with np.errstate(all="ignore"):
         if not (np.isfinite(stage.offset).all() and np.isfinite(stage.multiplier).all()):

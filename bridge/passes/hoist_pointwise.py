@@ -11,22 +11,22 @@ from bridge.relay_ops.ir.views import inverse, order_of, ranges_of, reshape_grou
 
 def hoist_pointwise(node: Node, builder: Builder) -> relax.Expr | None:
     is_quantize = isinstance(node.qnn, qnn.Quantize) and node.qnn.uniform
-    variables = [each for each in node.inputs if not each.is_constant]
+    variables = [operand for operand in node.inputs if not operand.is_constant]
     if len(variables) != 1 or not (is_quantize or relax_formula(node)):
         return None
     view = variables[0]
     if view.uses > 1 or view.shape != node.shape or view.dtype != "float32":
         return None
     if view.op == "concat" and is_quantize:
-        return view.on(*(node.on(each.expr) for each in view.inputs))
+        return view.on(*(node.on(operand.expr) for operand in view.inputs))
     if view.op not in ("reshape", "permute_dims", "strided_slice"):
         return None
-    # Before a slice there are more elements, which costs little only if a product's output stage does them.
+    # Before a slice there are more elements, which costs little only if a product's epilogue does them.
     if view.op == "strided_slice" and not _ends_product(view.inputs[0]):
         return None
     inputs = []
-    for each in node.inputs:
-        moved = view.inputs[0].expr if each is view else _before(view, each.data)
+    for operand in node.inputs:
+        moved = view.inputs[0].expr if operand is view else _before(view, operand.data)
         if moved is None:
             return None
         inputs.append(moved)
@@ -36,7 +36,7 @@ def hoist_pointwise(node: Node, builder: Builder) -> relax.Expr | None:
 def _ends_product(node: Node) -> bool:
     for _ in range(MAX_REWRITES):
         if node.uses == 1 and (node.op in ("reshape", "permute_dims") or relax_formula(node)):
-            node = next((each for each in node.inputs if not each.is_constant), node)
+            node = next((operand for operand in node.inputs if not operand.is_constant), node)
     return node.uses == 1 and isinstance(node.qnn, qnn.Dequantize) and node.qnn.input.dtype == "int32"
 
 

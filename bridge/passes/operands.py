@@ -50,10 +50,10 @@ class Dynamic:
     scale: Node
     zero_point: Node
 
-    def uncenter(self, total: relax.Expr, total_of_ones: relax.Expr) -> relax.Expr:
-        """Take the zero point's term off totals that were made as if it were 0."""
+    def uncenter(self, accumulator: relax.Expr, sums: relax.Expr) -> relax.Expr:
+        """Take the zero point's term off accumulators that were made as if it were 0."""
         zero = relax.op.astype(self.zero_point.expr, "int32")
-        return relax.op.subtract(total, relax.op.multiply(zero, total_of_ones))
+        return relax.op.subtract(accumulator, relax.op.multiply(zero, sums))
 
 
 def dynamic(node: Node) -> Dynamic | None:
@@ -62,16 +62,16 @@ def dynamic(node: Node) -> Dynamic | None:
     return None
 
 
-def dequantize_totals(total: relax.Expr, scale: np.ndarray, axis: int) -> relax.Expr:
+def dequantize_accumulators(accumulator: relax.Expr, scale: np.ndarray, axis: int) -> relax.Expr:
     # Two scales at their floors can underflow together. The result is then zero to within float32 anyway.
     usable = np.maximum(scale, np.finfo("float32").tiny)
-    return qnn.Dequantize(Quantization.of(usable, 0, "int32", axis))(total)
+    return qnn.Dequantize(Quantization.of(usable, 0, "int32", axis))(accumulator)
 
 
-def require_exact(node: Node, worst_total: int) -> None:
-    if worst_total > INT32_MAX:
+def require_exact(node: Node, worst_case: int) -> None:
+    if worst_case > INT32_MAX:
         raise UnsupportedModelError(
-            f"{node.layer or node.op} sums so many products that its total could reach {worst_total:,}, past "
+            f"{node.layer or node.op} sums so many products that its accumulator could reach {worst_case:,}, past "
             "int32; split it along its input channels, or leave that layer unquantized"
         )
 

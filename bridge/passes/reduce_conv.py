@@ -19,7 +19,7 @@ _TRANSPOSED = ("nn.conv1d_transpose", "nn.conv2d_transpose", "nn.conv3d_transpos
 def reduce_conv(node: Node, builder: Builder) -> relax.Expr | None:
     if node.op == "nn.conv1d" and (node.attrs.data_layout, node.attrs.kernel_layout) == ("NCW", "OIW"):
         row = window_of(node.attrs, node.inputs[1].shape[2:]).widened(2)
-        data, weight = (relax.op.expand_dims(each.expr, 2) for each in node.inputs)
+        data, weight = (relax.op.expand_dims(operand.expr, 2) for operand in node.inputs)
         conv = relax.op.nn.conv2d(data, weight, row.strides, row.padding, row.dilation, node.attrs.groups)
         return relax.op.reshape(conv, node.shape)
     if node.op in _TRANSPOSED and (node.attrs.data_layout[1], node.attrs.kernel_layout[:2]) == ("C", "IO"):
@@ -68,7 +68,7 @@ def _phase_weights(node: Node, window: Window, taps: list[int], groups: int) -> 
     centered = weight.codes.data.astype("int16") - along(given.zero_point, 1, len(node.shape))
     repeats = groups * math.prod(window.strides)
     scale, zero = (
-        np.tile(np.broadcast_to(each, node.shape[1]), repeats) for each in (given.scale, given.zero_point)
+        np.tile(np.broadcast_to(array, node.shape[1]), repeats) for array in (given.scale, given.zero_point)
     )
     codes = _split_phases(centered, window, taps, groups) + along(zero, 0, len(node.shape))
     return qnn.Dequantize(Quantization.of(scale, zero, given.dtype, 0))(

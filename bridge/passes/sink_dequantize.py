@@ -37,15 +37,16 @@ def sink_dequantize(node: Node, builder: Builder) -> relax.Expr | None:
         return _sink_per_channel(node, codes, parameters)
     zero = int(parameters.zero_point)
     if only_selects(node):
-        return source.on(node.on(codes.expr, *(each.expr for each in others)))
+        return source.on(node.on(codes.expr, *(operand.expr for operand in others)))
     if node.op == "nn.relu":
         return source.on(relax.op.clip(codes.expr, zero, int(np.iinfo(codes.dtype).max)))
     if node.op == "nn.pad" and node.attrs.pad_value == 0:
         return source.on(relax.op.nn.pad(codes.expr, list(node.attrs.pad_width), "constant", zero))
     if node.op == "concat" and all(
-        isinstance(each.qnn, qnn.Dequantize) and each.qnn.input.same_meaning(parameters) for each in others
+        isinstance(operand.qnn, qnn.Dequantize) and operand.qnn.input.same_meaning(parameters)
+        for operand in others
     ):
-        return source.on(node.on(*(each.inputs[0].expr for each in node.inputs)))
+        return source.on(node.on(*(operand.inputs[0].expr for operand in node.inputs)))
     return None
 
 
@@ -75,7 +76,7 @@ def _sink_per_channel(node: Node, codes: Node, parameters: Quantization) -> rela
                 return qnn.Dequantize(replace(parameters, axis=after[0]))(node.on(codes.expr))
     if node.op == "take" and node.attrs.axis == parameters.axis == 0 and len(codes.shape) == 2:
         # An embedding with a scale for each row: look up the codes, the scale and the zero point alike.
-        columns = (each.astype("float32")[:, None] for each in (parameters.scale, parameters.zero_point))
+        columns = (array.astype("float32")[:, None] for array in (parameters.scale, parameters.zero_point))
         tables = (codes.expr, *map(qnn.constant, columns))
         return qnn.DynamicDequantize()(*(node.on(table, node.inputs[1].expr) for table in tables))
     return None

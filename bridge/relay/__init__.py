@@ -6,7 +6,7 @@ from bridge.refusals import Refusal, refuse_all
 from bridge.relay import elementwise, products, quantized, tensors  # noqa: F401  (They fill WRITERS.)
 from bridge.relay.program import Expr, constant
 from bridge.relay.text import program_text
-from bridge.relay.writing import WRITERS, NoRelayFormError, Writer
+from bridge.relay.writing import WRITERS, NoRelayFormError, RelayWriter
 from bridge.relay_ops.errors import InputError
 from bridge.relay_ops.ir.graph import Graph
 
@@ -21,7 +21,7 @@ def to_relay(mod: tvm.IRModule) -> str:
             f"not this {type(mod).__name__}."
         )
     graph = Graph(mod)
-    writer, refused = Writer(graph), []
+    writer, refused = RelayWriter(graph), []
     writer.values |= {node: constant(node.data) for node in graph.users if node.is_constant}
     writer.values |= {node: Expr("parameter") for node in graph.parameters}
     for node in graph.nodes:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bridge.relay.program import Expr, call, cast, constant
-from bridge.relay.writing import NoRelayFormError, Writer, writes
+from bridge.relay.writing import NoRelayFormError, RelayWriter, writes
 from bridge.relay_ops.formula import Step
 from bridge.relay_ops.ir.elementwise import relax_formula
 from bridge.relay_ops.ir.graph import Node
@@ -63,7 +63,7 @@ def _step(step: Step, values: list[Expr]) -> Expr:
     return call(name.replace("bitwise", "logical") if step.dtype == "bool" else name, *values)
 
 
-def by_formula(node: Node, writer: Writer) -> Expr:
+def by_formula(node: Node, writer: RelayWriter) -> Expr:
     formula = relax_formula(node)
     if formula is None:
         raise NoRelayFormError("it has no Relay form")
@@ -80,13 +80,13 @@ def by_formula(node: Node, writer: Writer) -> Expr:
 
 
 @writes("nn.relu")
-def _relu(node: Node, writer: Writer) -> Expr:
+def _relu(node: Node, writer: RelayWriter) -> Expr:
     return call("nn.relu", *writer.operands(node))
 
 
 @writes("clip")
-def _clip(node: Node, writer: Writer) -> Expr:
-    low, high = (float(each.value) for each in node.call.args[1:])
+def _clip(node: Node, writer: RelayWriter) -> Expr:
+    low, high = (float(argument.value) for argument in node.call.args[1:])
     if not -(2**31) < low <= high < 2**31:
         return by_formula(node, writer)
     return call("clip", *writer.operands(node), a_min=low, a_max=high)

@@ -7,7 +7,7 @@ import numpy as np
 
 from bridge.passes.sink_dequantize import only_selects
 from bridge.relay.program import Expr, call, cast, constant, reshape, transpose
-from bridge.relay.writing import NoRelayFormError, Writer, writes
+from bridge.relay.writing import NoRelayFormError, RelayWriter, writes
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.qnn.accumulation import INT32_MAX, heaviest_filter
@@ -15,8 +15,8 @@ from bridge.relay_ops.quantization import along, reach
 from bridge.relay_ops.window import Window, window_of
 
 
-def worst_total(product: Node) -> int:
-    """A bound on the magnitude of a node's int32 totals."""
+def worst_case(product: Node) -> int:
+    """A bound on the magnitude of a node's int32 accumulators."""
     op = product.qnn
     if isinstance(op, qnn.BatchMatmul):
         lhs, rhs = product.inputs
@@ -35,10 +35,10 @@ def _scale_of(codes: Node) -> np.ndarray:
     return stated.scale if stated and stated.per_tensor else np.ones((), "float32")
 
 
-def _scales(product: Node, writer: Writer, channel_axis: int | None) -> tuple[Expr, Expr]:
+def _scales(product: Node, writer: RelayWriter, channel_axis: int | None) -> tuple[Expr, Expr]:
     """Relay's products carry both operands' scales. TVM ignores them, but an accelerator's compiler may not.
 
-    Ours leave them to the output stage, so split that stage's scale into the input's and the rest.
+    Ours leave them to the epilogue, so split that stage's scale into the input's and the rest.
     """
     stage, axis = np.ones((), "float32"), None
     for user in writer.users[product]:
@@ -50,7 +50,7 @@ def _scales(product: Node, writer: Writer, channel_axis: int | None) -> tuple[Ex
     return constant(first), constant((stage if axis == channel_axis else stage.max()) / first, "float32")
 
 
-def _signed(weight: Node, zero_point: np.ndarray, writer: Writer) -> tuple[Expr, np.ndarray]:
+def _signed(weight: Node, zero_point: np.ndarray, writer: RelayWriter) -> tuple[Expr, np.ndarray]:
     """Constant weights as int8, with the zero points that go with them."""
     if weight.is_constant and weight.dtype == "uint8":
         return constant((weight.data ^ 128).view("int8")), zero_point - 128
@@ -63,7 +63,7 @@ def _per_output(zero_point: np.ndarray) -> Expr:
 
 
 @writes(qnn.Dense.name)
-def _dense(node: Node, writer: Writer) -> Expr:
+def _dense(node: Node, writer: RelayWriter) -> Expr:
     op, data = qnn.Dense.from_call(node.call), writer[node.inputs[0]]
     weight, zeros = _signed(node.inputs[1], op.kernel_zero_point, writer)
     input_zero, scales = constant(op.input_zero_point, "int32"), _scales(node, writer, 1)
@@ -100,7 +100,7 @@ def _geometry(window: Window, channels: int, groups: int) -> dict[str, Any]:
 
 
 @writes(qnn.Conv2d.name, qnn.Conv3d.name)
-def _conv(node: Node, writer: Writer) -> Expr:
+def _conv(node: Node, writer: RelayWriter) -> Expr:
     op, data = node.qnn, writer[node.inputs[0]]
     assert isinstance(op, qnn.Conv)
     if op.channels_last:
@@ -117,12 +117,12 @@ def _conv(node: Node, writer: Writer) -> Expr:
 
 
 @writes("nn.conv2d", "nn.conv3d")
-def _float_conv(node: Node, writer: Writer) -> Expr:
+def _float_conv(node: Node, writer: RelayWriter) -> Expr:
     window = window_of(node.attrs, node.inputs[1].shape[2:])
     return call(node.op, *writer.operands(node), **_geometry(window, node.shape[1], int(node.attrs.groups)))
 
 
-def _stacks(node: Node, writer: Writer) -> list[Expr]:
+def _stacks(node: Node, writer: RelayWriter) -> list[Expr]:
     """Relay multiplies (batch, rows, depth) by (batch, columns, depth)."""
     (lhs, rhs), batch = node.inputs, node.shape[:-2]
     rank = len(rhs.shape)
@@ -140,15 +140,15 @@ def _unstacked(node: Node, result: Expr) -> Expr:
 
 
 @writes(qnn.BatchMatmul.name)
-def _batch_matmul(node: Node, writer: Writer) -> Expr:
+def _batch_matmul(node: Node, writer: RelayWriter) -> Expr:
     op = qnn.BatchMatmul.from_call(node.call)
-    zeros = (constant(each, "int32") for each in (op.lhs_zero_point, op.rhs_zero_point))
+    zeros = (constant(zero, "int32") for zero in (op.lhs_zero_point, op.rhs_zero_point))
     operands = (*_stacks(node, writer), *zeros, *_scales(node, writer, None))
     return _unstacked(node, call("qnn.batch_matmul", *operands, out_dtype="int32", transpose_b=True))
 
 
 @writes("matmul")
-def _float_matmul(node: Node, writer: Writer) -> Expr:
+def _float_matmul(node: Node, writer: RelayWriter) -> Expr:
     lhs, rhs = node.inputs
     if len(rhs.shape) > 2:
         return _unstacked(node, call("nn.batch_matmul", *_stacks(node, writer), transpose_b=True))

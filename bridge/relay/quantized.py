@@ -3,9 +3,9 @@
 import numpy as np
 
 from bridge.relay.elementwise import round_to_even
-from bridge.relay.products import worst_total
+from bridge.relay.products import worst_case
 from bridge.relay.program import Expr, call, cast, constant, reshape
-from bridge.relay.writing import Writer, writes
+from bridge.relay.writing import RelayWriter, writes
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.qnn.accumulation import INT32_MAX
@@ -38,41 +38,48 @@ def _dequantized(data: Expr, codes: Quantization) -> Expr:
 
 
 @writes(qnn.Quantize.name)
-def _quantize(node: Node, writer: Writer) -> Expr:
+def _quantize(node: Node, writer: RelayWriter) -> Expr:
     return _quantized(writer[node.inputs[0]], qnn.Quantize.from_call(node.call).output)
 
 
 @writes(qnn.Dequantize.name)
-def _dequantize(node: Node, writer: Writer) -> Expr:
+def _dequantize(node: Node, writer: RelayWriter) -> Expr:
     return _dequantized(writer[node.inputs[0]], qnn.Dequantize.from_call(node.call).input)
 
 
 @writes(qnn.Requantize.name)
-def _requantize(node: Node, writer: Writer) -> Expr:
+def _requantize(node: Node, writer: RelayWriter) -> Expr:
     """Relay takes positive scales and an int32 bias. Where those would lose a step, the stage is float."""
-    stage, total, rank = qnn.Requantize.from_call(node.call), writer[node.inputs[0]], len(node.shape)
+    stage, accumulator, rank = qnn.Requantize.from_call(node.call), writer[node.inputs[0]], len(node.shape)
     scale, signs = np.abs(stage.input_scale), np.sign(stage.input_scale)
     bias, multiplier = np.rint(stage.bias / scale.astype("float64")), scale / stage.output.scale
-    fits = np.abs(bias).max() + worst_total(node.inputs[0]) <= INT32_MAX
+    fits = np.abs(bias).max() + worst_case(node.inputs[0]) <= INT32_MAX
     if not fits or not ((multiplier >= 2**-30) & (multiplier <= 1)).all():
         gain, shift = (
-            constant(along(each, stage.axis, rank), "float32") for each in (stage.input_scale, stage.bias)
+            constant(along(array, stage.axis, rank), "float32") for array in (stage.input_scale, stage.bias)
         )
-        return _quantized(call("add", call("multiply", cast(total, "float32"), gain), shift), stage.output)
+        return _quantized(
+            call("add", call("multiply", cast(accumulator, "float32"), gain), shift), stage.output
+        )
     if (signs < 0).any():
-        total = call("multiply", total, constant(along(signs, stage.axis, rank), "int32"))
+        accumulator = call("multiply", accumulator, constant(along(signs, stage.axis, rank), "int32"))
     if bias.any():
         vector = constant(np.broadcast_to(bias, node.shape[stage.axis]), "int32")
-        total = call("nn.bias_add", total, vector, axis=stage.axis)
+        accumulator = call("nn.bias_add", accumulator, vector, axis=stage.axis)
     source = constant(scale, "float32"), constant(0, "int32")
     codes = call(
-        "qnn.requantize", total, *source, *_parameters(stage.output), axis=stage.axis, out_dtype=node.dtype
+        "qnn.requantize",
+        accumulator,
+        *source,
+        *_parameters(stage.output),
+        axis=stage.axis,
+        out_dtype=node.dtype,
     )
     return _narrowed(codes, stage.output)
 
 
 @writes(qnn.Add.name, qnn.Mul.name)
-def _binary(node: Node, writer: Writer) -> Expr:
+def _binary(node: Node, writer: RelayWriter) -> Expr:
     op, (lhs, rhs) = node.qnn, writer.operands(node)
     assert isinstance(op, qnn.Add | qnn.Mul)
     # Relay's result has its first operand's dtype.
@@ -84,16 +91,16 @@ def _binary(node: Node, writer: Writer) -> Expr:
 
 
 @writes(qnn.Lookup.name)
-def _lookup(node: Node, writer: Writer) -> Expr:
+def _lookup(node: Node, writer: RelayWriter) -> Expr:
     codes = writer[node.inputs[0]]
     positions = codes if node.inputs[0].dtype == "uint8" else call("reinterpret", codes, dtype="uint8")
     return call("take", constant(qnn.Lookup.from_call(node.call).table), positions, axis=0, mode="fast")
 
 
 @writes(qnn.ChooseParams.name)
-def _choose_params(node: Node, writer: Writer) -> Expr:
+def _choose_params(node: Node, writer: RelayWriter) -> Expr:
     op, data = qnn.ChooseParams.from_call(node.call), reshape(writer[node.inputs[0]], [-1])
-    zero, low, high, floor = (constant(each, "float32") for each in (0, op.low, op.high, op.min_scale))
+    zero, low, high, floor = (constant(number, "float32") for number in (0, op.low, op.high, op.min_scale))
     least, most = (
         call(f"{end}imum", call(end, data, axis=[0], keepdims=True), zero) for end in ("min", "max")
     )
@@ -105,7 +112,7 @@ def _choose_params(node: Node, writer: Writer) -> Expr:
 
 
 @writes(qnn.DynamicQuantize.name)
-def _dynamic_quantize(node: Node, writer: Writer) -> Expr:
+def _dynamic_quantize(node: Node, writer: RelayWriter) -> Expr:
     op, (data, scale, zero_point) = qnn.DynamicQuantize.from_call(node.call), writer.operands(node)
     steps = round_to_even(call("multiply", data, call("divide", constant(1, "float32"), scale)))
     return cast(
@@ -114,6 +121,6 @@ def _dynamic_quantize(node: Node, writer: Writer) -> Expr:
 
 
 @writes(qnn.DynamicDequantize.name)
-def _dynamic_dequantize(node: Node, writer: Writer) -> Expr:
+def _dynamic_dequantize(node: Node, writer: RelayWriter) -> Expr:
     codes, scale, zero_point = writer.operands(node)
     return call("multiply", call("subtract", cast(codes, "float32"), zero_point), scale)

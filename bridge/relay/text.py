@@ -34,7 +34,7 @@ def program_text(parameters: Mapping[Expr, Node], result: Expr, layers: Mapping[
             # Escaped, so that no name can end its comment.
             comment = f"  // {ascii(layers[expr])[1:-1]}" if layers.get(expr) else ""
             body.append(
-                f"  {names[expr]} = {_operation(expr, [names[each] for each in expr.args])};{comment}"
+                f"  {names[expr]} = {_operation(expr, [names[argument] for argument in expr.args])};{comment}"
             )
     typed = (
         f"{names[expr]}: Tensor[{_sequence(node.shape)}, {node.dtype}]" for expr, node in parameters.items()
@@ -75,7 +75,7 @@ def _in_order(result: Expr) -> list[Expr]:
     done: dict[Expr, None] = {}
     pending = [result]
     while pending:
-        waiting = [each for each in pending[-1].args if each not in done]
+        waiting = [argument for argument in pending[-1].args if argument not in done]
         if waiting:
             pending += reversed(waiting)
         else:
@@ -89,7 +89,7 @@ def _operation(expr: Expr, args: list[str]) -> str:
     if expr.op == "item":
         return f"{args[0]}.{expr.attrs['index']}"
     return (
-        f"{expr.op}({', '.join([*args, *(f'{key}={_literal(each)}' for key, each in expr.attrs.items())])})"
+        f"{expr.op}({', '.join([*args, *(f'{key}={_literal(value)}' for key, value in expr.attrs.items())])})"
     )
 
 
@@ -132,7 +132,7 @@ def _metadata(tensors: list[bytes]) -> str:
         {"type_key": "runtime.String"},
         *({"type_key": "relay.Constant", "attrs": common | {"data": str(i)}} for i in range(len(tensors))),
     ]
-    encoded = [base64.b64encode(each).decode() for each in tensors]
+    encoded = [base64.b64encode(tensor).decode() for tensor in tensors]
     return json.dumps(
         {"root": 1, "nodes": nodes, "b64ndarrays": encoded, "attrs": {"tvm_version": "0.19.0"}}, indent=1
     )

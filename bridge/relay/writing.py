@@ -10,7 +10,7 @@ class NoRelayFormError(Exception):
     """Relay cannot say what this node does. The message says why."""
 
 
-class Writer:
+class RelayWriter:
     def __init__(self, graph: Graph) -> None:
         self.users = graph.users
         self.values: dict[Node, Expr] = {}
@@ -20,10 +20,10 @@ class Writer:
         return self.values[node]
 
     def operands(self, node: Node) -> list[Expr]:
-        return [self[each] for each in node.inputs]
+        return [self[operand] for operand in node.inputs]
 
 
-OpWriter = Callable[[Node, Writer], Expr]
+OpWriter = Callable[[Node, RelayWriter], Expr]
 WRITERS: dict[str, OpWriter] = {}
 
 

@@ -28,7 +28,9 @@ def require_compiler() -> None:
 
 
 def _check_machine(manifest: Manifest) -> None:
-    built, installed = (".".join(each.split(".")[:2]) for each in (manifest.tvm_version, tvm.__version__))
+    built, installed = (
+        ".".join(version.split(".")[:2]) for version in (manifest.tvm_version, tvm.__version__)
+    )
     if built != installed:
         raise ArtifactError(
             f"The model was compiled with TVM {manifest.tvm_version}, and TVM {tvm.__version__} is "
@@ -39,7 +41,7 @@ def _check_machine(manifest: Manifest) -> None:
             f"The model was compiled for {manifest.architecture}, and this machine is "
             f'{host.architecture()}. Compile it here, with the target "llvm".'
         )
-    if missing := [each for each in manifest.cpu_features if each not in host.features()]:
+    if missing := [feature for feature in manifest.cpu_features if feature not in host.features()]:
         raise TargetError(
             f'The model was compiled for "{manifest.target}", and this CPU lacks {", ".join(missing)}. '
             'Compile it here with the target "llvm", or for an older CPU, as in "llvm -mcpu=haswell".'

@@ -63,7 +63,7 @@ class Machine:
                 session.upload(bytearray(artifact.library), name)
                 library = session.load_module(name)
             machine = VirtualMachine(library, device)
-            machine.set_input("main", *(tvm.runtime.tensor(each, device) for each in arrays))
+            machine.set_input("main", *(tvm.runtime.tensor(array, device) for array in arrays))
         self._loaded.append((machine, device))
         return len(self._loaded) - 1
 
@@ -72,7 +72,7 @@ class Machine:
         self._call(machine.invoke_stateful)
         with self._reporting():
             found = machine.get_outputs("main")
-            return [each.numpy() for each in (found if isinstance(found, tuple) else [found])]
+            return [tensor.numpy() for tensor in (found if isinstance(found, tuple) else [found])]
 
     def time(self, number: int, repeat: int, calls: int = 1) -> list[float]:
         """After one untimed call, `repeat` means of `calls` calls, in seconds by the machine's own clock."""
@@ -91,7 +91,7 @@ class Machine:
         for _ in range(_ROUNDS):
             for number, rate in enumerate(rates):
                 durations[number] += self.time(number, math.ceil(seconds / _ROUNDS * rate))
-        return [Timing.of(each) for each in durations]
+        return [Timing.of(seconds) for seconds in durations]
 
     def _call(self, function: Callable[[str], Any]) -> Any:
         with self._reporting():
@@ -136,7 +136,7 @@ class Machine:
         codegen = tvm.target.codegen
         if cpu in codegen.llvm_get_cpu_archlist(tvm.target.Target("llvm")):
             present = codegen.llvm_get_cpu_features(tvm.target.Target({"kind": "llvm", "mcpu": cpu}))
-            if missing := [each for each in manifest.cpu_features if each not in present]:
+            if missing := [feature for feature in manifest.cpu_features if feature not in present]:
                 raise TargetError(
                     f'The model was compiled for "{manifest.target}", and {self.pool} is a {cpu}, which lacks '
                     f'{", ".join(missing)}. Compile it with the target "llvm -mcpu={cpu}".'

@@ -31,7 +31,7 @@ class CompiledModel:
         self._assemble = assembler(self.manifest.structure, len(self.outputs))
         arguments = self.manifest.arguments
         self._signature = (
-            None if arguments is None else Signature(arguments, [each.name for each in self.inputs])
+            None if arguments is None else Signature(arguments, [spec.name for spec in self.inputs])
         )
         self._card = tvm.cuda() if self.manifest.cuda_arch else None
         self._library: tvm.runtime.Module | None = None
@@ -86,7 +86,7 @@ class CompiledModel:
         flat = list(result) if type(result) is tvm_ffi.Array else [result]
         given = values[0] if values else np.empty(0)
         if card is not None and not arrays.is_on_card(given):
-            flat = [each.copyto(tvm.cpu()) for each in flat]
+            flat = [tensor.copyto(tvm.cpu()) for tensor in flat]
         return list(map(arrays.converter(given), flat))
 
     def new_machine(self) -> VirtualMachine:

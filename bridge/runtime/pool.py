@@ -51,7 +51,7 @@ class Pool:
                     raise OSError("something else answers there")
             tracker = rpc.connect_tracker(self.host, self.port)
             summary = tracker.summary()
-            keys = {each["key"].removeprefix("server:") for each in summary["server_info"]}
+            keys = {server["key"].removeprefix("server:") for server in summary["server_info"]}
             if self.key not in keys:
                 raise TargetError(
                     f"The RPC tracker at {where} has no server with the key {self.key!r}. Its keys are: "

@@ -74,7 +74,7 @@ def interleave(calls: Sequence[Callable[[], object]], seconds: float, warmup: fl
                 wait_for_idle_threads()
                 sample(call, warmup / rounds)
             found += sample(call, seconds / rounds, _MIN_CALLS_A_ROUND)
-    return [Timing.of(each) for each in durations]
+    return [Timing.of(seconds) for seconds in durations]
 
 
 def wait_for_idle_threads(patience: float = 2.0) -> None:

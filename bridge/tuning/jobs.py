@@ -61,7 +61,7 @@ def measure(
 ) -> list[Measurement]:
     """The programs take turns on one machine, in an order that reverses each round."""
     with contextlib.closing(Machine(pool, threads, limit)) as machine:
-        numbers = [machine.load(each.artifact, each.inputs) for each in programs]
+        numbers = [machine.load(program.artifact, program.inputs) for program in programs]
         measurements = [Measurement(machine.outputs(number), [], machine.threads) for number in numbers]
         for turn in range(rounds):
             for number in numbers[:: -1 if turn % 2 else 1]:

@@ -27,7 +27,7 @@ class Log:
 
     def add(self, *new: Record) -> None:
         self.records += new
-        self._write(b"".join(each.to_line() for each in new))
+        self._write(b"".join(record.to_line() for record in new))
 
     def _write(self, data: bytes, after: int | None = None) -> None:
         if self.path is None:

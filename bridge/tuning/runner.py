@@ -47,7 +47,7 @@ class Runner:
             worker,
         )
         self.backend = backend
-        self.inputs = [_example(each) for each in Graph(mod).parameters]
+        self.inputs = [_example(parameter) for parameter in Graph(mod).parameters]
         self.threads = 0
         """How many the measuring machine uses."""
         self._weight_size = weight_size(mod)
@@ -87,7 +87,9 @@ class Runner:
         limit = usual and self.settings.timeout + _SLOWEST * usual * len(candidates) * rounds * (calls + 2)
         seconds, call_seconds = np.zeros((len(candidates), rounds)), 0.0
         for number, subgraph in enumerate(task.subgraphs):
-            measurements = self._measure([each.programs[number] for each in candidates], rounds, calls, limit)
+            measurements = self._measure(
+                [candidate.programs[number] for candidate in candidates], rounds, calls, limit
+            )
             if not all(self._is_right(subgraph, measurement.outputs[0]) for measurement in measurements):
                 raise JobError("did not give the reference's answer")
             seconds += subgraph.count * np.array([measurement.seconds for measurement in measurements])
@@ -113,7 +115,7 @@ class Runner:
             raise JobError(str(error)) from None
 
     def _inputs(self, subgraph: Subgraph) -> list[np.ndarray]:
-        return [self._activations[each] for each in subgraph.inputs]
+        return [self._activations[at] for at in subgraph.inputs]
 
     def _is_right(self, subgraph: Subgraph, output: np.ndarray) -> bool:
         graph = Graph(subgraph.mod)

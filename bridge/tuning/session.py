@@ -73,12 +73,12 @@ def tune(
         show = progress or status
         show("Finding the layers to tune")
         found, probe = find_tasks(pipeline.plan(mod, backend))
-        if unknown := [each for each in tasks or () if each not in range(len(found))]:
+        if unknown := [task for task in tasks or () if task not in range(len(found))]:
             raise InputError(f"There is no task {unknown[0]!r}: the model has {len(found)}, numbered from 0.")
         log = Log(output)
-        present = {each.to_line() for each in log.records}
-        log.add(*(each for each in earlier if each.to_line() not in present))
-        chosen = {number: each for number, each in enumerate(found) if tasks is None or number in tasks}
+        present = {record.to_line() for record in log.records}
+        log.add(*(record for record in earlier if record.to_line() not in present))
+        chosen = {number: task for number, task in enumerate(found) if tasks is None or number in tasks}
         if not chosen:
             warnings.warn("there is no dense layer, matmul or convolution to tune", stacklevel=2)
             return TuningResult(tuple(log.records))
@@ -127,7 +127,7 @@ class _Session:
         # The last check builds the model twice, each no slower than the probe with its worker's start.
         spent, left = time.monotonic() - before, deadline - time.monotonic()
         deadline -= min(2 * spent + 1.5 * _FINAL_SECONDS, max(left / 2, 0))
-        for number, task in sorted(tasks.items(), key=lambda each: -each[1].multiply_adds):
+        for number, task in sorted(tasks.items(), key=lambda item: -item[1].multiply_adds):
             if time.monotonic() < deadline:
                 self.show(f"Measuring the default of task {number}, {task.layers[0]}")
                 try:
@@ -137,21 +137,23 @@ class _Session:
                         f"{task.layers[0]!r} is not tuned: its default kernel {error}", stacklevel=3
                     )
         self._search(deadline)
-        if time.monotonic() >= deadline and not any(each.trials for each in self.tuners.values()):
+        if time.monotonic() >= deadline and not any(tuner.trials for tuner in self.tuners.values()):
             warnings.warn("the time ran out before the first trial; allow more seconds", stacklevel=3)
         untuned_ms, tuned_ms, kept = self._check_whole_model()
-        failures = sum(each.outcome == FAILED for each in self.log.records[first_new:])
-        results = tuple(_result(number, each) for number, each in sorted(self.tuners.items()))
+        failures = sum(record.outcome == FAILED for record in self.log.records[first_new:])
+        results = tuple(_result(number, tuner) for number, tuner in sorted(self.tuners.items()))
         return TuningResult(tuple(self.log.records), results, failures, untuned_ms, tuned_ms, kept)
 
     def _search(self, deadline: float) -> None:
         trials, tuners = self.runner.settings.trials, self.tuners.values()
         for trial in range(trials):
-            remaining = [each for each in tuners if each.is_open]
+            remaining = [tuner for tuner in tuners if tuner.is_open]
             if not remaining or time.monotonic() >= deadline:
                 return
-            tuner = max(remaining, key=lambda each: each.promise)
-            saved = 1 - sum(each.seconds for each in tuners) / sum(each.default_seconds for each in tuners)
+            tuner = max(remaining, key=lambda tuner: tuner.promise)
+            saved = 1 - sum(tuner.seconds for tuner in tuners) / sum(
+                tuner.default_seconds for tuner in tuners
+            )
             self.show(
                 f"Trial {trial + 1} of {trials}, {saved:.1%} of the products' time saved: {tuner.task.layers[0]}"
             )
@@ -161,21 +163,21 @@ class _Session:
         """Kernels share caches, so winners on their own need not win together."""
         runner, winners = (
             self.runner,
-            [each for each in self.tuners.values() if each.leader is not each.default],
+            [tuner for tuner in self.tuners.values() if tuner.leader is not tuner.default],
         )
         if not winners:
             return None, None, False
         self.show("Checking the tuned model against the untuned one")
-        ours = [each for each in self.log.records if each.target == self.target]
+        ours = [record for record in self.log.records if record.target == self.target]
         programs = [runner.build_model(runner.mod, records) for records in ([], ours)]
         usual, tuned = runner.measure_models(programs, 1, 1)
         same = all(
             np.array_equal(a, b, equal_nan=True) for a, b in zip(usual.outputs, tuned.outputs, strict=True)
         )
         # A float sum in another order may move codes, and a deep model spreads that.
-        if not same and all(each.task.op.startswith("qnn.") for each in winners):
-            for each in winners:
-                each.withdraw("the whole model gave another answer")
+        if not same and all(tuner.task.op.startswith("qnn.") for tuner in winners):
+            for tuner in winners:
+                tuner.withdraw("the whole model gave another answer")
             raise JobError(
                 "gave another answer when tuned, so the defaults stay. That is a bug in tvm-qnn-bridge"
             )
@@ -183,11 +185,11 @@ class _Session:
         calls = max(min(int(_FINAL_SECONDS / turns / usual.seconds[0]), 10 * runner.settings.number), 1)
         loads = [runner.measure_models(programs, _FINAL_ROUNDS, calls) for _ in range(_FINAL_LOADS)]
         before, after = (
-            [each for measurements in loads for each in measurements[side].seconds] for side in (0, 1)
+            [seconds for measurements in loads for seconds in measurements[side].seconds] for side in (0, 1)
         )
         kept = is_clearly_ahead(after, before, margin=0)
-        for each in () if kept else winners:
-            each.withdraw("the whole model was not clearly faster")
+        for tuner in () if kept else winners:
+            tuner.withdraw("the whole model was not clearly faster")
         untuned_ms = 1000 * statistics.median(before)
         return untuned_ms, untuned_ms * median_ratio(after, before), kept
 

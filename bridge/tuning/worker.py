@@ -63,4 +63,4 @@ def _attempt(job: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, 
             result = type(error)(str(error))
         except Exception as error:
             result = JobError.of(error)
-    return result, [str(each.message) for each in caught]
+    return result, [str(warning.message) for warning in caught]

@@ -40,10 +40,10 @@ def relax_formula(node: Node) -> Formula | None:
     call = node.value
     if not isinstance(call, relax.Call) or node.qnn or not node.is_tensor or not node.inputs:
         return None
-    if not all(each.is_tensor for each in node.inputs) or not _broadcasts(node):
+    if not all(operand.is_tensor for operand in node.inputs) or not _broadcasts(node):
         return None
     options = [call.attrs, *(arg for arg in call.args if not isinstance(arg.ty, relax.TensorType))]
-    key = (node.op, tvm_ffi.StructuralKey(options), *(each.dtype for each in node.inputs))
+    key = (node.op, tvm_ffi.StructuralKey(options), *(operand.dtype for operand in node.inputs))
     if key not in _formulas:
         _formulas[key] = _probe(node)
     return _formulas[key]
@@ -51,7 +51,7 @@ def relax_formula(node: Node) -> Formula | None:
 
 def _broadcasts(node: Node) -> bool:
     try:
-        return np.broadcast_shapes(*(each.shape for each in node.inputs)) == node.shape
+        return np.broadcast_shapes(*(operand.shape for operand in node.inputs)) == node.shape
     except ValueError:
         return False
 
@@ -60,7 +60,9 @@ def _probe(node: Node) -> Formula | None:
     """Lower the op for a shape of our own, on which no layout change can pass for the identity."""
     if _names_an_axis(node.call):
         return None
-    operands = [relax.Var("operand", relax.TensorType(_PROBE_SHAPE, each.dtype)) for each in node.inputs]
+    operands = [
+        relax.Var("operand", relax.TensorType(_PROBE_SHAPE, operand.dtype)) for operand in node.inputs
+    ]
     builder = relax.BlockBuilder()
     try:
         call = builder.normalize(node.on(*operands))
@@ -72,7 +74,7 @@ def _probe(node: Node) -> Formula | None:
     function = builder.get()[lowered.args[0]]
     arguments = dict(zip(lowered.args[1].fields, function.params, strict=False))
     try:
-        return _read(function, [arguments.get(each) for each in operands])
+        return _read(function, [arguments.get(argument) for argument in operands])
     except _NotElementwiseError:
         return None
 

@@ -155,7 +155,7 @@ def bottom_up(
             while pending:
                 last = pending.pop()
                 if last not in known:
-                    if missing := [each for each in sources(last) if each not in known]:
+                    if missing := [operand for operand in sources(last) if operand not in known]:
                         pending += [last, *missing]
                     else:
                         known[last] = function(last)
@@ -172,7 +172,7 @@ class Graph:
     def __init__(self, mod: tvm.IRModule) -> None:
         self.mod = mod
         function = mod["main"]
-        self.parameters = [Node(each) for each in function.params]
+        self.parameters = [Node(parameter) for parameter in function.params]
         known = {node.expr: node for node in self.parameters}
 
         def find(expr: relax.Expr) -> Node:
@@ -181,12 +181,12 @@ class Graph:
             return known[expr]
 
         nodes = []
-        for binding in (each for block in function.body.blocks for each in block.bindings):
+        for binding in (binding for block in function.body.blocks for binding in block.bindings):
             value = binding.value
             if not isinstance(value, relax.Call | relax.Tuple | relax.TupleGetItem):
                 known[binding.var] = find(value)
                 continue
-            node = Node(binding.var, value, [find(each) for each in _operands(value)])
+            node = Node(binding.var, value, [find(argument) for argument in _operands(value)])
             if node.op == "item" and node.inputs[0].op == "tuple":
                 node = node.inputs[0].inputs[value.index]
             else:
@@ -241,7 +241,7 @@ class Builder:
         self._depth = 0
         self._nodes: list[Node] = []
         self._known: dict[relax.Expr, Node] = {}
-        self.parameters = [self.emit(each.expr) for each in source.parameters]
+        self.parameters = [self.emit(parameter.expr) for parameter in source.parameters]
 
     def emit(self, value: Node | relax.Expr | np.ndarray | np.generic, layer: str | None = None) -> Node:
         if isinstance(value, Node):
@@ -267,14 +267,14 @@ class Builder:
         value = (
             node.call
             if same
-            else self._types.normalize(self._flatten(node.on(*(each.expr for each in inputs)), []))
+            else self._types.normalize(self._flatten(node.on(*(tensor.expr for tensor in inputs)), []))
         )
         return self._bind(value, inputs, node)
 
     def finish(self, outputs: Sequence[Node]) -> tvm.IRModule:
         live = ancestors(outputs)
         result = (
-            relax.Tuple([each.expr for each in outputs]) if self.source.returns_tuple else outputs[0].expr
+            relax.Tuple([output.expr for output in outputs]) if self.source.returns_tuple else outputs[0].expr
         )
         result = self._types.normalize(result)
         output = relax.Var("output", result.ty)
@@ -343,5 +343,5 @@ def rewrite(mod: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
     for old, parameter in new.items():
         parameter.uses = old.uses
     for node in graph.nodes:
-        new[node] = builder.copy(node, [find(each) for each in node.inputs])
-    return builder.finish([find(each) for each in graph.outputs])
+        new[node] = builder.copy(node, [find(operand) for operand in node.inputs])
+    return builder.finish([find(output) for output in graph.outputs])

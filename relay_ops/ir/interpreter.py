@@ -15,9 +15,9 @@ def evaluate(graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     values = dict(zip(graph.parameters, inputs, strict=True))
     for node in graph.nodes:
         values[node] = _apply(
-            node, *(each.data if each.is_constant else values[each] for each in node.inputs)
+            node, *(operand.data if operand.is_constant else values[operand] for operand in node.inputs)
         )
-    return [values[each] for each in graph.outputs]
+    return [values[output] for output in graph.outputs]
 
 
 def _apply(node: Node, *arrays: np.ndarray) -> np.ndarray:
@@ -33,7 +33,7 @@ def _apply(node: Node, *arrays: np.ndarray) -> np.ndarray:
         case "concat":
             return np.concatenate(arrays, int(node.attrs.axis))
         case "matmul":
-            return np.matmul(*(each.astype("float64") for each in arrays)).astype(node.dtype)
+            return np.matmul(*(array.astype("float64") for array in arrays)).astype(node.dtype)
         case "nn.conv2d":
             return _convolve(node, *arrays)
     return formula.evaluate(node, *arrays)
@@ -48,5 +48,5 @@ def _convolve(node: Node, image: np.ndarray, weights: np.ndarray) -> np.ndarray:
         :, :: window.strides[0], :: window.strides[1], :, :: window.dilation[0], :: window.dilation[1]
     ]
     seen = seen.reshape(-1, groups, weights[0].size).transpose(1, 0, 2)
-    totals = seen @ weights.reshape(groups, -1, weights[0].size).transpose(0, 2, 1)
-    return totals.transpose(1, 0, 2).reshape(node.shape).astype(node.dtype)
+    sums = seen @ weights.reshape(groups, -1, weights[0].size).transpose(0, 2, 1)
+    return sums.transpose(1, 0, 2).reshape(node.shape).astype(node.dtype)

@@ -29,7 +29,7 @@ def axes_of(reduction: Node) -> tuple[int, ...]:
 def ranges_of(strided_slice: Node) -> list[range]:
     """The source positions that a slice takes, on every axis."""
     ranges = [range(extent) for extent in strided_slice.inputs[0].shape]
-    axes, *bounds = ([int(each) for each in arg.fields] for arg in strided_slice.call.args[1:])
+    axes, *bounds = ([int(field) for field in arg.fields] for arg in strided_slice.call.args[1:])
     for axis, *bound in zip(axes, *bounds, strict=True):
         ranges[axis] = ranges[axis][slice(*bound)]
     return ranges
@@ -37,8 +37,8 @@ def ranges_of(strided_slice: Node) -> list[range]:
 
 def take_ranges(data: relax.Expr, ranges: Sequence[range]) -> relax.Expr:
     # A descending range that reaches position 0 stops at -1, which a slice would count from the end.
-    stops = [each.stop if each.stop >= 0 else -(2**62) for each in ranges]
-    starts, steps = [each.start for each in ranges], [each.step for each in ranges]
+    stops = [span.stop if span.stop >= 0 else -(2**62) for span in ranges]
+    starts, steps = [span.start for span in ranges], [span.step for span in ranges]
     return relax.op.strided_slice(data, list(range(len(ranges))), starts, stops, steps)
 
 

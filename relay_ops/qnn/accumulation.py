@@ -11,5 +11,5 @@ def exact_matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def heaviest_filter(centered_weights: np.ndarray) -> int:
-    """The largest sum of magnitudes over one output channel. Times the input's reach, it bounds a total."""
+    """The largest sum of magnitudes over one output channel. Times the input's reach, it bounds an accumulator."""
     return int(np.abs(centered_weights).reshape(len(centered_weights), -1).sum(1, dtype="int64").max())

@@ -125,5 +125,5 @@ def _decode(value: Any) -> Any:
     if isinstance(value, tvm.runtime.Tensor):
         return value.numpy()
     if isinstance(value, tvm_ffi.Array):
-        return tuple(int(each) for each in value)
+        return tuple(int(item) for item in value)
     return str(value) if isinstance(value, str) else value

@@ -43,9 +43,9 @@ class BatchMatmul(QnnOp):
     def lower(self, lhs: te.Tensor, rhs: te.Tensor, zeros: te.Tensor) -> te.Tensor:
         k = te.reduce_axis((0, lhs.shape[-1]), "k")
 
-        def total(*index: tirx.Expr) -> tirx.Expr:
+        def accumulator(*index: tirx.Expr) -> tirx.Expr:
             *batch, i, j = index
             left, right = broadcast_load(lhs, (*batch, i, k)), broadcast_load(rhs, (*batch, k, j))
             return te.sum(centered(left, zeros[0]) * centered(right, zeros[1]), k)
 
-        return te.compute(_result_shape(extents(lhs), extents(rhs)), total, "batch_matmul")
+        return te.compute(_result_shape(extents(lhs), extents(rhs)), accumulator, "batch_matmul")

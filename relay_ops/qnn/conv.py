@@ -66,7 +66,7 @@ class Conv(QnnOp):
         size = window.output(image.shape[2:])
         image = np.pad(image, [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)])
         filters = self.centered_weights(weight).reshape(self.groups, -1, *weight.shape[1:])
-        total = np.zeros((len(image), *filters.shape[:2], np.prod(size)), "int32")
+        accumulator = np.zeros((len(image), *filters.shape[:2], np.prod(size)), "int32")
         for tap in np.ndindex(*window.kernel):
             axes = zip(tap, window.dilation, size, window.strides, strict=True)
             seen = image[
@@ -76,10 +76,10 @@ class Conv(QnnOp):
                     *(slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, n, step in axes),
                 )
             ]
-            total += exact_matmul(
+            accumulator += exact_matmul(
                 filters[..., *tap], seen.reshape(len(image), self.groups, weight.shape[1], -1)
             )
-        result = total.reshape(len(image), -1, *size)
+        result = accumulator.reshape(len(image), -1, *size)
         return np.moveaxis(result, 1, -1) if self.channels_last else result
 
     def constants(self) -> list[np.ndarray]:
@@ -92,7 +92,7 @@ class Conv(QnnOp):
         k = te.reduce_axis((0, depth), "k")
         taps = [te.reduce_axis((0, count), f"tap{axis}") for axis, count in enumerate(window.kernel)]
 
-        def total(*index: tirx.Expr) -> tirx.Expr:
+        def accumulator(*index: tirx.Expr) -> tirx.Expr:
             batch, channel, pixel = self._parts(index)
             axes = zip(pixel, window.strides, taps, window.dilation, window.before, strict=True)
             source = tuple(at * stride + tap * gap - before for at, stride, tap, gap, before in axes)
@@ -101,7 +101,7 @@ class Conv(QnnOp):
             factor = centered(weight(channel, k, *taps), broadcast_load(kernel_zero, (channel,)))
             return te.sum(tirx.if_then_else(inside, centered(code, zero()), 0) * factor, [k, *taps])
 
-        return te.compute(self._result_shape(extents(data), extents(weight)), total, "conv")
+        return te.compute(self._result_shape(extents(data), extents(weight)), accumulator, "conv")
 
 
 @register

@@ -37,7 +37,7 @@ class ChooseParams(QnnOp):
 
     def from_range(self, least: tirx.Expr, most: tirx.Expr) -> tuple[tirx.Expr, tirx.Expr]:
         """Scale and zero point, where least <= 0 <= most."""
-        low, high, floor = (tirx.const(each, "float32") for each in (self.low, self.high, self.min_scale))
+        low, high, floor = (tirx.const(number, "float32") for number in (self.low, self.high, self.min_scale))
         scale = tirx.max((most - least) / (high - low), floor)
         return scale, tirx.min(low - tirx.nearbyint(least / scale), high)
 

@@ -23,13 +23,13 @@ class Group:
     @property
     def inputs(self) -> list[Node]:
         found = (load.source for term in (*self.operands, self.result) for load in loads(term))
-        return list(dict.fromkeys(each for each in found if isinstance(each, Node)))
+        return list(dict.fromkeys(source for source in found if isinstance(source, Node)))
 
     @property
     def nodes(self) -> list[Node]:
         """The fused ops, the anchor first."""
-        terms = (each for term in (*self.operands, self.result) for each in walk(term))
-        applied = [each.node for each in terms if isinstance(each, Apply)]
+        terms = (part for term in (*self.operands, self.result) for part in walk(term))
+        applied = [part.node for part in terms if isinstance(part, Apply)]
         return list(dict.fromkeys([self.anchor, *applied] if self.anchor else applied or [self.root]))
 
     @property

@@ -66,20 +66,20 @@ def walk(term: Term, seen: set[Term] | None = None) -> Iterator[Term]:
 
 
 def loads(term: Term) -> list[Load]:
-    return [each for each in walk(term) if isinstance(each, Load)]
+    return [part for part in walk(term) if isinstance(part, Load)]
 
 
 def viewed(term: Term, view: Callable[[Layout], Layout | None]) -> Term | None:
     """A view of an elementwise result is the same work on that view of everything that it loads."""
     moved: dict[Term, Term] = {}
-    for each in walk(term):
-        if isinstance(each, Apply):
+    for part in walk(term):
+        if isinstance(part, Apply):
             operands, constants = (
-                tuple(map(moved.__getitem__, terms)) for terms in (each.operands, each.constants)
+                tuple(map(moved.__getitem__, terms)) for terms in (part.operands, part.constants)
             )
-            moved[each] = replace(each, operands=operands, constants=constants)
-        elif isinstance(each, Load) and (layout := view(each.layout)) is not None:
-            moved[each] = replace(each, layout=layout)
+            moved[part] = replace(part, operands=operands, constants=constants)
+        elif isinstance(part, Load) and (layout := view(part.layout)) is not None:
+            moved[part] = replace(part, layout=layout)
         else:
             return None
     return moved[term]
@@ -91,4 +91,4 @@ def permuted(term: Term, shape: Sequence[int], order: Sequence[int]) -> Term | N
 
 def is_gathered(term: Term) -> bool:
     """Whether neighbouring positions read some tensor at offsets that are not neighbours."""
-    return any(each.layout.innermost[1] not in (0, 1) for each in loads(term))
+    return any(load.layout.innermost[1] not in (0, 1) for load in loads(term))

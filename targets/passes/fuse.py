@@ -1,6 +1,6 @@
 """Decide which ops share a kernel.
 
-A kernel has at most one main op, its anchor. The elementwise ops after it join its output stage. Views and
+A kernel has at most one main op, its anchor. The elementwise ops after it join its epilogue. Views and
 elementwise ops before it are done as it reads. Whatever remains of those makes kernels with no anchor.
 """
 
@@ -22,7 +22,7 @@ from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Apply, Load, Result, Term, viewed
 
 MAX_FUSED = 48
-"""The most ops in an output stage, and in an operand. LLVM's time grows faster than a kernel's length."""
+"""The most ops in an epilogue, and in an operand. LLVM's time grows faster than a kernel's length."""
 
 
 def fuse(mod: tvm.IRModule, backend: Backend) -> Partition[Group]:
@@ -51,7 +51,7 @@ def _widens(node: Node) -> bool:
 def _is_cheap_scalar(node: Node) -> bool:
     """A reader computes it once, outside its loops, for less than a kernel of its own would cost."""
     # With one variable input, so that sharing among scalars cannot multiply the terms.
-    variables = {each for each in node.inputs if not each.is_constant}
+    variables = {operand for operand in node.inputs if not operand.is_constant}
     formula = relax_formula(node) if node.size == 1 and len(variables) == 1 else None
     return formula is not None and formula.is_cheap
 
@@ -61,7 +61,7 @@ class _Fuser:
         self.graph, self.backend = graph, backend
         self.order = {node: number for number, node in enumerate(graph.nodes)}
         self.epilogues: dict[Node, list[Node]] = {}
-        """An anchor and its output stage, under the last op of it."""
+        """An anchor and its epilogue, under the last op of it."""
         self.claimed: set[Node] = set()
         self.outputs = set(graph.outputs)
         self.room = MAX_FUSED

@@ -45,7 +45,11 @@ class _ChannelsLast:
         """What a move emits stays where it is. Two operands in different orders would trade places for ever."""
 
     def __call__(self, node: Node, builder: Builder) -> Node | None:
-        if self.is_moving or not node.inputs or not all(each.is_tensor for each in (node, *node.inputs)):
+        if (
+            self.is_moving
+            or not node.inputs
+            or not all(operand.is_tensor for operand in (node, *node.inputs))
+        ):
             return None
         found = self._wrap(node) or self._sink(node)
         if found is None:
@@ -67,9 +71,9 @@ class _ChannelsLast:
         rank, axis = len(node.shape), 1
         if node.has(Trait.SOFTMAX):
             axis = int(node.attrs.axis) % rank
-        order = (*(each for each in range(rank) if each != axis), axis)
+        order = (*(index for index in range(rank) if index != axis), axis)
         layout = "N" + "DHW"[5 - rank :] + "C"
-        others = [each.expr for each in node.inputs[1:]]
+        others = [operand.expr for operand in node.inputs[1:]]
 
         def data() -> relax.Expr:
             return _transposed(node.inputs[0], order)
@@ -92,7 +96,9 @@ class _ChannelsLast:
     def _sink(self, node: Node) -> tuple[relax.Expr, tuple[int, ...]] | None:
         """The same op before the transpose that feeds it, and the transpose to put after."""
         rank = len(node.inputs[0].shape if node.has(Trait.RESHAPES | Trait.REDUCTION) else node.shape)
-        sinking = [each for each in node.inputs if self._is_sinking(each) and len(each.shape) == rank]
+        sinking = [
+            operand for operand in node.inputs if self._is_sinking(operand) and len(operand.shape) == rank
+        ]
         if not sinking:
             return None
         order, source = order_of(sinking[0]), sinking[0].inputs[0]
@@ -103,7 +109,7 @@ class _ChannelsLast:
             return take_ranges(source.expr, [ranges_of(node)[axis] for axis in back]), order
         if node.op == "concat":
             return relax.op.concat(
-                [_transposed(each, back) for each in node.inputs], order[node.attrs.axis]
+                [_transposed(operand, back) for operand in node.inputs], order[node.attrs.axis]
             ), order
         if node.op == "take" and sinking == node.inputs[:1] and len(node.inputs[1].shape) == 1:
             inputs = [source.expr, node.inputs[1].expr]
@@ -113,7 +119,7 @@ class _ChannelsLast:
                 else (_with_attrs(node, inputs, axis=order[node.attrs.axis]), order)
             )
         if node.op == "nn.pad":
-            widths = np.reshape([int(each) for each in node.attrs.pad_width], (-1, 2))[list(back)]
+            widths = np.reshape([int(width) for width in node.attrs.pad_width], (-1, 2))[list(back)]
             return _with_attrs(node, [source.expr], pad_width=widths.ravel().tolist()), order
         if node.has(Trait.REDUCTION):
             axes = [order[axis] for axis in axes_of(node)]
@@ -122,7 +128,7 @@ class _ChannelsLast:
         if is_pointwise(node):
             operation = node.qnn.permuted(back) if isinstance(node.qnn, qnn.PointwiseOp) else node.on
             if operation is not None:
-                return operation(*(_transposed(each, back) for each in node.inputs)), order
+                return operation(*(_transposed(operand, back) for operand in node.inputs)), order
         return None
 
 

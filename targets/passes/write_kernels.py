@@ -91,7 +91,7 @@ class _ModuleWriter:
         )
 
     def _by_tvm(self, node: Node) -> relax.Expr:
-        inputs = [self._value(each) for each in node.inputs]
+        inputs = [self._value(operand) for operand in node.inputs]
         if node.op == "take" and node.attrs.mode == "fast":
             data, axis = node.inputs[0], node.attrs.axis
             check = index_into(data.size if axis is None else data.shape[int(axis)])

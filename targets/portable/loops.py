@@ -17,7 +17,11 @@ _WORTH_THREADS = 2**14
 def schedule_for_cpu(function: tirx.PrimFunc) -> tirx.PrimFunc:
     # TVM's scatters leave a pragma that its own code generator warns of.
     function = tvm_ffi.structural_map(
-        function, (tirx.AttrStmt, lambda each: each.body if each.attr_key == "pragma_scope" else each)
+        function,
+        (
+            tirx.AttrStmt,
+            lambda statement: statement.body if statement.attr_key == "pragma_scope" else statement,
+        ),
     )
     if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
         return _unaligned(function)
@@ -57,8 +61,10 @@ def index_check(indices: Node, check: Check) -> tirx.PrimFunc:
 def _unaligned(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM assumes 64-byte alignment of every argument, which a caller's array need not have."""
     relaxed = {
-        each: tirx.decl_buffer(each.shape, each.dtype, each.name, data_alignment=1, layout=each.ty.layout)
-        for each in function.params
-        if isinstance(each.ty, tirx.BufferType)
+        parameter: tirx.decl_buffer(
+            parameter.shape, parameter.dtype, parameter.name, data_alignment=1, layout=parameter.ty.layout
+        )
+        for parameter in function.params
+        if isinstance(parameter.ty, tirx.BufferType)
     }
-    return tvm_ffi.structural_map(function, (tvm.ir.Var, lambda each: relaxed.get(each, each)))
+    return tvm_ffi.structural_map(function, (tvm.ir.Var, lambda variable: relaxed.get(variable, variable)))

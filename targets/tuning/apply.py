@@ -16,7 +16,7 @@ from bridge.targets.tuning.records import Record, key, standing
 def for_target(records: Sequence[Record], target: Target) -> list[Record]:
     """One file may serve several targets, so the others' records deserve a warning only if ours has none."""
     name = spec.describe(target)
-    ours = [each for each in records if each.target == name]
+    ours = [record for record in records if record.target == name]
     if records and not ours:
         warnings.warn(
             f"the tuning records are for another target, {records[-1].target!r:.300}, and not for {name!r}; "

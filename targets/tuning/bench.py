@@ -32,8 +32,8 @@ class Bench:
 
 
 def weight_size(mod: tvm.IRModule) -> int:
-    constants = {each for node in Graph(mod).nodes for each in node.inputs if each.is_constant}
-    return sum(each.data.nbytes for each in constants)
+    constants = {operand for node in Graph(mod).nodes for operand in node.inputs if operand.is_constant}
+    return sum(constant.data.nbytes for constant in constants)
 
 
 def write_bench(
@@ -46,12 +46,12 @@ def write_bench(
     )
     wanted = ceil_div(min(model_weight_size, _BEYOND_ANY_CACHE), max(weight_size(subgraph.mod), 1))
     copies = max(min(wanted, _MOST_COPIES, _MOST_MULTIPLY_ADDS // max(multiply_adds(group.nodes[0]), 1)), 1)
-    inputs = [relax.Var(f"input{i}", each.expr.ty) for i, each in enumerate(group.inputs)]
-    types = [relax.TensorType(each.shape, each.dtype.name) for each in kernel.constants]
-    sets = [[relax.Var(f"weights{copy}_{i}", each) for i, each in enumerate(types)] for copy in range(copies)]
+    inputs = [relax.Var(f"input{i}", operand.expr.ty) for i, operand in enumerate(group.inputs)]
+    types = [relax.TensorType(constant.shape, constant.dtype.name) for constant in kernel.constants]
+    sets = [[relax.Var(f"weights{copy}_{i}", kind) for i, kind in enumerate(types)] for copy in range(copies)]
     builder = relax.BlockBuilder()
     name = builder.add_func(kernel.function, "kernel")
-    with builder.function("main", [*inputs, *(each for weights in sets for each in weights)]):
+    with builder.function("main", [*inputs, *(weight for weights in sets for weight in weights)]):
         with builder.dataflow():
             for weights in sets:
                 result = builder.emit(relax.call_tir(name, [*inputs, *weights], group.root.expr.ty))

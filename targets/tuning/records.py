@@ -50,7 +50,7 @@ def key(op: str, shape: dict[str, Any], format_version: int = FORMAT_VERSION) ->
 
 def standing(records: Iterable[Record]) -> dict[str, Record]:
     """By key, the choice that is in force: the last."""
-    return {each.key: each for each in records if each.outcome == CHOSEN}
+    return {record.key: record for record in records if record.outcome == CHOSEN}
 
 
 def parse_line(line: bytes) -> Record:
@@ -93,7 +93,7 @@ def _is_valid(name: str, value: Any) -> bool:
 def _is_shallow(value: Any, levels: int = 8) -> bool:
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
-        return levels > 0 and all(_is_shallow(each, levels - 1) for each in items)
+        return levels > 0 and all(_is_shallow(item, levels - 1) for item in items)
     return not isinstance(value, float) or math.isfinite(value)
 
 

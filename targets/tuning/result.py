@@ -37,17 +37,17 @@ class TuningResult:
 
     @property
     def trials(self) -> int:
-        return sum(each.trials for each in self.tasks)
+        return sum(task.trials for task in self.tasks)
 
     def __str__(self) -> str:
         header = ["task", "op", "first layer", "layers", "trials", "default (ms)", "tuned (ms)", "tiling"]
         rows = [
             [
-                *map(str, (each.number, each.op, each.layers[0], len(each.layers), each.trials)),
-                *(f"{ms:.4f}" for ms in (each.default_ms, each.tuned_ms)),
-                each.tiling,
+                *map(str, (task.number, task.op, task.layers[0], len(task.layers), task.trials)),
+                *(f"{ms:.4f}" for ms in (task.default_ms, task.tuned_ms)),
+                task.tiling,
             ]
-            for each in self.tasks
+            for task in self.tasks
         ]
         if self.untuned_ms is None or self.tuned_ms is None:
             verdict = "No tiling was clearly ahead of its default."

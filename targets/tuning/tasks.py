@@ -94,8 +94,8 @@ def _between(graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node]) -> t
             for node in graph.nodes:
                 if node in needed and node not in values:
                     values[node] = builder.emit(
-                        node.on(*(values.get(each, each.expr) for each in node.inputs))
+                        node.on(*(values.get(operand, operand.expr) for operand in node.inputs))
                     )
-            result = builder.emit_output(relax.Tuple([values[each] for each in outputs]))
+            result = builder.emit_output(relax.Tuple([values[output] for output in outputs]))
         builder.emit_func_output(result)
     return tvm.IRModule({"main": builder.get()["subgraph"].with_attr("global_symbol", "main")})

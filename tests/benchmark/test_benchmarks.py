@@ -40,5 +40,5 @@ def test_calls_take_turns_with_a_wait_before_each(monkeypatch):
 
 
 def test_percentiles():
-    found = timing.Timing.of([each / 1000 for each in range(101, 0, -1)])
+    found = timing.Timing.of([number / 1000 for number in range(101, 0, -1)])
     assert (found.median_ms, found.p90_ms, found.p99_ms) == pytest.approx((51, 91, 100))

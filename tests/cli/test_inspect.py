@@ -17,7 +17,7 @@ def test_layers_in_integers_and_in_float(tvmc, source):
     quantized = quantize_fx.convert_fx(prepared)
     torch.export.save(bridge.export_quantized(quantized, source.x), "mixed.pt2")
 
-    layers = {each["path"]: each for each in json.loads(tvmc("inspect mixed.pt2 --json").out)}
+    layers = {layer["path"]: layer for layer in json.loads(tvmc("inspect mixed.pt2 --json").out)}
     assert [layers[path]["arithmetic"] for path in "012"] == ["integer", "float", "float"]
     assert "layer_norm" in layers["1"]["why_float"] and "not quantized" in layers["2"]["why_float"]
     first = quantized.get_submodule("0")

@@ -24,7 +24,7 @@ def test_missing_inputs_are_filled_with_a_warning(tvmc):
     pair().save("pair.tar")
     np.savez("a.npz", **{"a b": np.float32([3, 4, 5])})
     assert "a.npz lacks 'self'" in tvmc("run pair.tar -i a.npz --fill-mode ones -o y.npz").err
-    assert {name: each.tolist() for name, each in np.load("y.npz").items()} == {
+    assert {name: array.tolist() for name, array in np.load("y.npz").items()} == {
         "output_0": [2, 3, 4],
         "output_1": [3, 4, 5],
     }

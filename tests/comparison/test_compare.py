@@ -63,7 +63,7 @@ def onnx_file(flow, folder):
 
 def with_wrong_scale(path):
     wrong = onnx.load(path)
-    (scale,) = [each for each in wrong.graph.initializer if re.fullmatch(r"second\.w.*_scale", each.name)]
+    (scale,) = [value for value in wrong.graph.initializer if re.fullmatch(r"second\.w.*_scale", value.name)]
     scale.CopyFrom(
         onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(scale) * np.float32(1.2), scale.name)
     )
@@ -71,15 +71,15 @@ def with_wrong_scale(path):
 
 
 def products(result):
-    return [each for each in result.layers if each.op in ("matmul", "qnn.dense")]
+    return [layer for layer in result.layers if layer.op in ("matmul", "qnn.dense")]
 
 
 @pytest.mark.parametrize("flow", FLOWS)
 def test_every_kind_of_pytorch_model_agrees(flow):
     result = bridge.compare(FLOWS[flow](mlp(), (X,)), X)
-    assert result.ok and all(each.native for each in result.layers), str(result)
-    assert [each.name.rpartition(".")[2] for each in products(result)] == LINEARS
-    assert min(each.identical for each in result.layers) > 0.98
+    assert result.ok and all(layer.native for layer in result.layers), str(result)
+    assert [layer.name.rpartition(".")[2] for layer in products(result)] == LINEARS
+    assert min(layer.identical for layer in result.layers) > 0.98
     assert result.outputs[0].relative_error < 0.02
 
 
@@ -89,7 +89,7 @@ def test_a_wrong_scale_in_an_onnx_file_is_named(flow, tmp_path):
     result = bridge.compare(with_wrong_scale(path), X, reference=path)
     assert len(products(result)) == 3
     # The layers after it are fed the source's values, and so still agree.
-    assert [each.name.split("/")[1] for each in result.layers if each.max_steps > 1] == ["second"]
+    assert [layer.name.split("/")[1] for layer in result.layers if layer.max_steps > 1] == ["second"]
     assert result.outputs[0].relative_error > 0.05
 
 
@@ -110,7 +110,7 @@ def test_a_wrong_scale_planted_in_the_import_is_named(flow, monkeypatch):
     monkeypatch.setattr(pytorch_source, "to_relax", planting)
     result = bridge.compare(FLOWS[flow](mlp(), (X,)), X)
     assert not result.ok and result.first_disagreement.name.endswith("second")
-    assert sum(each.max_steps > 1 for each in result.layers) == 1
+    assert sum(layer.max_steps > 1 for layer in result.layers) == 1
     assert f"First layer off by more than 1 step: {result.first_disagreement.name}" in str(result)
 
 
@@ -125,7 +125,7 @@ def test_a_model_that_pytorch_cannot_run():
     x = torch.rand(50, 1)
     result = bridge.compare(workloads.eager(networks.siren(), (x,)), x)
     assert result.ok and "cannot run this model: it stops at '1.1'" in result.source
-    assert [each.native for each in products(result)] == [True, False, False]
+    assert [layer.native for layer in products(result)] == [True, False, False]
     assert "1.2 *" in str(result)
 
 
@@ -161,4 +161,4 @@ def test_the_command_on_a_pytorch_file(tmp_path, capsys):
     torch.export.save(bridge.export_quantized(workloads.fx(mlp(), (X,)), X), tmp_path / "model.pt2")
     np.savez(tmp_path / "x.npz", anything=X.numpy())
     assert main(["compare", str(tmp_path / "model.pt2"), "-i", str(tmp_path / "x.npz"), "--json"]) == 0
-    assert [each["op"] for each in json.loads(capsys.readouterr().out)["layers"]].count("matmul") == 3
+    assert [layer["op"] for layer in json.loads(capsys.readouterr().out)["layers"]].count("matmul") == 3

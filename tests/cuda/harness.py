@@ -40,7 +40,7 @@ def artifact(mod, arch=80, **options):
 def run(card, function, *inputs, arch=80, ours=True):
     """The outputs. `ours` requires that none of the kernels be TVM's own."""
     packed = artifact(module(function, *inputs), arch)
-    assert not ours or not any("TVM" in each.kernel for each in packed.manifest.launches)
+    assert not ours or not any("TVM" in launch.kernel for launch in packed.manifest.launches)
     return card.run(packed, inputs).outputs
 
 
@@ -54,8 +54,8 @@ def check_exact(card, function, *inputs, arch=80, kernels=None, **options):
     if expected.dtype.itemsize == 1 and expected.size >= 64:
         assert np.isin(expected, [np.iinfo(expected.dtype).min, np.iinfo(expected.dtype).max]).mean() < 0.6
     packed = artifact(mod, arch, **options)
-    described = [each.kernel for each in packed.manifest.launches]
-    assert not any("TVM" in each for each in described)
+    described = [launch.kernel for launch in packed.manifest.launches]
+    assert not any("TVM" in kernel for kernel in described)
     if kernels is not None:
         assert len(described) == len(kernels) and all(map(str.__contains__, described, kernels)), described
     done = card.run(packed, inputs)

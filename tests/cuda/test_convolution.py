@@ -5,15 +5,13 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from tests.cuda.harness import check_exact, each_arch, run
-from tests.harness import output_stage, random_codes, random_parameters
+from tests.harness import epilogue, random_codes, random_parameters
 from tests.kernels.test_conv import random_conv
 
 
 def check(card, rng, conv, data, weight, kernel, arch=80):
     """With channels last on both sides, as they are inside a network."""
-    stage = output_stage(
-        rng, conv.reference(data, weight), 1, rng.choice(["uint8", "int8"]), rng.random() < 0.3
-    )
+    stage = epilogue(rng, conv.reference(data, weight), 1, rng.choice(["uint8", "int8"]), rng.random() < 0.3)
     last, first = [0, *range(2, data.ndim), 1], [0, data.ndim - 1, *range(1, data.ndim - 1)]
 
     def network(x):

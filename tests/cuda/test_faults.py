@@ -39,7 +39,7 @@ FAULTS = {
 SLIPS = {
     "swapped fragments": (80, "{%4, %5, %6, %7}", "{%4, %6, %5, %7}"),
     "swapped matrices": (80, r"b16 {%0, %1, %2, %3}", "b16 {%1, %0, %2, %3}"),
-    "a shifted total": (80, r"&\(totals_ptr\[", r"\g<0>4 ^ "),
+    "a shifted accumulator": (80, r"&\(accumulators_ptr\[", r"\g<0>4 ^ "),
     "the wrong sign": (75, r"dp4a\.u32\.s32", "dp4a.s32.s32"),
 }
 

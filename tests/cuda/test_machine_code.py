@@ -14,7 +14,7 @@ from benchmarks.gpu.__main__ import NAMES
 from bridge.relay_ops import qnn
 from bridge.targets.cuda.product.tiling import shared_memory_limit
 from tests.cuda.harness import build, source_of
-from tests.harness import module, output_stage, random_codes, random_parameters
+from tests.harness import epilogue, module, random_codes, random_parameters
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 
@@ -33,9 +33,9 @@ def nvcc(built, arch, kind, folder):
 def disassembler():
     try:
         return next(
-            each.locate()
-            for each in importlib.metadata.files("nvidia-cuda-nvdisasm")
-            if each.name == "nvdisasm"
+            path.locate()
+            for path in importlib.metadata.files("nvidia-cuda-nvdisasm")
+            if path.name == "nvdisasm"
         )
     except importlib.metadata.PackageNotFoundError:
         return shutil.which("nvdisasm") or pytest.skip("nvdisasm is missing; install nvidia-cuda-nvdisasm")
@@ -45,20 +45,20 @@ def check_machine_code(mod, arch, folder):
     built = build(mod, arch)
     cubin, log = nvcc(built, arch, "cubin", folder)
     frames = dict(re.findall(r"Function properties for (\w+)\s+(\d+) bytes stack frame", log))
-    assert len(frames) >= len({each.symbol for each in built.launches})
+    assert len(frames) >= len({launch.symbol for launch in built.launches})
     assert not {name: size for name, size in frames.items() if size != "0"}, "registers spill"
     for size in re.findall(r'\((\d+),\), "uint8", scope="shared.dyn"', built.lowered.script()):
         assert int(size) <= shared_memory_limit(arch)
 
     text = subprocess.run([disassembler(), "-c", cubin], capture_output=True, text=True, check=True).stdout
     sections = re.split(r"\.section\s+\.text\.(\w+)", text)[1:]
-    products = [each for each in built.launches if "tiles" in each.kernel]
+    products = [launch for launch in built.launches if "tiles" in launch.kernel]
     assert products
     for launch in products:
         pairs = zip(sections[::2], sections[1::2], strict=True)
         code = "".join(body for name, body in pairs if name.startswith(f"{launch.symbol}_kernel"))
         wanted = ["IDP.4A"] if arch == 75 else ["IMMA.16832", "LDSM"]
-        assert all(each in code for each in wanted), launch
+        assert all(instruction in code for instruction in wanted), launch
 
 
 def residual_block():
@@ -68,7 +68,7 @@ def residual_block():
         random_codes(rng, (128, 128, 3, 3), "int8"),
     )
     given, conv = random_parameters(rng, "uint8"), qnn.Conv2d(9, np.array(0), (1, 1), (1, 1, 1, 1), (1, 1))
-    stage = output_stage(rng, np.ones((1, 128)), 1, "uint8")
+    stage = epilogue(rng, np.ones((1, 128)), 1, "uint8")
 
     def network(x):
         codes = qnn.Quantize(given)(x)

@@ -52,5 +52,5 @@ def test_an_encoder_agrees_with_x86_and_its_layers_share_kernels(card, encoder, 
     packed = artifact(mod, arch)
     assert distance(card.run(packed, [data]).outputs[0], expected) < distance(exact, expected) / 4
     launches = packed.manifest.launches
-    assert len({each.symbol for each in launches}) <= len(launches) // 2
-    assert not any("TVM" in each.kernel for each in launches)
+    assert len({launch.symbol for launch in launches}) <= len(launches) // 2
+    assert not any("TVM" in launch.kernel for launch in launches)

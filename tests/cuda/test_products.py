@@ -6,7 +6,7 @@ from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
 from bridge.targets.cuda.product.tiling import ProductShape, Tiling, candidates, default_tiling, fits
 from tests.cuda.harness import check_exact, each_arch, run
-from tests.harness import output_stage, random_codes, random_parameters
+from tests.harness import epilogue, random_codes, random_parameters
 from tests.kernels.test_batch_matmul import CASES, swap_last
 from tests.kernels.test_dense import layer
 
@@ -57,7 +57,7 @@ def test_quantize_residual_and_table_join_the_product(card, arch):
     given, weight = random_parameters(rng, "uint8"), random_codes(rng, (80, 272), "int8")
     data = (rng.integers(-150, 150, (3, 15, 272)) / 2 * given.scale).astype("float32")
     dense = qnn.Dense(int(given.zero_point), np.array(0))
-    stage = output_stage(rng, dense.reference(qnn.Quantize(given).reference(data[0]), weight), 1, "uint8")
+    stage = epilogue(rng, dense.reference(qnn.Quantize(given).reference(data[0]), weight), 1, "uint8")
     add = qnn.Add(stage.output, random_parameters(rng, "int8"), random_parameters(rng, "uint8", 0.1))
     table, real = qnn.Lookup(random_codes(rng, 256, "int8")), qnn.Dequantize(Quantization.of(0.1, 3, "int8"))
 
@@ -98,7 +98,7 @@ def test_every_shape_has_a_tiling_that_fits():
         sizes = (int(2 ** rng.uniform(0, most)) for most in (8, 20, 12, 13))
         shape = ProductShape(arch, dot, *sizes, int(rng.choice([4, 8, 16])))
         assert candidates(shape)[0] == default_tiling(shape)
-        assert all(fits(shape, each) and each.threads <= 256 for each in candidates(shape))
+        assert all(fits(shape, option) and option.threads <= 256 for option in candidates(shape))
 
 
 @each_arch
@@ -106,7 +106,7 @@ def test_every_shape_has_a_tiling_that_fits():
 def test_batch_matmul(card, arch, left, right, transposed):
     rng = np.random.default_rng(sum(left) + arch)
     lhs, rhs = (random_codes(rng, shape, rng.choice(["uint8", "int8"])) for shape in (left, right))
-    zeros = [int(random_codes(rng, (), each.dtype)) for each in (lhs, rhs)]
+    zeros = [int(random_codes(rng, (), side.dtype)) for side in (lhs, rhs)]
     product = qnn.BatchMatmul(zeros[0] * (left[-1] != 128), zeros[1] * (left[-1] != 70))
     order = swap_last(rhs.ndim) if transposed else list(range(rhs.ndim))
     stored = np.ascontiguousarray(rhs.transpose(order))

@@ -3,7 +3,7 @@ import pytest
 from tvm import relax
 
 from bridge.relay_ops import qnn
-from tests.harness import check_exact, each_isa, module, output_stage, random_codes, run
+from tests.harness import check_exact, each_isa, epilogue, module, random_codes, run
 
 CASES = [
     ((3, 2, 13, 32), (3, 2, 32, 49), True),
@@ -23,9 +23,9 @@ def swap_last(rank):
 def test_broadcast_batches_zero_points_and_transposes(isa, left, right, transposed):
     rng = np.random.default_rng(sum(left))
     lhs, rhs = (random_codes(rng, shape, rng.choice(["uint8", "int8"])) for shape in (left, right))
-    product = qnn.BatchMatmul(*(int(random_codes(rng, (), each.dtype)) for each in (lhs, rhs)))
-    totals = product.reference(lhs, rhs)
-    stage = output_stage(rng, totals, totals.ndim - 1, "uint8")
+    product = qnn.BatchMatmul(*(int(random_codes(rng, (), side.dtype)) for side in (lhs, rhs)))
+    accumulators = product.reference(lhs, rhs)
+    stage = epilogue(rng, accumulators, accumulators.ndim - 1, "uint8")
     order = swap_last(rhs.ndim) if transposed else list(range(rhs.ndim))
     stored = np.ascontiguousarray(rhs.transpose(order))
     check_exact(isa, lambda a, b: stage(product(a, relax.op.permute_dims(b, order))), lhs, stored, launches=1)

@@ -8,9 +8,9 @@ from tests.harness import (
     build_for,
     check_exact,
     each_isa,
+    epilogue,
     execute,
     module,
-    output_stage,
     random_codes,
     random_parameters,
     run,
@@ -18,9 +18,9 @@ from tests.harness import (
 
 
 def random_conv(rng, inputs, outputs, groups, axes=2, kernel=None):
-    kernel = kernel or tuple(int(each) for each in rng.integers(1, 6 - axes, axes))
-    strides, dilation = (tuple(int(each) for each in rng.choice([1, 1, 2, 3], axes)) for _ in range(2))
-    padding = tuple(int(each) for each in rng.integers(0, 3, 2 * axes))
+    kernel = kernel or tuple(int(number) for number in rng.integers(1, 6 - axes, axes))
+    strides, dilation = (tuple(int(number) for number in rng.choice([1, 1, 2, 3], axes)) for _ in range(2))
+    padding = tuple(int(number) for number in rng.integers(0, 3, 2 * axes))
     image = [(taps - 1) * gap + int(rng.integers(1, 12)) for taps, gap in zip(kernel, dilation, strict=True)]
     dtype = rng.choice(["uint8", "uint8", "int8"])
     data = random_codes(rng, (int(rng.integers(1, 4)), inputs, *image), dtype)
@@ -31,9 +31,7 @@ def random_conv(rng, inputs, outputs, groups, axes=2, kernel=None):
 
 
 def check(isa, rng, conv, data, weight):
-    stage = output_stage(
-        rng, conv.reference(data, weight), 1, rng.choice(["uint8", "int8"]), rng.random() < 0.3
-    )
+    stage = epilogue(rng, conv.reference(data, weight), 1, rng.choice(["uint8", "int8"]), rng.random() < 0.3)
     check_exact(isa, lambda x: stage(conv(x, qnn.constant(weight))), data)
 
 
@@ -41,7 +39,7 @@ def check(isa, rng, conv, data, weight):
 def test_reference_agrees_with_pytorch(seed):
     conv, data, weight = random_conv(np.random.default_rng(seed), 6, 4, 1 + seed % 2, 2 + seed % 3 // 2)
     window = conv.window(weight.shape)
-    pads = [each for pair in reversed(list(zip(window.before, window.after, strict=True))) for each in pair]
+    pads = [part for pair in reversed(list(zip(window.before, window.after, strict=True))) for part in pair]
     image = torch.nn.functional.pad(torch.tensor(data).double() - conv.input_zero_point, pads)
     filters = torch.tensor(conv.centered_weights(weight)).double()
     convolve = torch.conv2d if data.ndim == 4 else torch.conv3d
@@ -54,7 +52,7 @@ def test_reference_agrees_with_pytorch(seed):
 def test_random_convolutions(isa, seed):
     rng = np.random.default_rng(seed)
     groups = [1, 1, 1, 2, 5][seed % 5]
-    inputs, outputs = (groups * int(each) for each in rng.integers(1, 80 // groups, 2))
+    inputs, outputs = (groups * int(number) for number in rng.integers(1, 80 // groups, 2))
     check(isa, rng, *random_conv(rng, inputs, outputs, groups, kernel=(1, 1) if seed % 5 == 2 else None))
 
 

@@ -4,7 +4,7 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
-from tests.harness import check_exact, each_isa, output_stage, random_codes, random_parameters, tiled
+from tests.harness import check_exact, each_isa, epilogue, random_codes, random_parameters, tiled
 
 
 def layer(rng, rows, depth, units, dtype="uint8"):
@@ -16,9 +16,7 @@ def layer(rng, rows, depth, units, dtype="uint8"):
         *(random_codes(rng, s, weight_dtype) for s in [(), (units, 1)]),
     ]
     dense = qnn.Dense(int(random_codes(rng, (), dtype)), zeros[rng.integers(3)].astype("int32"))
-    stage = output_stage(
-        rng, dense.reference(data, weight), 1, rng.choice(["uint8", "int8"]), rng.random() < 0.3
-    )
+    stage = epilogue(rng, dense.reference(data, weight), 1, rng.choice(["uint8", "int8"]), rng.random() < 0.3)
     return data, lambda x: stage(dense(x, qnn.constant(weight)))
 
 
@@ -26,8 +24,8 @@ def layer(rng, rows, depth, units, dtype="uint8"):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_layers_of_any_rank(isa, seed):
     rng = np.random.default_rng(seed)
-    leading = tuple(int(each) for each in rng.integers(1, 8, seed % 4))
-    depth, units = (int(each) for each in rng.integers(1, 150, 2))
+    leading = tuple(int(number) for number in rng.integers(1, 8, seed % 4))
+    depth, units = (int(number) for number in rng.integers(1, 150, 2))
     codes, apply = layer(rng, int(np.prod(leading)), depth, units, rng.choice(["uint8", "int8"]))
     given = random_parameters(rng, codes.dtype.name)
     data = qnn.Dequantize(given).reference(codes).reshape(*leading, depth)
@@ -65,11 +63,11 @@ def test_wide_activations_with_zero_points_along_the_depth(isa):
 
 
 @each_isa
-def test_residual_add_and_table_join_the_output_stage(isa):
+def test_residual_add_and_table_join_the_epilogue(isa):
     rng = np.random.default_rng(3)
     data, weight = random_codes(rng, (15, 40), "uint8"), random_codes(rng, (70, 40), "int8")
     dense = qnn.Dense(120, np.array(0))
-    stage = output_stage(rng, dense.reference(data, weight), 1, "uint8")
+    stage = epilogue(rng, dense.reference(data, weight), 1, "uint8")
     add = qnn.Add(stage.output, random_parameters(rng, "int8"), random_parameters(rng, "uint8", 0.1))
     table = qnn.Lookup(random_codes(rng, 256, "int8"))
 

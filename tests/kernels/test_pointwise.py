@@ -109,5 +109,5 @@ def test_masks_integers_and_nan(isa):
 def test_ops_whose_options_hash_alike_keep_their_own(isa):
     bounds = [(59, 253), (61, 127)]  # TVM gives these two clips one structural hash.
     data = qnn.all_codes("uint8")
-    results = run(isa, module(lambda x: tuple(op.clip(x, *each) for each in bounds), data), data)
-    np.testing.assert_array_equal(results, [data.clip(*each) for each in bounds])
+    results = run(isa, module(lambda x: tuple(op.clip(x, *bound) for bound in bounds), data), data)
+    np.testing.assert_array_equal(results, [data.clip(*bound) for bound in bounds])

@@ -42,9 +42,9 @@ class Walk:
     def axis(self, shape):
         return int(self.rng.integers(len(shape)))
 
-    def rounded(self, total, depth):
+    def rounded(self, accumulators, depth):
         scale = np.array(0.25 / 100 / math.sqrt(depth), "float32")
-        return qnn.Requantize(scale, np.array(0, "float32"), 0, GIVEN)(total)
+        return qnn.Requantize(scale, np.array(0, "float32"), 0, GIVEN)(accumulators)
 
     def permute(self, x, shape):
         return op.permute_dims(x, self.rng.permutation(len(shape)).tolist())
@@ -67,7 +67,7 @@ class Walk:
         return qnn.Lookup(self.rng.permutation(256).astype("uint8"))(x)
 
     def add(self, x, shape):
-        alike = [each for each in self.values if qnn.Type.of(each).shape == shape]
+        alike = [value for value in self.values if qnn.Type.of(value).shape == shape]
         smaller = random_codes(self.rng, [n if self.rng.random() < 0.5 else 1 for n in shape], "uint8")
         other = alike[0] if len(alike) > 1 else qnn.constant(smaller)
         return qnn.Add(GIVEN, GIVEN, Quantization.of(0.37, 128))(x, other)
@@ -92,10 +92,10 @@ class Walk:
 
     def dense(self, x, shape):
         weight = random_codes(self.rng, (self.rng.choice([5, 16, 48, 70]), shape[-1]), "int8")
-        total = qnn.Dense(128, np.array(0))(
+        accumulators = qnn.Dense(128, np.array(0))(
             op.reshape(x, [math.prod(shape[:-1]), shape[-1]]), qnn.constant(weight)
         )
-        return op.reshape(self.rounded(total, shape[-1]), [*shape[:-1], len(weight)])
+        return op.reshape(self.rounded(accumulators, shape[-1]), [*shape[:-1], len(weight)])
 
     def matmul(self, x, shape):
         swapped = op.permute_dims(x, [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2])

@@ -30,7 +30,7 @@ def test_exact_whether_stretches_pass_or_fail(isa, kind):
     rng, (product, shape, weight_shape) = np.random.default_rng(0), PRODUCTS[kind]
     weight = bell(rng, weight_shape, 5, 30, "int8")
     batches = [
-        bell(rng, shape, *each, "uint8") for each in [(0, 20), (64, 10), (64, 30), (110, 25), (200, 40)]
+        bell(rng, shape, *moments, "uint8") for moments in [(0, 20), (64, 10), (64, 30), (110, 25), (200, 40)]
     ]
     batches += [random_codes(rng, shape, "uint8"), np.zeros(shape, "uint8"), np.full(shape, 255, "uint8")]
     check_on(isa, lambda x: product(x, qnn.constant(weight)), shape, f"{kind} in uint8.*16-bit sums", batches)

@@ -9,7 +9,7 @@ from bridge.targets.cpu.backend import CpuBackend
 from bridge.targets.cpu.isa.x86 import AVX2
 from bridge.targets.spec import parse_target
 from bridge.targets.tuning.tasks import find_tasks
-from tests.harness import backend_of, build, execute, module, output_stage, random_codes, reference
+from tests.harness import backend_of, build, epilogue, execute, module, random_codes, reference
 
 
 def convolution(rng, image, outputs, kernel=(3, 3), strides=(1, 1), padding=(1,) * 4, dtype="uint8", zero=9):
@@ -39,8 +39,8 @@ PRODUCTS = {
 def test_every_variant_gives_the_same_bits(name, isa):
     rng, backend = np.random.default_rng(0), backend_of(isa)
     product, data = PRODUCTS[name](rng)
-    epilogue = output_stage(rng, reference(module(product, data), data), 1, "uint8")
-    mod = module(lambda x: (accumulators := product(x), epilogue(accumulators))[name != "dense"], data)
+    requantize = epilogue(rng, reference(module(product, data), data), 1, "uint8")
+    mod = module(product if name == "dense" else lambda x: requantize(product(x)), data)
     (task,), _ = find_tasks(pipeline.plan(mod, backend))
     leaders = {tiling.variant: tiling for tiling in reversed(task.candidates())}
     assert len(leaders) > 1 or (name, isa) == ("dense", "avx512_vnni")

@@ -30,7 +30,7 @@ def test_dense_sits_between_two_reshapes():
     check(network, (1, 9, 32))
 
 
-def test_gains_of_either_sign_fold_into_the_output_stage():
+def test_gains_of_either_sign_fold_into_the_epilogue():
     def network(x):
         return rounded((nn.conv2d(rounded(x), weights((6, 4, 3, 3))) + floats(6, 1, 1)) * floats(1, 6, 1, 1))
 

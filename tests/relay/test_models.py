@@ -37,7 +37,7 @@ def test_single_products_are_within_one_step_of_ours(name, old_tvm):
 
 
 @pytest.mark.parametrize(
-    "name", ["siren", *(pytest.param(each, marks=pytest.mark.slow) for each in ("encoder", "resnet18"))]
+    "name", ["siren", *(pytest.param(name, marks=pytest.mark.slow) for name in ("encoder", "resnet18"))]
 )
 def test_networks_meet_the_bound(name, old_tvm):
     mod, model, quantized, inputs = imported(name)
@@ -67,7 +67,7 @@ def test_the_rank_3_linear_fails_in_relays_frontend_and_works_through_ours(old_t
     assert main(["compile", script, *options]) == 0
     text = (tmp_path / "model.relay").read_text()
     pattern = ["reshape", "qnn.dense", "nn.bias_add", "qnn.requantize", "reshape"]
-    assert [each for each in ops_in(text) if each != "clip"] == ["qnn.quantize", *pattern, "qnn.dequantize"]
+    assert [name for name in ops_in(text) if name != "clip"] == ["qnn.quantize", *pattern, "qnn.dequantize"]
     (found,) = old_tvm.run(text, *inputs)
     assert np.abs(found - quantized(*inputs).numpy()).max() <= 1.001 * quantized.get_submodule("0").scale
 

@@ -60,7 +60,7 @@ def integer_products(rows, wide, image, signed, stack):
 
 
 def rounding(x, rows, signed):
-    total = qnn.Dense(128, zeros())(rows, constant(codes(4, 12, dtype="int8")))
+    accumulators = qnn.Dense(128, zeros())(rows, constant(codes(4, 12, dtype="int8")))
     scales, bias = np.float32([1e-4, -2e-4, 3e-4, -1e-4]), real(4)
     other = op.strided_slice(rows, [0], [3], [4])
     scale, zero = qnn.scale_and_zero_point(qnn.ChooseParams(0, 255)(x))
@@ -68,10 +68,10 @@ def rounding(x, rows, signed):
         qnn.Quantize(RELU)(x),
         qnn.Quantize(Quantization.of(np.linspace(0.01, 0.1, 12), zeros(12), "int8", 1))(x),
         qnn.Quantize(Quantization.of(1e-4, 0, "int16"))(x),
-        qnn.Requantize(scales, bias, 1, RELU)(total),
-        qnn.Requantize(np.array(2e-4, "float32"), bias, 1, S8)(total),
+        qnn.Requantize(scales, bias, 1, RELU)(accumulators),
+        qnn.Requantize(np.array(2e-4, "float32"), bias, 1, S8)(accumulators),
         # A dead channel, whose bias does not fit int32.
-        qnn.Requantize(scales * np.float32([1, 1, 1e-9, 1]), bias, 1, U8)(total),
+        qnn.Requantize(scales * np.float32([1, 1, 1e-9, 1]), bias, 1, U8)(accumulators),
         qnn.Add(U8, RELU, Quantization.of(0.11, 70))(other, rows),
         qnn.Add(U8, S8, RELU)(rows, signed),
         qnn.Mul(U8, U8, Quantization.of(0.3, 128))(other, rows),
@@ -85,8 +85,8 @@ def floats(x, image, indices):
     pool = {"pool_size": 3, "strides": 3, "padding": 1, "ceil_mode": True}
     return (
         *(
-            each(x)
-            for each in (
+            function(x)
+            for function in (
                 op.nn.gelu,
                 op.nn.gelu_tanh,
                 op.nn.silu,
@@ -122,7 +122,7 @@ def floats(x, image, indices):
         ),
         op.nn.pad(x, [0, 0, 1, 0, 2, 3], pad_value=-1.5),
         op.nn.pad(x, [0, 0, 1, 0, 2, 3], "reflect"),
-        *(each(x, [0, -1]) for each in (op.sum, op.mean, op.max, op.min, op.prod, op.variance)),
+        *(function(x, [0, -1]) for function in (op.sum, op.mean, op.max, op.min, op.prod, op.variance)),
         op.argmax(x, 1, keepdims=True),
         op.argmin(x),
         op.cumsum(x, 1),
@@ -182,7 +182,7 @@ def test_names_stay_text_and_scales_keep_their_bits(old_tvm):
     parameters = [relax.Var(name, relax.TensorType((3,), "uint8")) for name in names]
     results = [relax.Var("a\n}/* #[metadata] \\", relax.TensorType((3,), "float32")) for _ in names]
     builder = relax.BlockBuilder()
-    calls = [builder.normalize(qnn.Dequantize(Quantization.of(scale))(each)) for each in parameters]
+    calls = [builder.normalize(qnn.Dequantize(Quantization.of(scale))(parameter)) for parameter in parameters]
     block = relax.BindingBlock(list(map(relax.VarBinding, results, calls)))
     body = builder.normalize(relax.SeqExpr([block], relax.Tuple(results)))
     with pytest.warns(UserWarning, match="is named") as warned:
@@ -194,14 +194,14 @@ def test_names_stay_text_and_scales_keep_their_bits(old_tvm):
 
 def test_weights_are_int8_biases_int32_and_scales_are_split_between_the_operands():
     def layer(x):
-        total = qnn.Dense(120, np.array(128, "int32"))(qnn.Quantize(U8)(x), constant(codes(5, 12)))
-        return qnn.Requantize(np.linspace(1e-4, 5e-4, 5, dtype="float32"), real(5), 1, U8)(total)
+        accumulators = qnn.Dense(120, np.array(128, "int32"))(qnn.Quantize(U8)(x), constant(codes(5, 12)))
+        return qnn.Requantize(np.linspace(1e-4, 5e-4, 5, dtype="float32"), real(5), 1, U8)(accumulators)
 
     program, _, metadata = bridge.to_relay(harness.module(layer, real(3, 12))).partition("#[metadata]")
-    tensors = [base64.b64decode(each) for each in json.loads(metadata)["b64ndarrays"]]
+    tensors = [base64.b64decode(array) for array in json.loads(metadata)["b64ndarrays"]]
 
     def operands(op_name):
-        line = next(each for each in program.splitlines() if f"= {op_name}(" in each)
+        line = next(line for line in program.splitlines() if f"= {op_name}(" in line)
         return [tensors[int(index)] for index in re.findall(r"Constant\]\[(\d+)", line)]
 
     weight, _, _, input_scale, kernel_scale = operands("qnn.dense")

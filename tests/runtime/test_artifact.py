@@ -33,7 +33,7 @@ def saved(tmp_path_factory):
 
 def members(path):
     with tarfile.open(path) as tar:
-        return {each.name: tar.extractfile(each).read() for each in tar}
+        return {member.name: tar.extractfile(member).read() for member in tar}
 
 
 def write_tar(path, contents, mode="w"):
@@ -66,8 +66,8 @@ def test_a_path_that_is_saved_over_loads_the_new_model(tmp_path):
 def test_an_artifact_of_format_1_still_loads():
     """The file is `dense_module("entrée")` for -mcpu=x86-64. It is pinned: never write it again."""
     loaded = bridge.load(Path(__file__).with_name("format-1.tar"))
-    assert [str(each) for each in loaded.inputs] == ["'entrée' float32[5, 64]"]
-    assert sum(each.multiply_adds for each in loaded.manifest.launches) == 5 * 64 * 24
+    assert [str(spec) for spec in loaded.inputs] == ["'entrée' float32[5, 64]"]
+    assert sum(launch.multiply_adds for launch in loaded.manifest.launches) == 5 * 64 * 24
     np.testing.assert_array_equal(loaded(entrée=X), dense_answer(X))
 
 
@@ -124,7 +124,7 @@ def test_other_members_are_never_extracted(saved, tmp_path, monkeypatch):
     extra = {"../outside": b"x", str(tmp_path / "absolute"): b"x", "notes.txt": b"x"}
     path = write_tar(tmp_path / "extra.tar.gz", {**extra, **members(saved)}, "w:gz")
     np.testing.assert_array_equal(bridge.load(path)(X), dense_answer(X))
-    assert sorted(each.name for each in tmp_path.rglob("*")) == ["extra.tar.gz", "here"]
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["extra.tar.gz", "here"]
 
 
 @settings(max_examples=300)

@@ -157,9 +157,9 @@ def test_an_index_out_of_range_is_an_input_error(threads):
 
 def test_a_later_call_never_overwrites_a_result():
     inputs = [X * scale for scale in (1, -1, 0.5, 0.25)]
-    results = [dense()(each) for each in inputs]
-    for result, each in zip(results, inputs, strict=True):
-        np.testing.assert_array_equal(result, dense_answer(each))
+    results = [dense()(tensor) for tensor in inputs]
+    for result, tensor in zip(results, inputs, strict=True):
+        np.testing.assert_array_equal(result, dense_answer(tensor))
         assert result.flags.writeable
 
 

@@ -69,7 +69,7 @@ def test_workers_stay_within_the_mask_and_the_caller_keeps_its_own():
         before = set(os.listdir("/proc/self/task"))
         threads_seen(threads)
         workers = set(os.listdir("/proc/self/task")) - before
-        return [os.sched_getaffinity(int(each)) for each in (threading.get_native_id(), *workers)]
+        return [os.sched_getaffinity(int(thread)) for thread in (threading.get_native_id(), *workers)]
 
     first, every = {host.allowed_cpus()[0]}, set(host.allowed_cpus())
     assert in_new_thread(lambda: masks(first, 2)) == [first, first]

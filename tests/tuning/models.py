@@ -21,10 +21,10 @@ X = ((np.arange(40 * 64).reshape(40, 64) * 11 % 256 - 128) / 16).astype("float32
 
 def _layer(codes, depth, units, zero_point):
     weights = (np.arange(units * depth).reshape(units, depth) ** 2 % 251 - 125).astype("int8")
-    totals = qnn.Dense(zero_point, np.array(0, "int32"))(codes, qnn.constant(weights))
+    accumulators = qnn.Dense(zero_point, np.array(0, "int32"))(codes, qnn.constant(weights))
     return qnn.Requantize(
         np.array(2**-11, "float32"), np.array(0, "float32"), 1, Quantization.of(0.5, zero_point)
-    )(totals)
+    )(accumulators)
 
 
 @functools.cache

@@ -69,7 +69,7 @@ def test_tune_over_rpc(tvmc, remote):
         "2 trials, 0 failed"
         in tvmc(f"tune model.pt2 -o records.json --trials 2 --tasks 1- {QUICK} {remote}").out
     )
-    assert len({each.key for each in records.read("records.json")}) == 1
+    assert len({record.key for record in records.read("records.json")}) == 1
 
 
 def test_run_and_benchmark_over_rpc(tvmc, source, remote):
@@ -77,7 +77,7 @@ def test_run_and_benchmark_over_rpc(tvmc, source, remote):
     source.check(np.load("out.npz")["output_0"])
     pair().save("pair.tar")
     tvmc(f"run pair.tar --fill-mode ones -o pair.npz {remote}")
-    assert [each.tolist() for each in np.load("pair.npz").values()] == [[0] * 3, [1] * 3]
+    assert [array.tolist() for array in np.load("pair.npz").values()] == [[0] * 3, [1] * 3]
     rows = json.loads(
         tvmc(f"benchmark model.tar pair.tar --seconds 0.01 --warmup 0.01 --threads 1 --json {remote}").out
     )
@@ -98,7 +98,7 @@ def test_what_a_server_cannot_do_is_refused_and_leaves_it_free(tvmc, remote):
 def test_a_server_ends_a_measurement_that_runs_too_long(tvmc, remote):
     _, tracker, _, key = remote.split()
     pool, artifact = Pool.named(tracker, key), Artifact.read("model.tar")
-    program = jobs.Program(artifact, [filled(each, "ones") for each in artifact.manifest.inputs])
+    program = jobs.Program(artifact, [filled(spec, "ones") for spec in artifact.manifest.inputs])
     with pytest.raises(bridge.TargetError, match="failed on the RPC server 'pool'"):
         jobs.measure([program], pool, 1, rounds=10**9, calls=1, limit=0.5)
     assert len(jobs.measure([program], pool, 1, rounds=2, calls=1, limit=None)[0].seconds) == 2

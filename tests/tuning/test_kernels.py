@@ -44,7 +44,7 @@ NETWORKS = {
 
 def test_layers_of_one_shape_are_one_task_with_a_subgraph_for_each_kernel():
     tasks, probe = find_tasks(pipeline.plan(chain(), BACKEND))
-    assert [(len(each.layers), [subgraph.count for subgraph in each.subgraphs]) for each in tasks] == [
+    assert [(len(task.layers), [subgraph.count for subgraph in task.subgraphs]) for task in tasks] == [
         (3, [1, 2]),
         (1, [1]),
     ]
@@ -90,7 +90,8 @@ def test_admitted_tilings_beyond_the_candidates_are_right(name, count):
     tasks, probe = find_tasks(pipeline.plan(module(network, data), BACKEND))
     values = execute(build(probe, BACKEND).executable, data)
     assert tasks
-    for task, subgraph in ((each, subgraph) for each in tasks for subgraph in each.subgraphs):
+    pairs = [(task, subgraph) for task in tasks for subgraph in task.subgraphs]
+    for task, subgraph in pairs:
         graph, inputs, done = Graph(subgraph.mod), [values[i] for i in subgraph.inputs], 0
         (expected,) = reference.evaluate(graph, inputs)
         while done < count:
@@ -114,7 +115,7 @@ def test_admitted_tilings_beyond_the_candidates_are_right(name, count):
     "target", [HASWELL, "llvm -mcpu=cascadelake", "cuda -arch=sm_75", "cuda -arch=sm_90"]
 )
 def test_todays_candidates_stay_valid_when_they_leave_the_list(target):
-    for mod in (chain(), *(module(*each()) for each in NETWORKS.values())):
+    for mod in (chain(), *(module(*make()) for make in NETWORKS.values())):
         for task in tasks_of(mod, target):
             assert all(map(task.space.admits, task.space.candidates()))
 

@@ -40,14 +40,14 @@ sound = st.builds(
 def parse(data):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        return records.parse(data, "records.json"), [str(each.message) for each in caught]
+        return records.parse(data, "records.json"), [str(warning.message) for warning in caught]
 
 
 def compile_with(tmp_path, *given, target=HASWELL):
-    (tmp_path / "records.json").write_bytes(b"".join(each.to_line() for each in given))
+    (tmp_path / "records.json").write_bytes(b"".join(record.to_line() for record in given))
     compiled = bridge.compile(chain(), target, tuning_records=tmp_path / "records.json")
     np.testing.assert_array_equal(compiled(X), reference(chain(), X))
-    return [each.kernel for each in compiled.manifest.launches]
+    return [launch.kernel for launch in compiled.manifest.launches]
 
 
 def test_records_of_format_version_1_still_apply(capsys):
@@ -56,20 +56,20 @@ def test_records_of_format_version_1_still_apply(capsys):
         warnings.simplefilter("error", UserWarning)
         compiled = bridge.compile(chain(), HASWELL, tuning_records=PINNED)
     assert "cover 4 of 4 tunable layers; 3 of them" in capsys.readouterr().err
-    assert ["3x8 tiles" in each.kernel for each in compiled.manifest.launches[:3]] == [True] * 3
+    assert ["3x8 tiles" in launch.kernel for launch in compiled.manifest.launches[:3]] == [True] * 3
     np.testing.assert_array_equal(compiled(X), reference(chain(), X))
     assert np.unique(compiled(X)).size > 10
 
 
 @given(st.lists(sound, min_size=1, max_size=3), st.data())
 def test_a_file_cut_anywhere_gives_its_whole_records(written, data):
-    whole = b"".join(each.to_line() for each in written)
+    whole = b"".join(record.to_line() for record in written)
     assert parse(whole) == (written, [])
     end = data.draw(st.integers(0, len(whole)))
     count = whole[: end + 1].count(b"\n")
     found, said = parse(whole[:end])
     assert found == written[:count]
-    assert len(said) == (end > len(b"".join(each.to_line() for each in found)))
+    assert len(said) == (end > len(b"".join(record.to_line() for record in found)))
 
 
 @given(sound, sound, st.data())
@@ -115,7 +115,7 @@ def test_an_edited_tiling_is_sane_or_refused(target):
         assert len(caught) == (tiling is None)
         if tiling is not None:
             assert vars(tiling) == default | edits
-            assert all(isinstance(each, bool | str) or 0 < each <= 256 for each in vars(tiling).values())
+            assert all(isinstance(value, bool | str) or 0 < value <= 256 for value in vars(tiling).values())
 
     check()
 

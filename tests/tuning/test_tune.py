@@ -79,7 +79,7 @@ def in_force(found):
 def test_a_clear_winner_is_kept_and_trials_go_where_the_time_does(worker, tmp_path, capsys):
     worker.cost = lambda tiling: 0.8 if tiling == FIRST else 1.0
     result = tune(output=tmp_path / "records.json", tasks=None)
-    assert [each.trials for each in result.tasks] == [2, 0]
+    assert [task.trials for task in result.tasks] == [2, 0]
     assert result.kept and "1.111 times as fast" in str(result)
     assert records.read(tmp_path / "records.json") == list(result.records)
     assert in_force(result.records) == vars(FIRST)

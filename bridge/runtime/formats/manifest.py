@@ -96,8 +96,8 @@ def inputs_in(entry: Any) -> Iterator[int]:
     if kind == "overwritten":
         yield from inputs_in(content)
     elif (kind, type(content)) in (("list", list), ("dict", dict), ("object", dict)):
-        for each in content if kind == "list" else content.values():
-            yield from inputs_in(each)
+        for value in content if kind == "list" else content.values():
+            yield from inputs_in(value)
     elif (kind, type(content)) != ("constant", str):
         raise ValueError(f"unexpected {entry!r:.60}")
 
@@ -115,7 +115,7 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
             **{key: _decode(hints[key], value[key], f"{where}.{key}") for key in hints if key in value}
         )
     if typing.get_origin(kind) is tuple and isinstance(value, list):
-        return tuple(_decode(typing.get_args(kind)[0], each, f"{where}[]") for each in value)
+        return tuple(_decode(typing.get_args(kind)[0], item, f"{where}[]") for item in value)
     if type(value) is not kind or (kind is int and value < 0):
         raise ArtifactError(f"{where} cannot be {value!r:.60}")
     return value

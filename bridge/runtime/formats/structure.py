@@ -46,11 +46,11 @@ def assembler(structure: Any, count: int) -> Callable[[Sequence[Any]], Any]:
     if isinstance(structure, dict) and len(structure) == 1:
         [(kind, children)] = structure.items()
         if kind in ("tuple", "list") and isinstance(children, list):
-            parts = [assembler(each, count) for each in children]
+            parts = [assembler(child, count) for child in children]
             sequence = tuple if kind == "tuple" else list
             return lambda flat: sequence([part(flat) for part in parts])
         if kind in ("dict", "record", "namedtuple") and isinstance(children, dict):
-            named = {key: assembler(each, count) for key, each in children.items()}
+            named = {key: assembler(child, count) for key, child in children.items()}
             if kind == "dict":
                 return lambda flat: {key: part(flat) for key, part in named.items()}
             if kind == "record":

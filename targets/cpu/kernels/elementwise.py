@@ -21,7 +21,7 @@ def instructions(writer: CpuWriter, size: int) -> int:
 
 
 def _longest_run(term: Term, size: int) -> int:
-    return math.gcd(size, *(each.layout.innermost[0] for each in loads(term) if each.layout.modes))
+    return math.gcd(size, *(load.layout.innermost[0] for load in loads(term) if load.layout.modes))
 
 
 def write_elementwise(writer: CpuWriter) -> str:
@@ -33,8 +33,8 @@ def write_elementwise(writer: CpuWriter) -> str:
     with writer.threads(instructions(writer, size)):
         if shape[0] >= 16:
             with writer.tasks(shape[0]) as row:
-                for place in writer.places(shape, row):
-                    writer.emit(place)
+                for span in writer.spans(shape, row):
+                    writer.emit(span)
         else:
             with writer.tasks(shape[0], ceil_div(run, width)) as (row, number):
                 for start, count in writer.code.piece(number, run, width):
@@ -45,7 +45,7 @@ def write_elementwise(writer: CpuWriter) -> str:
 def _write_transposed(writer: CpuWriter, term: Term, size: int) -> bool:
     """Compute square tiles along the axis that is contiguous in the source, and transpose them in registers."""
     code, lanes = writer.code, writer.isa.lanes
-    modes = next(each.layout.modes for each in loads(term) if is_gathered(each))
+    modes = next(load.layout.modes for load in loads(term) if is_gathered(load))
     along = next((number for number, (_, stride) in enumerate(modes) if stride == 1), None)
     if along is None or size_of(term.dtype) > 4:
         return False
@@ -65,10 +65,8 @@ def _write_transposed(writer: CpuWriter, term: Term, size: int) -> bool:
             for row, height in code.piece(down, rows, lanes):
                 for column, width in code.piece(across, columns, lanes):
                     with code.loop(width, "column") as i:
-                        place = Span((shape[0], columns, rows), (batch, column + i, row), height, lanes)
-                        (tile + i * writer.isa.width).store(
-                            widened(*writer.evaluate(source, place).vectors())
-                        )
+                        span = Span((shape[0], columns, rows), (batch, column + i, row), height, lanes)
+                        (tile + i * writer.isa.width).store(widened(*writer.evaluate(source, span).vectors()))
                     loaded = [
                         (tile + min(i, width - 1) * writer.isa.width).load("int32", lanes)
                         for i in range(lanes)
@@ -89,9 +87,9 @@ def write_concat(writer: CpuWriter, anchor: Node) -> str:
     ):
         offset = 0
         for source, term in zip(anchor.inputs, writer.group.operands, strict=True):
-            for place in writer.places((rows, source.size // rows), (row,)):
-                target = Span(whole, (row, offset + place.position[-1]), place.count, math.gcd(offset, width))
-                writer.emit(target, writer.evaluate(term, place))
+            for span in writer.spans((rows, source.size // rows), (row,)):
+                target = Span(whole, (row, offset + span.position[-1]), span.count, math.gcd(offset, width))
+                writer.emit(target, writer.evaluate(term, span))
             offset += source.size // rows
     return "concatenate"
 
@@ -113,12 +111,12 @@ def write_take(writer: CpuWriter, anchor: Node) -> str:
         writer.tasks(outer, indices.size) as (before, number),
     ):
         key = writer.code.let(tirx.max(tirx.min(key_at(number), entries - 1), 0))
-        for place in writer.places((outer, entries, inner), (before, key)):
+        for span in writer.spans((outer, entries, inner), (before, key)):
             target = Span(
                 (outer, indices.size, inner),
-                (before, number, place.position[-1]),
-                place.count,
-                place.multiple,
+                (before, number, span.position[-1]),
+                span.count,
+                span.multiple,
             )
-            writer.emit(target, writer.evaluate(table, place))
+            writer.emit(target, writer.evaluate(table, span))
     return "gather"

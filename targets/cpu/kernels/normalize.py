@@ -59,8 +59,8 @@ class _Block:
             self._row: Index = row
             yield
 
-    def places(self) -> Iterator[Span]:
-        return self.writer.places(self.shape, (self._first + self._row,))
+    def spans(self) -> Iterator[Span]:
+        return self.writer.spans(self.shape, (self._first + self._row,))
 
     def running(self, reduction: Reduction) -> Running:
         return Running(self.writer.code, reduction, self.writer.isa.lanes)
@@ -71,32 +71,32 @@ class _Block:
     def spread(self, number: int) -> Expr:
         return self.writer.code.let(splat(self.scalar(number).load("float32"), self.writer.isa.lanes))
 
-    def _vector(self, place: Span, number: int) -> Pointer:
+    def _vector(self, span: Span, number: int) -> Pointer:
         return self._values + (
-            self._row * self.pitch + 4 * place.position[-1] + number * self.writer.isa.width
+            self._row * self.pitch + 4 * span.position[-1] + number * self.writer.isa.width
         )
 
-    def load(self, place: Span) -> list[Expr]:
+    def load(self, span: Span) -> list[Expr]:
         lanes = self.writer.isa.lanes
-        return [self._vector(place, i).load("float32", lanes) for i in range(ceil_div(place.count, lanes))]
+        return [self._vector(span, i).load("float32", lanes) for i in range(ceil_div(span.count, lanes))]
 
-    def store(self, place: Span, vectors: list[Expr]) -> None:
+    def store(self, span: Span, vectors: list[Expr]) -> None:
         for number, vector in enumerate(vectors):
-            self._vector(place, number).store(vector)
+            self._vector(span, number).store(vector)
 
     def fill(self, reduction: Reduction) -> Expr:
         """Copy in the current row, and reduce it on the way."""
         running = self.running(reduction)
-        for place in self.places():
-            chunk = self.writer.evaluate(self.writer.group.operands[0], place)
+        for span in self.spans():
+            chunk = self.writer.evaluate(self.writer.group.operands[0], span)
             vectors = chunk.vectors()
-            self.store(place, vectors)
+            self.store(span, vectors)
             running.add(chunk.lanes, vectors)
         return running.scalar()
 
-    def emit(self, place: Span, vectors: list[Expr]) -> None:
-        lanes = self.writer.lanes(place.count)
-        self.writer.emit(place, Vectors(lanes, "float32", [lanes.code.let(each) for each in vectors]))
+    def emit(self, span: Span, vectors: list[Expr]) -> None:
+        lanes = self.writer.lanes(span.count)
+        self.writer.emit(span, Vectors(lanes, "float32", [lanes.code.let(vector) for vector in vectors]))
 
 
 def write_softmax(writer: CpuWriter, anchor: Node) -> str:
@@ -107,16 +107,16 @@ def write_softmax(writer: CpuWriter, anchor: Node) -> str:
             block.scalar(0).store(block.fill(MAX_OF_NUMBERS))
         with block.rows():
             peak, total = block.spread(0), block.running(SUM)
-            for place in block.places():
-                shifted = [writer.code.let(x - peak) for x in block.load(place)]
+            for span in block.spans():
+                shifted = [writer.code.let(x - peak) for x in block.load(span)]
                 powers = [functions.exp(writer.code, x) for x in shifted]
-                block.store(place, shifted if is_log else powers)
-                total.add(writer.lanes(place.count), powers)
+                block.store(span, shifted if is_log else powers)
+                total.add(writer.lanes(span.count), powers)
             block.scalar(1).store(library_call(tirx.log(total.scalar())) if is_log else 1.0 / total.scalar())
         with block.rows():
             norm = block.spread(1)
-            for place in block.places():
-                block.emit(place, [x - norm if is_log else x * norm for x in block.load(place)])
+            for span in block.spans():
+                block.emit(span, [x - norm if is_log else x * norm for x in block.load(span)])
     return "softmax"
 
 
@@ -128,20 +128,20 @@ def write_layer_norm(writer: CpuWriter, anchor: Node) -> str:
             block.scalar(0).store(block.fill(SUM) / float(length))
         with block.rows():
             mean, squares = block.spread(0), block.running(SUM)
-            for place in block.places():
-                deviations = [writer.code.let(x - mean) for x in block.load(place)]
-                squares.add(writer.lanes(place.count), [writer.code.let(x * x) for x in deviations])
+            for span in block.spans():
+                deviations = [writer.code.let(x - mean) for x in block.load(span)]
+                squares.add(writer.lanes(span.count), [writer.code.let(x * x) for x in deviations])
             epsilon = writer.scalar(anchor.attrs.epsilon, "float32").load("float32")
             block.scalar(1).store(
                 1.0 / intrinsic("float32", "sqrt", squares.scalar() / float(length) + epsilon)
             )
         with block.rows():
             mean, inverse = block.spread(0), block.spread(1)
-            for place in block.places():
-                channels = Span((length,), place.position[1:], place.count, place.multiple)
+            for span in block.spans():
+                channels = Span((length,), span.position[1:], span.count, span.multiple)
                 affine = (writer.evaluate(term, channels).vectors() for term in writer.group.operands[1:])
-                columns = zip(block.load(place), *affine, strict=True)
-                block.emit(place, [fma((x - mean) * inverse, gain, shift) for x, gain, shift in columns])
+                columns = zip(block.load(span), *affine, strict=True)
+                block.emit(span, [fma((x - mean) * inverse, gain, shift) for x, gain, shift in columns])
     return "layer norm"
 
 
@@ -149,8 +149,8 @@ def write_row_reduction(writer: CpuWriter, anchor: Node) -> str:
     shape = (anchor.size, anchor.inputs[0].size // anchor.size)
     with writer.threads(instructions(writer, math.prod(shape))), writer.tasks(shape[0]) as row:
         running = Running(writer.code, BY_NAME[anchor.op], writer.isa.lanes)
-        for place in writer.places(shape, row):
-            chunk = writer.evaluate(writer.group.operands[0], place)
+        for span in writer.spans(shape, row):
+            chunk = writer.evaluate(writer.group.operands[0], span)
             running.add(chunk.lanes, chunk.vectors())
         value = running.scalar() / float(shape[1]) if anchor.op == "mean" else running.scalar()
         writer.emit(
@@ -162,9 +162,9 @@ def write_row_reduction(writer: CpuWriter, anchor: Node) -> str:
 def write_choose_params(writer: CpuWriter, anchor: Node) -> str:
     assert isinstance(anchor.qnn, qnn.ChooseParams)
     code, term, size = writer.code, writer.group.operands[0], anchor.inputs[0].size
-    extremes = [Running(code, each, writer.isa.lanes) for each in (MIN_OF_NUMBERS, MAX_OF_NUMBERS)]
-    for place in writer.places((size,), ()):
-        chunk = writer.evaluate(term, place)
+    extremes = [Running(code, reducer, writer.isa.lanes) for reducer in (MIN_OF_NUMBERS, MAX_OF_NUMBERS)]
+    for span in writer.spans((size,), ()):
+        chunk = writer.evaluate(term, span)
         numbers = chunk.lanes.map(nan_to_zero, chunk.vectors())
         for running in extremes:
             running.add(chunk.lanes, numbers)

@@ -47,9 +47,9 @@ def _write(writer: CpuWriter, pooling: Pooling) -> None:
                     registers, [chunk.packed()] if is_bytes else chunk.vectors(), strict=True
                 ):
                     register.set(reduction.combine(value, register.value))
-            values = [code.let(each.value) for each in registers]
+            values = [code.let(register.value) for register in registers]
             if kind == "mean":
-                divisor = splat(cast("float32", math.prod(each[2] for each in windows)), isa.lanes)
-                values = [code.let(each / divisor) for each in values]
+                divisor = splat(cast("float32", math.prod(window[2] for window in windows)), isa.lanes)
+                values = [code.let(value / divisor) for value in values]
             chunk = Packed(lanes, term.dtype, *values) if is_bytes else Vectors(lanes, term.dtype, values)
             writer.emit(Span(result, (batch, *pixel, channel), count, isa.width), chunk)

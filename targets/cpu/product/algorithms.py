@@ -5,12 +5,12 @@ import math
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import input_zero_point, rhs_zero_point
-from bridge.targets.cpu.product.driver import Product
+from bridge.targets.cpu.product.driver import ProductKernel
 from bridge.targets.cpu.product.lhs.borders import BorderRows
 from bridge.targets.cpu.product.lhs.image import Band, ImageRows, as_planes, run_length
 from bridge.targets.cpu.product.lhs.matrix import MatrixRows
 from bridge.targets.cpu.product.microkernels.base import Microkernel
-from bridge.targets.cpu.product.operands import Operand, Weights, prepare_weights
+from bridge.targets.cpu.product.operands import DotWeights, Operand, prepare_weights
 from bridge.targets.cpu.product.panels import ActivationPanels, ConstantPanels
 from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling
 from bridge.targets.cpu.product.winograd import kernel as winograd
@@ -113,7 +113,9 @@ def _write_dense(
     )
     sum_factor = None if weights.zero_points is None else 1
     rows = MatrixRows(left, shape.dot, (1, m, k), sum_factor, shape.microkernel.rewrites_lhs)
-    Product(shape, rows, ConstantPanels(left, weights, weights.values.reshape(1, n, 1, k)), tiling).write()
+    ProductKernel(
+        shape, rows, ConstantPanels(left, weights, weights.values.reshape(1, n, 1, k)), tiling
+    ).write()
 
 
 def _write_matmul(
@@ -131,7 +133,7 @@ def _write_matmul(
     rows = MatrixRows(
         left, dot, (matmul.batches, matmul.m, matmul.k), sum_factor, shape.microkernel.rewrites_lhs
     )
-    Product(shape, rows, panels, tiling).write()
+    ProductKernel(shape, rows, panels, tiling).write()
 
 
 def _write_convolution(
@@ -148,10 +150,10 @@ def _write_convolution(
     if shape.algorithm is Algorithm.DIRECT:
         rows = ImageRows(band, conv.groups)
         runs = by_tap.reshape(conv.groups, shape.columns, -1, rows.run)
-        Product(shape, rows, ConstantPanels(band.operand, weights, runs), tiling).write()
+        ProductKernel(shape, rows, ConstantPanels(band.operand, weights, runs), tiling).write()
         return
     borders = BorderRows(band)
     boxes = borders.arrange(tiling.rows)
-    tap_sets = [Weights(dot, values[:, :, ys.start : ys.stop, xs.start : xs.stop]) for ys, xs in boxes]
+    tap_sets = [DotWeights(dot, values[:, :, ys.start : ys.stop, xs.start : xs.stop]) for ys, xs in boxes]
     runs = by_tap.reshape(1, shape.columns, -1, conv.in_channels)
-    Product(shape, borders, ConstantPanels(band.operand, weights, runs, tap_sets), tiling).write()
+    ProductKernel(shape, borders, ConstantPanels(band.operand, weights, runs, tap_sets), tiling).write()

@@ -1,10 +1,10 @@
 """Depthwise convolution.
 
 Channels lie along the lanes. The taps of one column of the window are interleaved into words, so that one dot
-does up to four of them. Each column is read once, and added to the totals of all the outputs that see it.
+does up to four of them. Each column is read once, and added to the accumulators of all the outputs that see it.
 
 For a dot on 16 bits, a whole register of codes is widened by shuffles within its 128-bit blocks. That leaves the
-channels in another order, which the weights follow and the finished totals undo.
+channels in another order, which the weights follow and the finished accumulators undo.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from bridge.relay_ops.ir.products import (
     zero_point_terms,
 )
 from bridge.targets.cpu.product.lhs.image import Band
-from bridge.targets.cpu.product.operands import Operand, Weights, prepare_weights
+from bridge.targets.cpu.product.operands import DotWeights, Operand, prepare_weights
 from bridge.targets.cpu.product.panels import load_weights, pack_words
 from bridge.targets.cpu.product.tiling import enough_blocks
 from bridge.targets.cpu.vector.chunks import Vectors
@@ -55,13 +55,13 @@ def _unpack(code: Code, first: Expr, second: Expr) -> list[Expr]:
     count = kind_of(first)[1]
     halves = np.arange(count).reshape(-1, 2, 8).transpose(1, 0, 2).reshape(2, -1)
     return [
-        code.let(shuffle([first, second], np.stack([each, each + count], 1).reshape(-1).tolist()))
-        for each in halves
+        code.let(shuffle([first, second], np.stack([half, half + count], 1).reshape(-1).tolist()))
+        for half in halves
     ]
 
 
 class _Depthwise:
-    def __init__(self, band: Band, weights: Weights) -> None:
+    def __init__(self, band: Band, weights: DotWeights) -> None:
         self.band, self.dot, self.writer, self.code = band, weights.dot, band.writer, band.writer.code
         self.channels, (self.rows, self.columns) = band.shape[3], band.window.kernel
         self.words = ceil_div(self.rows, self.dot.k_step)
@@ -114,40 +114,43 @@ class _Depthwise:
         shared = max(self.columns - stride, 0) if gap == 1 else 0
         channels = [channel + number * self.dot.isa.lanes for number in range(len(lanes.counts))]
 
-        def add_columns(totals: list[list[Expr]], x: Index, columns: range) -> list[list[Expr]]:
-            """`totals` are, for each vector of channels, those of the output at x and of the ones after it."""
+        def add_columns(accumulators: list[list[Expr]], x: Index, columns: range) -> list[list[Expr]]:
+            """`accumulators` are, for each vector of channels, those of the output at x and of the ones after it."""
             for column in columns:
                 top = start + (
                     channel * band.dot.element_size + (x * stride + column * gap) * band.pixel_size
                 )
-                for first, each, words in zip(channels, totals, self._column(top, count), strict=True):
-                    for later in range(min(len(each), column // stride + 1)):
-                        each[later] = self._add(each[later], words, first, column - later * stride)
-            return totals
+                for first, pending, words in zip(
+                    channels, accumulators, self._column(top, count), strict=True
+                ):
+                    for later in range(min(len(pending), column // stride + 1)):
+                        pending[later] = self._add(pending[later], words, first, column - later * stride)
+            return accumulators
 
         begun = [[self._initial(first)] * ceil_div(shared, stride) for first in channels]
         carried = [
-            [code.register(each) for each in totals] for totals in add_columns(begun, 0, range(shared))
+            [code.register(accumulator) for accumulator in accumulators]
+            for accumulators in add_columns(begun, 0, range(shared))
         ]
         with code.loop(band.output[1], "x") as x:
             self._prefetch(line + self.block_lines, x, channel, count)
-            totals = [
-                [*(code.let(each.value) for each in registers), self._initial(first)]
+            accumulators = [
+                [*(code.let(register.value) for register in registers), self._initial(first)]
                 for first, registers in zip(channels, carried, strict=True)
             ]
             finished = []
             for registers, (done, *pending) in zip(
-                carried, add_columns(totals, x, range(shared, self.columns)), strict=True
+                carried, add_columns(accumulators, x, range(shared, self.columns)), strict=True
             ):
                 finished.append(done)
-                for register, total in zip(registers, pending, strict=True):
-                    register.set(total)
+                for register, accumulator in zip(registers, pending, strict=True):
+                    register.set(accumulator)
             if self._reorders(count):
-                places = np.argsort(_block_order(count)).reshape(4, -1).tolist()
-                finished = [code.let(shuffle(finished, each)) for each in places]
+                orders = np.argsort(_block_order(count)).reshape(4, -1).tolist()
+                finished = [code.let(shuffle(finished, order)) for order in orders]
             shape = (band.shape[0] * band.output[0], band.output[1], self.channels)
-            place = Span(shape, (line, x, channel), count, self.width)
-            self.writer.emit(place, Vectors(lanes, self.dot.accumulator, finished))
+            span = Span(shape, (line, x, channel), count, self.width)
+            self.writer.emit(span, Vectors(lanes, self.dot.accumulator, finished))
 
     def _prefetch(self, line: Index, x: Index, channel: Index, count: int) -> None:
         """The input under an output pixel of the next block, or near it, so that staging need not wait."""
@@ -173,20 +176,20 @@ class _Depthwise:
             taps = [row.load("uint8", count) for row in rows] + [zeros] * (self.rows % 2)
             pairs = [_unpack(code, *taps[i : i + 2]) for i in range(0, len(taps), 2)]
             for half, quarter in np.ndindex(2, 2):
-                yield [_unpack(code, each[half], zeros)[quarter] for each in pairs]
+                yield [_unpack(code, pair[half], zeros)[quarter] for pair in pairs]
             return
         for first in range(0, count, dot.isa.lanes):
-            places = (row + first * band.dot.element_size for row in rows)
-            taps = [place.load(band.dot.element, dot.isa.lanes) for place in places]
+            starts = (row + first * band.dot.element_size for row in rows)
+            taps = [start.load(band.dot.element, dot.isa.lanes) for start in starts]
             taps += taps[-1:] * (-self.rows % dot.k_step)  # Their weights are zero.
             words = (interleave(taps[i : i + dot.k_step]) for i in range(0, len(taps), dot.k_step))
-            yield [code.let(cast(dot.element, each)) for each in words]
+            yield [code.let(cast(dot.element, word)) for word in words]
 
-    def _add(self, total: Expr, words: list[Expr], channel: Index, column: int) -> Expr:
+    def _add(self, accumulator: Expr, words: list[Expr], channel: Index, column: int) -> Expr:
         dot, size = self.dot, self.vector_size
         weights = self.weights + channel * (self.columns * self.words * size // dot.isa.lanes)
         for number, word in enumerate(words, column * self.words):
-            total = self.code.let(
-                dot.accumulate(total, word, load_weights(dot, weights + number * size, self.dtype))
+            accumulator = self.code.let(
+                dot.accumulate(accumulator, word, load_weights(dot, weights + number * size, self.dtype))
             )
-        return total
+        return accumulator

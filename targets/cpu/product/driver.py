@@ -4,7 +4,7 @@ for each task (batch, block of rows, panel of columns), split among the threads:
     stage the block and pack the batch's panels, unless this thread just did
     for each tile of the block:
         the microkernel: accumulators += activations x weights
-        the output stage, straight from those registers
+        the epilogue, straight from those registers
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from bridge.targets.cpu.product.lhs.base import Lhs, Tile
+from bridge.targets.cpu.product.lhs.base import Lhs, RegisterTile
 from bridge.targets.cpu.product.microkernels.base import Run
 from bridge.targets.cpu.product.panels import Panels
 from bridge.targets.cpu.product.tiling import ProductShape, Tiling
@@ -25,7 +25,7 @@ from bridge.targets.kernel.writer import Span
 
 
 @dataclass(frozen=True)
-class Task:
+class PanelTask:
     batch: Index
     first_tile: Index
     end_tile: Index
@@ -43,7 +43,7 @@ def _if_changed(code: Code, latest: Register, value: Index) -> Iterator[None]:
         latest.set(index(value))
 
 
-class Product:
+class ProductKernel:
     def __init__(self, shape: ProductShape, left: Lhs, right: Panels, tiling: Tiling) -> None:
         dot = shape.dot
         self.writer, self.code = left.writer, left.writer.code
@@ -70,7 +70,7 @@ class Product:
                 ).pinned()
                 for column, count in code.piece(panel, shape.columns, self.width):
                     self.write_task(
-                        Task(batch, first, end, group, group * shape.columns + column, count, weights)
+                        PanelTask(batch, first, end, group, group * shape.columns + column, count, weights)
                     )
 
     def allocate(self) -> None:
@@ -80,34 +80,40 @@ class Product:
             self.left, self.right, self.tiling.vectors, self.tiling.unroll
         )
 
-    def write_task(self, task: Task) -> None:
+    def write_task(self, task: PanelTask) -> None:
         shape = self.shape
         whole = (shape.batches, shape.rows, shape.groups * shape.columns)
         self.microkernel.begin_panel(task.weights, task.column, task.columns)
         for tile in self.left.tiles(task.batch, task.first_tile, task.end_tile):
             for row in tile.rows:
-                self.writer.prefetch_output_stage(Span(whole, (task.batch, row, task.column), task.columns))
-            totals = self.multiply(task, tile, task.weights + shape.words * self.word_size, shape.words)
-            for row, vectors in zip(tile.rows, totals, strict=True):
+                self.writer.prefetch_epilogue(Span(whole, (task.batch, row, task.column), task.columns))
+            accumulators = self.multiply(task, tile, task.weights + shape.words * self.word_size, shape.words)
+            for row, vectors in zip(tile.rows, accumulators, strict=True):
                 self.emit(task, whole, (task.batch, row), vectors)
 
-    def emit(self, task: Task, shape: tuple[int, ...], row: tuple[Index, ...], totals: list[Expr]) -> None:
-        """The output stage, for one row of the task's panel."""
+    def emit(
+        self, task: PanelTask, shape: tuple[int, ...], row: tuple[Index, ...], accumulators: list[Expr]
+    ) -> None:
+        """The epilogue, for one row of the task's panel."""
         isa = self.dot.isa
         multiple = math.gcd(self.width, isa.width, self.shape.columns if self.shape.groups > 1 else 0)
         for start in range(0, task.columns, isa.width):
             lanes = self.writer.lanes(min(isa.width, task.columns - start))
-            place = Span(shape, (*row, task.column + start), lanes.count, multiple)
-            self.writer.emit(place, Vectors(lanes, self.dot.accumulator, totals[start // isa.lanes :][:4]))
+            span = Span(shape, (*row, task.column + start), lanes.count, multiple)
+            self.writer.emit(
+                span, Vectors(lanes, self.dot.accumulator, accumulators[start // isa.lanes :][:4])
+            )
 
-    def multiply(self, task: Task, tile: Tile, upcoming: Pointer, turns: int) -> list[list[Expr]]:
-        """A tile's totals, by row and vector.
+    def multiply(
+        self, task: PanelTask, tile: RegisterTile, upcoming: Pointer, turns: int
+    ) -> list[list[Expr]]:
+        """A tile's accumulators, by row and vector.
 
         The block's tiles take about `turns` words each, and share the fetching of as many `upcoming` ones.
         """
         code, words = self.code, self.left.words
         columns = [task.column + start for start in range(0, task.columns, self.dot.isa.lanes)]
-        totals = [
+        accumulators = [
             [code.register(self.microkernel.initial(column, row_sum, tile.tap_set)) for column in columns]
             for row_sum in tile.sums or [None] * len(tile.rows)
         ]
@@ -123,6 +129,6 @@ class Product:
             weights = (task.weights + run * words * self.word_size).pinned()
             ahead = upcoming + (tile.number * turns + done * words) * step
             self.microkernel.multiply(
-                totals, Run(rows, weights, run * words, ahead, step * self.tiling.prefetch)
+                accumulators, Run(rows, weights, run * words, ahead, step * self.tiling.prefetch)
             )
-        return [[code.let(total.value) for total in row] for row in totals]
+        return [[code.let(accumulator.value) for accumulator in row] for row in accumulators]

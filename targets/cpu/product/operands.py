@@ -39,9 +39,9 @@ class Operand:
     def zeros(self, count: int) -> Expr:
         return splat(self._zero.load(self.element), count)
 
-    def read(self, place: Span, term: Term | None = None) -> Chunk:
+    def read(self, span: Span, term: Term | None = None) -> Chunk:
         """`term` may be a view of the operand."""
-        chunk = self.writer.evaluate(term or self.term, place)
+        chunk = self.writer.evaluate(term or self.term, span)
         lanes = chunk.lanes
         if self.flips:
             raw = bits_as("uint8", chunk.packed())
@@ -55,7 +55,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Weights:
+class DotWeights:
     """Constant weights as the dot takes them, with output channels first."""
 
     dot: Dot
@@ -71,17 +71,17 @@ class Weights:
         return self.values - along(self.zero_points.astype("int16"), 0, self.values.ndim)
 
 
-def prepare_weights(product: Node, dot: Dot) -> Weights:
+def prepare_weights(product: Node, dot: Dot) -> DotWeights:
     """For a dot on bytes, they must fit int8 when centered, or have one zero point for each output channel."""
     centered = centered_weights(product)
     if dot.element == "float32":
-        return Weights(dot, centered)
+        return DotWeights(dot, centered)
     if fits_int8(centered):
-        return Weights(dot, centered.astype("int8"))
+        return DotWeights(dot, centered.astype("int8"))
     if dot.element == "int16":
-        return Weights(dot, centered.astype("int16"))
+        return DotWeights(dot, centered.astype("int16"))
     assert isinstance(product.qnn, qnn.Dense | qnn.Conv)
     codes = product.inputs[1].data
     shift = 128 if codes.dtype == "uint8" else 0
     zeros = np.broadcast_to(product.qnn.kernel_zero_point.reshape(-1) - shift, len(codes)).astype("int32")
-    return Weights(dot, (codes.astype("int16") - shift).astype("int8"), zeros)
+    return DotWeights(dot, (codes.astype("int16") - shift).astype("int8"), zeros)

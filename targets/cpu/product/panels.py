@@ -1,6 +1,6 @@
 """The right side of a product: panels of columns, each laid out in the order that a tile reads it.
 
-A panel is (word, vector, lane), where a word holds the dot's depth of one column.
+A panel is (word, vector, lane), where a word holds the dot's k of one column.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from bridge.relay_ops.ir.products import zero_point_terms
 from bridge.targets.cpu.product.lhs.matrix import stage_row
-from bridge.targets.cpu.product.operands import Operand, Weights
+from bridge.targets.cpu.product.operands import DotWeights, Operand
 from bridge.targets.cpu.vector.expressions import cast, deinterleave, filled, interleave, splat
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
@@ -27,17 +27,17 @@ def pack_words(dot: Dot, values: np.ndarray, width: int) -> np.ndarray:
     return np.ascontiguousarray(words.transpose(0, 1, 3, 2, 4))
 
 
-def load_weights(dot: Dot, place: Pointer, dtype: str) -> Expr:
-    """One vector. Weights that fit 8 bits are stored so even for a 16-bit dot, and widened here."""
-    vector = place.load(dtype, dot.isa.lanes * dot.k_step)
-    return place.code.let(cast("int16", vector)) if dot.element == "int16" else vector
+def load_weights(dot: Dot, start: Pointer, dtype: str) -> Expr:
+    """One vector. DotWeights that fit 8 bits are stored so even for a 16-bit dot, and widened here."""
+    vector = start.load(dtype, dot.isa.lanes * dot.k_step)
+    return start.code.let(cast("int16", vector)) if dot.element == "int16" else vector
 
 
 class ConstantPanels:
-    """Weights, packed when compiling."""
+    """DotWeights, packed when compiling."""
 
     def __init__(
-        self, left: Operand, weights: Weights, runs: np.ndarray, tap_sets: Sequence[Weights] = ()
+        self, left: Operand, weights: DotWeights, runs: np.ndarray, tap_sets: Sequence[DotWeights] = ()
     ) -> None:
         """`runs` is the values as (group, column, run, element). Each of `tap_sets` is a part that some tile uses."""
         self.writer, self.dot, self.runs = left.writer, weights.dot, runs
@@ -68,7 +68,7 @@ class ConstantPanels:
 
 
 class ActivationPanels:
-    """A (batch, depth, column) tensor, packed by each thread when it comes to a new batch."""
+    """A (batch, k, column) tensor, packed by each thread when it comes to a new batch."""
 
     def __init__(self, left: Operand, right: Operand, dot: Dot, shape: tuple[int, int, int]) -> None:
         self.writer: CpuWriter = right.writer
@@ -80,7 +80,7 @@ class ActivationPanels:
         self.factors = self.writer.constant(np.array(zeros).astype("int32"))
         by_column = permuted(right.term, shape, (0, 2, 1)) if is_gathered(right.term) else None
         self.by_column = None if by_column is None or is_gathered(by_column) else by_column
-        """The operand as (batch, column, depth), if that is how it lies in memory."""
+        """The operand as (batch, column, k), if that is how it lies in memory."""
 
     def allocate(self, vectors: int) -> None:
         self.vectors, lanes = vectors, self.dot.isa.lanes
@@ -89,9 +89,9 @@ class ActivationPanels:
         if self.has_terms:
             self.terms = self.writer.scratch(4 * columns)
         if self.by_column is not None:
-            self.span = min(1 << (self.words - 1).bit_length(), lanes)
+            self.block_words = min(1 << (self.words - 1).bit_length(), lanes)
             """Words that are transposed together."""
-            self.pitch = 4 * round_up(self.words, self.span)
+            self.pitch = 4 * round_up(self.words, self.block_words)
             self.columns = self.writer.scratch(self.pitch * columns)
 
     def pack(self, batch: Index) -> None:
@@ -114,16 +114,14 @@ class ActivationPanels:
         return (self.start + (panel * (self.words * self.vectors) + within) * self.vector_size).pinned()
 
     def _interleave_rows(self, batch: Index) -> None:
-        code, dot, (_, depth, columns) = self.writer.code, self.dot, self.shape
+        code, dot, (_, k, columns) = self.writer.code, self.dot, self.shape
         for start, count in code.pieces(columns, dot.isa.width):
             first = divide(start, dot.isa.lanes)
             targets = [self._vector(first + i) for i in range(ceil_div(count, dot.isa.lanes))]
-            for row, rows in code.pieces(depth, dot.k_step, "word"):
-                places = [
-                    Span(self.shape, (batch, row + i, start), count, dot.isa.width) for i in range(rows)
-                ]
-                chunks = [self.right.read(place) for place in places]
-                vectors = [each.vectors() for each in chunks]
+            for row, rows in code.pieces(k, dot.k_step, "word"):
+                spans = [Span(self.shape, (batch, row + i, start), count, dot.isa.width) for i in range(rows)]
+                chunks = [self.right.read(span) for span in spans]
+                vectors = [chunk.vectors() for chunk in chunks]
                 blank = [filled(0, self.dtype, dot.isa.lanes)] * (dot.k_step - rows)
                 for target, *word in zip(targets, *vectors, strict=True):
                     (target + divide(row, dot.k_step) * (self.vectors * self.vector_size)).store(
@@ -132,15 +130,17 @@ class ActivationPanels:
 
     def _transpose_columns(self, batch: Index) -> None:
         assert self.by_column is not None
-        code, lanes, (batches, depth, columns) = self.writer.code, self.dot.isa.lanes, self.shape
+        code, lanes, (batches, k, columns) = self.writer.code, self.dot.isa.lanes, self.shape
         with code.loop(columns, "column") as column:
             to = (self.columns + column * self.pitch).pinned()
-            stage_row(self.right, self.by_column, (batches, columns, depth), (batch, column), to, self.dot)
+            stage_row(self.right, self.by_column, (batches, columns, k), (batch, column), to, self.dot)
         with code.loop(ceil_div(columns, lanes), "vector") as number:
             target, source = self._vector(number), self.columns + number * (lanes * self.pitch)
-            for word, count in code.pieces(self.words, self.span, "word"):
-                if self.pitch == 4 * self.span:
-                    block = [(source + i * self.vector_size).load("int32", lanes) for i in range(self.span)]
+            for word, count in code.pieces(self.words, self.block_words, "word"):
+                if self.pitch == 4 * self.block_words:
+                    block = [
+                        (source + i * self.vector_size).load("int32", lanes) for i in range(self.block_words)
+                    ]
                 else:
                     block = [(source + i * self.pitch + 4 * word).load("int32", lanes) for i in range(lanes)]
                 for i, vector in enumerate(deinterleave(code, block)[:count]):
@@ -151,17 +151,19 @@ class ActivationPanels:
         by_sum, constant = (splat((self.factors + offset).load("int32"), isa.lanes) for offset in (0, 4))
         ones = filled(1, "uint8", isa.width)
         with code.loop(ceil_div(self.shape[2], self.vectors * isa.lanes), "panel") as panel:
-            totals = [code.register(filled(0, "int32", isa.lanes)) for _ in range(self.vectors)]
+            accumulators = [code.register(filled(0, "int32", isa.lanes)) for _ in range(self.vectors)]
             with code.loop(self.words, "word") as word:
                 source = self.start + (panel * self.words + word) * (self.vectors * self.vector_size)
-                for i, total in enumerate(totals):
-                    total.set(
+                for i, accumulator in enumerate(accumulators):
+                    accumulator.set(
                         self.dot.accumulate(
-                            total.value, ones, (source + i * isa.width).load("int8", isa.width)
+                            accumulator.value, ones, (source + i * isa.width).load("int8", isa.width)
                         )
                     )
-            for i, total in enumerate(totals):
-                (self.terms + (panel * self.vectors + i) * isa.width).store(total.value * by_sum + constant)
+            for i, accumulator in enumerate(accumulators):
+                (self.terms + (panel * self.vectors + i) * isa.width).store(
+                    accumulator.value * by_sum + constant
+                )
 
 
 Panels = ConstantPanels | ActivationPanels

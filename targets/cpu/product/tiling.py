@@ -124,17 +124,17 @@ def enough_blocks(fewest: int, most: int, others: int, cores: int) -> int:
 
 
 def _most_rows(dot: Dot, vectors: int) -> int:
-    """Registers hold the totals, one row of weights and one spread activation."""
+    """Registers hold the accumulators, one row of weights and one spread activation."""
     return max(min((dot.isa.registers - vectors - 1 - dot.temporaries) // vectors, _MOST_ROWS), 1)
 
 
-def _tile_rows(total: int, most: int) -> int:
+def _tile_rows(count: int, most: int) -> int:
     """The tallest tile that leaves no sliver for the last one, which would wait on its loads."""
-    if total <= most:
-        return total
+    if count <= most:
+        return count
 
     def cost(rows: int) -> float:
-        whole, rest = divmod(total, rows)
+        whole, rest = divmod(count, rows)
         return whole * (rows + 0.15) + (max(rest, most * 0.6) + 0.15 if rest else 0)
 
     return min(range(most, most * 2 // 3, -1), key=cost)
@@ -145,7 +145,7 @@ def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
     weight_size = shape.groups * shape.vectors * shape.words * shape.dot.isa.width
     # Half of the second-level cache is left to the panels and the output.
     budget = min(shape.processor.l2_size // 2, _LARGEST_BLOCK)
-    # Weights that stay in cache can be passed over often, so their blocks are small enough for the first level.
+    # DotWeights that stay in cache can be passed over often, so their blocks are small enough for the first level.
     block_size = _L1_BLOCK if weight_size <= budget else budget
     blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), shape.microkernel.fewest_tiles(rows)))
     others = shape.batches * shape.groups * ceil_div(shape.vectors, vectors)

@@ -41,7 +41,7 @@ class Lanes:
         return [min(lanes, self.count - i * lanes) for i in range(ceil_div(self.count, lanes))]
 
     def map(self, function: Callable[..., Expr], *operands: list[Expr]) -> list[Expr]:
-        return [self.code.let(function(*each)) for each in zip(*operands, strict=True)]
+        return [self.code.let(function(*vectors)) for vectors in zip(*operands, strict=True)]
 
 
 class Chunk:
@@ -57,7 +57,7 @@ class Chunk:
         raise NotImplementedError
 
     def ints(self) -> list[Expr]:
-        return self.lanes.map(lambda each: cast("int32", each), self.vectors())
+        return self.lanes.map(lambda vector: cast("int32", vector), self.vectors())
 
     def packed(self) -> Expr:
         """8-bit codes, in one register."""
@@ -158,7 +158,7 @@ class Rounded(Chunk):
         )
 
     def vectors(self) -> list[Expr]:
-        return self.lanes.map(lambda each: cast(self.dtype, each), self.ints())
+        return self.lanes.map(lambda vector: cast(self.dtype, vector), self.ints())
 
     def centered(self, zero_point: Chunk, known: np.ndarray | None) -> list[Expr]:
         own = self.bounds.known_zero

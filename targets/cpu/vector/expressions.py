@@ -83,7 +83,7 @@ def any_set(value: Expr) -> Expr:
 
 @functools.cache
 def _picks(positions: tuple[int, ...]) -> tvm_ffi.Array:
-    return tvm_ffi.Array([tirx.IntImm("int32", each) for each in positions])
+    return tvm_ffi.Array([tirx.IntImm("int32", at) for at in positions])
 
 
 def shuffle(vectors: Sequence[Expr], positions: Iterable[int]) -> Expr:
@@ -95,7 +95,7 @@ def concat(vectors: Sequence[Expr]) -> Expr:
     return (
         vectors[0]
         if len(vectors) == 1
-        else shuffle(vectors, range(sum(kind_of(each)[1] for each in vectors)))
+        else shuffle(vectors, range(sum(kind_of(vector)[1] for vector in vectors)))
     )
 
 
@@ -133,7 +133,7 @@ def deinterleave(code: Code, vectors: Sequence[Expr]) -> list[Expr]:
         for gap, picks in _SQUARE_OF_8:
             for i in (i for i in range(8) if not i & gap):
                 pair = vectors[i], vectors[i + gap]
-                vectors[i], vectors[i + gap] = (code.let(shuffle(pair, each)) for each in picks)
+                vectors[i], vectors[i + gap] = (code.let(shuffle(pair, pick)) for pick in picks)
         return vectors
     for _ in range(len(vectors).bit_length() - 1):
         pairs = list(zip(vectors[::2], vectors[1::2], strict=True))

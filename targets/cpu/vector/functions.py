@@ -105,7 +105,7 @@ def _erf_fraction() -> tuple[list[float], list[float]]:
 
 def erf(code: Code, x: Expr) -> Expr:
     square = code.let(x * x)
-    numerator, denominator = (_horner(code, square, each) for each in _erf_fraction())
+    numerator, denominator = (_horner(code, square, terms) for terms in _erf_fraction())
     return tirx.Select(
         square > like(x, _ERF_LIMIT**2), _with_sign_of(like(x, 1), x), x * numerator / denominator
     )
@@ -133,8 +133,8 @@ def _wide_angle(code: Code, x: Expr) -> Expr:
     is_huge = tirx.Select(_unary("fabs", x) > like(x, 2.0**40), like(x, 1), like(x, 0))
     with code.when(any_set(code.let(is_huge))):
         angle = code.let(wide.value)
-        products = [code.let(angle * like(angle, each)) for each in _turns_per_radian()]
-        turns = functools.reduce(tirx.Add, [each - _unary("nearbyint", each) for each in products])
+        products = [code.let(angle * like(angle, coefficient)) for coefficient in _turns_per_radian()]
+        turns = functools.reduce(tirx.Add, [product - _unary("nearbyint", product) for product in products])
         wide.set(
             tirx.Select(_unary("fabs", angle) > like(angle, 2.0**40), turns * like(angle, math.tau), angle)
         )

@@ -47,7 +47,7 @@ class Pointer:
     def prefetch(self) -> None:
         """Ask for this line in the second-level cache. The place need not exist."""
         address = tirx.address_of(tirx.BufferLoad(self.buffer, self._span(1)))
-        read, second_level, data = (tirx.const(each, "int32") for each in (0, 2, 1))
+        read, second_level, data = (tirx.const(flag, "int32") for flag in (0, 2, 1))
         self.code.add(
             tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, second_level, data))
         )

@@ -78,44 +78,44 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         """A positive count that LLVM cannot see, so that it does not unroll the loop whole."""
         return tirx.Max(self.scalar(count, "int64").load("int64"), index(1))
 
-    def address(self, load: Load, place: Span) -> Pointer:
-        offset = self.offset(load, place)
+    def address(self, load: Load, span: Span) -> Pointer:
+        offset = self.offset(load, span)
         return self.start(load) + offset * size_of(load.dtype)
 
-    def evaluate(self, term: Term, place: Span, result: Chunk | None = None) -> Chunk:
+    def evaluate(self, term: Term, span: Span, result: Chunk | None = None) -> Chunk:
         chunks: dict[Term, Chunk] = {}
-        for each in walk(term):
-            if isinstance(each, Load):
-                chunks[each] = self._load(each, place)
-            elif isinstance(each, Apply):
+        for part in walk(term):
+            if isinstance(part, Load):
+                chunks[part] = self._load(part, span)
+            elif isinstance(part, Apply):
                 operands, constants = (
-                    [chunks[term] for term in terms] for terms in (each.operands, each.constants)
+                    [chunks[term] for term in terms] for terms in (part.operands, part.constants)
                 )
-                chunks[each] = lower_formula(each.formula, operands, constants, self._table)
+                chunks[part] = lower_formula(part.formula, operands, constants, self._table)
             else:
                 assert result is not None
-                chunks[each] = result
+                chunks[part] = result
         return chunks[term]
 
-    def prefetch(self, term: Term, place: Span) -> None:
-        """Start to fetch what the term reads at a place, from those of its tensors that do not stay in cache."""
+    def prefetch(self, term: Term, span: Span) -> None:
+        """Start to fetch what the term reads at a span, from those of its tensors that do not stay in cache."""
         for load in loads(term):
             if isinstance(load.source, Node) and load.layout.innermost[1] == 1:
-                self._prefetch(load.source, self.address(load, place), place.count)
+                self._prefetch(load.source, self.address(load, span), span.count)
 
-    def prefetch_output_stage(self, place: Span) -> None:
+    def prefetch_epilogue(self, span: Span) -> None:
         """The same for what `emit` will read and, where rows are whole cache lines, write."""
-        self.prefetch(self.group.result, place)
+        self.prefetch(self.group.result, span)
         size = size_of(self.group.root.dtype)
-        if place.shape[-1] * size % CACHE_LINE == 0:
-            self._prefetch(self.group.root, self.output + place.flat * size, place.count)
+        if span.shape[-1] * size % CACHE_LINE == 0:
+            self._prefetch(self.group.root, self.output + span.flat * size, span.count)
 
-    def emit(self, place: Span, result: Chunk | None = None) -> None:
-        """Take the main op's result for a place through the output stage, and store it."""
-        chunk = self.evaluate(self.group.result, place, result)
-        chunk.store((self.output + place.flat * size_of(chunk.dtype)).pinned())
+    def emit(self, span: Span, result: Chunk | None = None) -> None:
+        """Take the main op's result for a span through the epilogue, and store it."""
+        chunk = self.evaluate(self.group.result, span, result)
+        chunk.store((self.output + span.flat * size_of(chunk.dtype)).pinned())
 
-    def places(self, shape: tuple[int, ...], outer: Sequence[Index]) -> Iterator[Span]:
+    def spans(self, shape: tuple[int, ...], outer: Sequence[Index]) -> Iterator[Span]:
         """Loop along the last axis, a chunk at a time."""
         for start, count in self.code.pieces(shape[-1], self.isa.width):
             yield Span(shape, (*outer, start), count, self.isa.width)
@@ -132,32 +132,32 @@ class CpuWriter(KernelWriter[Code, Pointer]):
             self._tables[id(entries)] = self.constant(stored_form(self.isa, entries))
         return self._tables[id(entries)]
 
-    def _load(self, load: Load, place: Span) -> Chunk:
-        lanes, dtype = self.lanes(place.count), load.dtype
-        axes = load.layout.split(place.shape)
+    def _load(self, load: Load, span: Span) -> Chunk:
+        lanes, dtype = self.lanes(span.count), load.dtype
+        axes = load.layout.split(span.shape)
         run, stride = (load.layout if axes is None else axes[-1]).innermost
         if axes is not None and len(axes[-1].modes) <= 1:
-            run = place.count
+            run = span.count
         else:
-            last = place.position[-1]
-            multiple = last if isinstance(last, int) else place.multiple
-            run = math.gcd(run, multiple, place.shape[-1] if axes is None else 0)
-        if stride == 0 and run >= place.count:
-            return Uniform(lanes, dtype, self.address(load, place).load(dtype))
+            last = span.position[-1]
+            multiple = last if isinstance(last, int) else span.multiple
+            run = math.gcd(run, multiple, span.shape[-1] if axes is None else 0)
+        if stride == 0 and run >= span.count:
+            return Uniform(lanes, dtype, self.address(load, span).load(dtype))
         run = run if stride in (0, 1) else 1
         starts: dict[int, Pointer] = {}
 
         def read(start: int, count: int) -> Expr:
             """Piece by piece, where the layout breaks the chunk up."""
-            if run >= place.count and isinstance(load.source, np.ndarray) and count <= self.isa.lanes:
+            if run >= span.count and isinstance(load.source, np.ndarray) and count <= self.isa.lanes:
                 count = self.isa.lanes if size_of(dtype) == 4 else count  # Constants have room to spare.
             pieces, end = [], start + count
             while start < end:
-                first = 0 if run >= place.count else start // run * run
+                first = 0 if run >= span.count else start // run * run
                 if first not in starts:
-                    position = (*place.position[:-1], place.position[-1] + first)
-                    starts[first] = self.address(load, Span(place.shape, position, 1)).pinned()
-                length = (end if run >= place.count else min(end, first + run)) - start
+                    position = (*span.position[:-1], span.position[-1] + first)
+                    starts[first] = self.address(load, Span(span.shape, position, 1)).pinned()
+                length = (end if run >= span.count else min(end, first + run)) - start
                 if stride == 0:
                     pieces.append(splat(starts[first].load(dtype), length))
                 else:

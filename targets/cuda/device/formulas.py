@@ -83,7 +83,7 @@ def _step(step: Step, values: list[Expr]) -> Expr:
     if step.kind in ("Min", "Max"):
         return extreme(step.kind, *values)
     if step.kind in ("Div", "Mod") and step.dtype == "int32":  # In 32 bits, it would pass for a position's.
-        return step_in_tir(step, [each.astype("int64") for each in values]).astype("int32")
+        return step_in_tir(step, [value.astype("int64") for value in values]).astype("int32")
     value = step_in_tir(step, values)
     return _function(value) if isinstance(value, tvm.ir.Call) else _rounded(value)
 

@@ -26,7 +26,7 @@ def int32(value: Index) -> Expr:
 
 def all_of(*conditions: Expr | bool) -> Expr | bool:
     """True stands for a condition that is known to hold."""
-    unknown = [each for each in conditions if each is not True]
+    unknown = [condition for condition in conditions if condition is not True]
     return tirx.all(*unknown) if unknown else True
 
 
@@ -80,8 +80,8 @@ class Pointer:
         """Copy `size` bytes, at most `width` at a time."""
         width = math.gcd(size, width, VECTOR)
         for start in range(0, size, width):
-            ends = (each + start // size_of(each.dtype) for each in (self, source))
-            self.code.do(ptx.copy(width, *(each.address for each in ends)))
+            ends = (side + start // size_of(side.dtype) for side in (self, source))
+            self.code.do(ptx.copy(width, *(end.address for end in ends)))
 
 
 class Grid(Code):

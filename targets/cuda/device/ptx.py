@@ -47,8 +47,8 @@ def pick_bytes(low: Expr, high: Expr, selector: Expr) -> Expr:
     return scalar("prmt.b32", low, high, selector)
 
 
-def dp4a(dtypes: tuple[str, str], left: Expr, right: Expr, total: Expr) -> Expr:
-    return scalar("dp4a" + "".join(f".{_BYTE_TYPES[each]}32" for each in dtypes), left, right, total)
+def dp4a(dtypes: tuple[str, str], left: Expr, right: Expr, accumulator: Expr) -> Expr:
+    return scalar("dp4a" + "".join(f".{_BYTE_TYPES[dtype]}32" for dtype in dtypes), left, right, accumulator)
 
 
 def unsigned(division: Expr) -> Expr:
@@ -100,9 +100,9 @@ def load_matrices(words: Expr, shared: Expr) -> Expr:
     return _call("ldmatrix", "int* words, const void* shared", body, words, shared)
 
 
-def mma(dtypes: tuple[str, str], totals: Expr, left: Expr, right: Expr) -> Expr:
-    """16x8 totals += 16x32 bytes times 32x8 bytes, spread over a warp. The totals wrap, and never saturate."""
-    types = ".".join(f"{_BYTE_TYPES[each]}8" for each in dtypes)
+def mma(dtypes: tuple[str, str], accumulators: Expr, left: Expr, right: Expr) -> Expr:
+    """16x8 accumulators += 16x32 bytes times 32x8 bytes, spread over a warp. The accumulators wrap, and never saturate."""
+    types = ".".join(f"{_BYTE_TYPES[dtype]}8" for dtype in dtypes)
     text = f"mma.sync.aligned.m16n8k32.row.col.s32.{types}.s32 "
     text += "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
     outputs = ", ".join(f'"+r"(c[{number}])' for number in range(4))
@@ -110,4 +110,4 @@ def mma(dtypes: tuple[str, str], totals: Expr, left: Expr, right: Expr) -> Expr:
         f'"r"({name}[{number}])' for name, count in (("a", 4), ("b", 2)) for number in range(count)
     )
     body = f'asm volatile("{text}" : {outputs} : {inputs});'
-    return _call(f"mma.{types}", "int* c, const int* a, const int* b", body, totals, left, right)
+    return _call(f"mma.{types}", "int* c, const int* a, const int* b", body, accumulators, left, right)

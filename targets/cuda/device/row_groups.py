@@ -13,7 +13,7 @@ _MOST_UNROLLED = 8
 
 
 @dataclass(frozen=True)
-class Team:
+class RowGroup:
     """`size` neighbouring threads, which take a row's runs of `run` elements in turn."""
 
     code: Grid
@@ -68,14 +68,14 @@ class Team:
 
 
 @contextmanager
-def teams(code: Grid, rows: int, length: int, run: int) -> Iterator[Team]:
-    """A launch with a team for each row: part of a warp, a warp, or for long rows a block."""
+def row_groups(code: Grid, rows: int, length: int, run: int) -> Iterator[RowGroup]:
+    """A launch with a group for each row: part of a warp, a warp, or for long rows a block."""
     count = ceil_div(length, run)
     size = min(1 << (ceil_div(count, 2) - 1).bit_length(), ptx.WARP)
     size = THREADS if count > _MOST_UNROLLED * ptx.WARP else size
     blocks = ceil_div(rows, THREADS // size)
     with code.launch(blocks, THREADS) as (block, thread):
         row, reach = code.let(block * (THREADS // size) + divide(thread, size)), blocks * THREADS // size
-        yield Team(
+        yield RowGroup(
             code, size, length, run, thread, code.let(clamped(row, rows, reach)), below(row, rows, reach)
         )

@@ -57,46 +57,46 @@ class CudaWriter(KernelWriter[Grid, Pointer]):
     def scalar(self, value: float, dtype: str) -> Expr:
         return self.code.let(self.constant(np.array(value, dtype))[0])
 
-    def address(self, load: Load, place: Span) -> Pointer:
-        return self.start(load) + self.code.let(self.offset(load, place))
+    def address(self, load: Load, span: Span) -> Pointer:
+        return self.start(load) + self.code.let(self.offset(load, span))
 
-    def read(self, term: Term, place: Span, result: Run | None = None) -> Run:
+    def read(self, term: Term, span: Span, result: Run | None = None) -> Run:
         """The loads are written now, so that they are in flight together; the arithmetic, when it is asked for."""
-        loaded = {each: self._load(each, place) for each in walk(term) if isinstance(each, Load)}
+        loaded = {part: self._load(part, span) for part in walk(term) if isinstance(part, Load)}
 
         def element(i: Index) -> Expr:
             values: dict[Term, Expr] = {}
-            for each in walk(term):
-                if isinstance(each, Apply):
+            for part in walk(term):
+                if isinstance(part, Apply):
                     operands, constants = (
-                        [values[term] for term in terms] for terms in (each.operands, each.constants)
+                        [values[term] for term in terms] for terms in (part.operands, part.constants)
                     )
-                    values[each] = lower_formula(self.code, each.formula, operands, constants, self.constant)
+                    values[part] = lower_formula(self.code, part.formula, operands, constants, self.constant)
                 else:
-                    run = loaded[each] if isinstance(each, Load) else result
+                    run = loaded[part] if isinstance(part, Load) else result
                     assert run is not None
-                    values[each] = self.code.let(run(i))
+                    values[part] = self.code.let(run(i))
             return values[term]
 
         return element
 
-    def emit(self, place: Span, result: Run | None = None, inside: Expr | bool = True) -> None:
-        """Take the main op's result for a place through the output stage, and store it if it is inside."""
+    def emit(self, span: Span, result: Run | None = None, inside: Expr | bool = True) -> None:
+        """Take the main op's result for a span through the epilogue, and store it if it is inside."""
         term = self.group.result
-        runs.store(self.output + place.flat, self.read(term, place, result), term.dtype, place.count, inside)
+        runs.store(self.output + span.flat, self.read(term, span, result), term.dtype, span.count, inside)
 
-    def _load(self, load: Load, place: Span) -> Run:
+    def _load(self, load: Load, span: Span) -> Run:
         extent, stride = load.layout.innermost
-        unbroken = extent % place.count == 0 or not load.layout.modes
+        unbroken = extent % span.count == 0 or not load.layout.modes
         if unbroken and stride == 1:
-            multiple = aligned_run(load.layout, place.count)
-            return runs.load(self.address(load, place), load.dtype, place.count, multiple)
+            multiple = aligned_run(load.layout, span.count)
+            return runs.load(self.address(load, span), load.dtype, span.count, multiple)
         if unbroken and stride == 0:
-            value = self.code.let(self.address(load, place)[0].astype(arithmetic.held_as(load.dtype)))
+            value = self.code.let(self.address(load, span)[0].astype(arithmetic.held_as(load.dtype)))
             return lambda i: value
 
         def element(i: Index) -> Expr:
-            position = (*place.position[:-1], place.position[-1] + i)
-            return self.address(load, Span(place.shape, position))[0]
+            position = (*span.position[:-1], span.position[-1] + i)
+            return self.address(load, Span(span.shape, position))[0]
 
-        return runs.gather(self.code, element, load.dtype, place.count)
+        return runs.gather(self.code, element, load.dtype, span.count)

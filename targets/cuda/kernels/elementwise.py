@@ -7,7 +7,7 @@ from tvm import tirx
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.cuda.device.formulas import held_as
 from bridge.targets.cuda.device.grid import flat_buffer, int32, within
-from bridge.targets.cuda.device.row_groups import teams
+from bridge.targets.cuda.device.row_groups import row_groups
 from bridge.targets.cuda.device.writer import CudaWriter, vector_count
 from bridge.targets.kernel.checks import Check, index_into
 from bridge.targets.kernel.code import Expr, Index
@@ -18,17 +18,17 @@ from bridge.targets.kernel.writer import Span
 def _count(writer: CudaWriter, extent: int) -> int:
     """Neighbouring threads then touch neighbouring memory in every tensor."""
     terms = (*writer.group.operands, writer.group.result)
-    moving = [each.dtype for term in terms for each in loads(term) if each.layout.innermost[1] == 1]
+    moving = [load.dtype for term in terms for load in loads(term) if load.layout.innermost[1] == 1]
     return vector_count(extent, writer.group.root.dtype, *moving)
 
 
 def write_elementwise(writer: CudaWriter) -> str:
     term, size = writer.group.result, writer.group.root.size
-    modes = next((each.layout.modes for each in loads(term) if is_gathered(each)), ())
+    modes = next((load.layout.modes for load in loads(term) if is_gathered(load)), ())
     along = next((number for number, (_, stride) in enumerate(modes) if stride == 1), None)
     if along is None:
         count = _count(
-            writer, math.gcd(size, *(each.layout.innermost[0] for each in loads(term) if each.layout.modes))
+            writer, math.gcd(size, *(load.layout.innermost[0] for load in loads(term) if load.layout.modes))
         )
         with writer.code.each(size // count) as (run,):
             writer.emit(Span((size,), (run * count,), count))
@@ -44,7 +44,7 @@ def write_elementwise(writer: CudaWriter) -> str:
 
 def write_concat(writer: CudaWriter, anchor: Node) -> str:
     code, rows = writer.code, math.prod(anchor.shape[: int(anchor.attrs.axis)])
-    whole, widths = (rows, anchor.size // rows), [each.size // rows for each in anchor.inputs]
+    whole, widths = (rows, anchor.size // rows), [operand.size // rows for operand in anchor.inputs]
     count = _count(writer, math.gcd(*widths))
     with code.each(rows, whole[1] // count) as (row, run):
         column, offset = code.let(int32(run * count)), 0
@@ -68,12 +68,12 @@ def write_take(writer: CudaWriter, anchor: Node) -> str:
     count = vector_count(inner, anchor.dtype, writer.group.root.dtype)
     with writer.code.each(outer, indices.size, inner // count) as (before, number, run):
         key = tirx.max(tirx.min(_key(writer, keys, indices.size, number), entries - 1), 0)
-        place = Span(
+        span = Span(
             (outer, entries, inner), (before, writer.code.let(key.astype("int32")), run * count), count
         )
         writer.emit(
             Span((outer, indices.size, inner), (before, number, run * count), count),
-            writer.read(table, place),
+            writer.read(table, span),
         )
     return "gather"
 
@@ -86,13 +86,13 @@ def require_indices(writer: CudaWriter, keys: Term, size: int, check: Check) -> 
     """A kernel cannot raise an error, so it leaves a key for the host to check, which must wait for it."""
     code = writer.code
     on_card = code.array(1, "int32", "verdict", "global")
-    with teams(code, 1, size, 1) as team:
+    with row_groups(code, 1, size, 1) as group:
         worst = code.filled(1, int32(0), "worst")
-        with team.runs() as (_, number):
+        with group.runs() as (_, number):
             key = code.let(_key(writer, keys, size, number))
             worst[0] = tirx.Select(within(key, check.entries), worst[0], -1)
-        verdict = team.combine(worst[0], tirx.Min)
-        with code.when(team.is_leader):
+        verdict = group.combine(worst[0], tirx.Min)
+        with code.when(group.is_leader):
             on_card[0] = verdict
     on_host = flat_buffer(1, "int32", "verdict_on_host")
     code.add(tirx.DeclBuffer(on_host, data=tirx.tvm_stack_alloca("shape", 1)))

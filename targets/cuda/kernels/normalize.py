@@ -13,7 +13,7 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.targets.cuda.device import ptx, runs
 from bridge.targets.cuda.device.formulas import exactly, extreme, fma, number
 from bridge.targets.cuda.device.grid import int32
-from bridge.targets.cuda.device.row_groups import Combine, Team, teams
+from bridge.targets.cuda.device.row_groups import Combine, RowGroup, row_groups
 from bridge.targets.cuda.device.runs import Run
 from bridge.targets.cuda.device.writer import CudaWriter, vector_count
 from bridge.targets.kernel.code import Expr, Index, ceil_div
@@ -31,53 +31,58 @@ _RANGE_SHARE = 2**14
 
 
 class _Row:
-    """A team's row of the first operand. It stays in registers if it fits, and is otherwise read on each pass."""
+    """A row group's row of the first operand. It stays in registers if it fits, else each pass reads it."""
 
-    def __init__(self, writer: CudaWriter, team: Team, rows: int) -> None:
-        self.writer, self.code, self.team, self.shape = writer, writer.code, team, (rows, team.length)
+    def __init__(self, writer: CudaWriter, row_group: RowGroup, rows: int) -> None:
+        self.writer, self.code, self.row_group, self.shape = (
+            writer,
+            writer.code,
+            row_group,
+            (rows, row_group.length),
+        )
         self._changes: list[Callable[[Expr], Expr]] = []
         self._held = None
-        if team.is_unrolled:
-            held = self.code.array(team.turns * team.run, "float32", "row")
-            with self.runs() as (turn, _, values), self.code.unrolled(team.run) as i:
-                held[turn * team.run + i] = values(i)
+        if row_group.is_unrolled:
+            held = self.code.array(row_group.turns * row_group.run, "float32", "row")
+            with self.runs() as (turn, _, values), self.code.unrolled(row_group.run) as i:
+                held[turn * row_group.run + i] = values(i)
             self._held = held
 
     @contextmanager
     def runs(self) -> Iterator[tuple[Index, Span, Run]]:
-        with self.team.runs() as (turn, start):
-            place = Span(self.shape, (self.team.row, start), self.team.run)
+        with self.row_group.runs() as (turn, start):
+            span = Span(self.shape, (self.row_group.row, start), self.row_group.run)
             if self._held is not None:
-                yield turn, place, (self._held + turn * self.team.run).__getitem__
+                yield turn, span, (self._held + turn * self.row_group.run).__getitem__
             else:
-                given = self.writer.read(self.writer.group.operands[0], place)
+                given = self.writer.read(self.writer.group.operands[0], span)
                 yield (
                     turn,
-                    place,
+                    span,
                     lambda i: functools.reduce(lambda x, change: change(x), self._changes, given(i)),
                 )
 
     def change(self, function: Callable[[Expr], Expr]) -> None:
         self._changes.append(function)
         if self._held is not None:
-            with self.runs() as (turn, _, values), self.code.unrolled(self.team.run) as i:
-                self._held[turn * self.team.run + i] = function(values(i))
+            with self.runs() as (turn, _, values), self.code.unrolled(self.row_group.run) as i:
+                self._held[turn * self.row_group.run + i] = function(values(i))
 
     def reduce(self, how: Combine, start: float = 0, of: Callable[[Expr], Expr] = lambda x: x) -> Expr:
         running = self.code.filled(1, number(start), "running")
-        with self.runs() as (_, _, values), self.code.unrolled(self.team.run) as i:
+        with self.runs() as (_, _, values), self.code.unrolled(self.row_group.run) as i:
             running[0] = how(running[0], of(self.code.let(values(i))))
-        return self.team.combine(running[0], how)
+        return self.row_group.combine(running[0], how)
 
     def mean(self, of: Callable[[Expr], Expr] = lambda x: x) -> Expr:
-        return self.code.let(exactly(self.reduce(operator.add, of=of) / number(self.team.length)))
+        return self.code.let(exactly(self.reduce(operator.add, of=of) / number(self.row_group.length)))
 
 
 @contextmanager
 def _rows(writer: CudaWriter, rows: int, length: int) -> Iterator[_Row]:
     run = min(vector_count(length, writer.group.root.dtype), 8)
-    with teams(writer.code, rows, length, run) as team:
-        yield _Row(writer, team, rows)
+    with row_groups(writer.code, rows, length, run) as row_group:
+        yield _Row(writer, row_group, rows)
 
 
 def _exp(value: Expr) -> Expr:
@@ -96,8 +101,8 @@ def write_softmax(writer: CudaWriter, anchor: Node) -> str:
             row.change(_exp)
             inverse = writer.code.let(exactly(number(1) / row.reduce(operator.add)))
             row.change(lambda x: x * inverse)
-        with row.runs() as (_, place, values):
-            writer.emit(place, values, row.team.is_real)
+        with row.runs() as (_, span, values):
+            writer.emit(span, values, row.row_group.is_real)
     return "softmax"
 
 
@@ -108,17 +113,17 @@ def write_layer_norm(writer: CudaWriter, anchor: Node) -> str:
         row.change(lambda x: x - mean)
         variance = row.mean(of=lambda x: x * x) + writer.scalar(anchor.attrs.epsilon, "float32")
         inverse = writer.code.let(exactly(tirx.rsqrt(variance)))
-        with row.runs() as (_, place, values):
-            channels = Span((length,), place.position[1:], place.count)
+        with row.runs() as (_, span, values):
+            channels = Span((length,), span.position[1:], span.count)
             gain, shift = (writer.read(term, channels) for term in writer.group.operands[1:])
-            writer.emit(place, lambda i: fma(values(i) * inverse, gain(i), shift(i)), row.team.is_real)
+            writer.emit(span, lambda i: fma(values(i) * inverse, gain(i), shift(i)), row.row_group.is_real)
     return "layer norm"
 
 
 def write_row_reduction(writer: CudaWriter, anchor: Node) -> str:
     with _rows(writer, anchor.size, anchor.inputs[0].size // anchor.size) as row:
         value = row.mean() if anchor.op == "mean" else row.reduce(*COMBINE[anchor.op])
-        writer.emit(Span((anchor.size,), (row.team.row,)), lambda i: value, row.team.is_leader)
+        writer.emit(Span((anchor.size,), (row.row_group.row,)), lambda i: value, row.row_group.is_leader)
     return "row reduction"
 
 
@@ -129,27 +134,31 @@ def write_choose_params(writer: CudaWriter, anchor: Node) -> str:
     shares, run = ceil_div(size, _RANGE_SHARE), vector_count(size, "float32")
     ranges = code.array(2 * shares, "float32", "ranges", "global")
 
-    def range_of(team: Team, read: Callable[[Index], Run]) -> list[Expr]:
+    def range_of(row_group: RowGroup, read: Callable[[Index], Run]) -> list[Expr]:
         ends = code.filled(2, number(0), "ends")
-        with team.runs() as (_, start):
+        with row_group.runs() as (_, start):
             values = read(start)
-            with code.unrolled(team.run) as i:
+            with code.unrolled(row_group.run) as i:
                 value = code.let(values(i))
                 ends[0], ends[1] = tirx.Min(ends[0], value), tirx.Max(ends[1], value)
-        return [team.combine(ends[0], tirx.Min), team.combine(ends[1], tirx.Max)]
+        return [row_group.combine(ends[0], tirx.Min), row_group.combine(ends[1], tirx.Max)]
 
-    with teams(code, shares, min(size, _RANGE_SHARE), run) as team:
+    with row_groups(code, shares, min(size, _RANGE_SHARE), run) as row_group:
 
         def share(start: Index) -> Run:
-            position = tirx.min(int32(team.row * _RANGE_SHARE + start), size - run)
+            position = tirx.min(int32(row_group.row * _RANGE_SHARE + start), size - run)
             return writer.read(writer.group.operands[0], Span((size,), (position,), run))
 
-        ends = range_of(team, share)
+        ends = range_of(row_group, share)
         runs.store(
-            ranges + 2 * team.row, lambda i: tirx.Select(int32(i) < 1, *ends), "float32", 2, team.is_leader
+            ranges + 2 * row_group.row,
+            lambda i: tirx.Select(int32(i) < 1, *ends),
+            "float32",
+            2,
+            row_group.is_leader,
         )
-    with teams(code, 1, 2 * shares, 2) as team:
-        ends = range_of(team, lambda start: (ranges + start).__getitem__)
-        chosen = [code.let(exactly(each)) for each in anchor.qnn.from_range(*ends)]
-        writer.emit(Span((2,), (0,), 2), lambda i: tirx.Select(int32(i) < 1, *chosen), team.is_leader)
+    with row_groups(code, 1, 2 * shares, 2) as row_group:
+        ends = range_of(row_group, lambda start: (ranges + start).__getitem__)
+        chosen = [code.let(exactly(value)) for value in anchor.qnn.from_range(*ends)]
+        writer.emit(Span((2,), (0,), 2), lambda i: tirx.Select(int32(i) < 1, *chosen), row_group.is_leader)
     return "range"

@@ -48,6 +48,6 @@ def _write(writer: CudaWriter, pooling: Pooling) -> None:
         def value(i: Index) -> Expr:
             if kind != "mean":
                 return running[i]
-            return exactly(running[i] / int32(math.prod(each[2] for each in windows)).astype("float32"))
+            return exactly(running[i] / int32(math.prod(window[2] for window in windows)).astype("float32"))
 
         writer.emit(Span(result, (batch, *pixel, run * count), count), value)

@@ -9,7 +9,7 @@ from bridge.relay_ops.ir.products import centered_weights, input_zero_point, rhs
 from bridge.relay_ops.traits import Trait
 from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.product.depthwise import is_depthwise
-from bridge.targets.cuda.product.driver import Product
+from bridge.targets.cuda.product.driver import ProductKernel
 from bridge.targets.cuda.product.operands import Image, Matrix, Source
 from bridge.targets.cuda.product.tiling import ProductShape, Tiling
 from bridge.targets.cuda.product.weights import Weights, prepare_weights
@@ -37,9 +37,9 @@ def write_product(writer: CudaWriter, product: Node, shape: ProductShape, tiling
     else:
         name, (left, right) = "matmul", _matmul(writer, product, problem)
     if isinstance(right, Weights):
-        Product(writer, shape, tiling, left, right.packed(writer, tiling.depth), right).write()
+        ProductKernel(writer, shape, tiling, left, right.packed(writer, tiling.depth), right).write()
     else:
-        Product(writer, shape, tiling, left, [right], None).write()
+        ProductKernel(writer, shape, tiling, left, [right], None).write()
     return f"{name} by {shape.dot}, {tiling.rows}x{tiling.columns}x{tiling.depth} tiles"
 
 

@@ -33,14 +33,14 @@ def write_depthwise(writer: CudaWriter, anchor: Node) -> str:
     def columns_under(pixels: int) -> list[int]:
         return sorted({pixel * stride + tap * gap for pixel in range(pixels) for tap in range(taps)})
 
-    pixels = next(each for each in (4, 2, 1) if each <= width and len(columns_under(each)) <= _MOST_COLUMNS)
+    pixels = next(size for size in (4, 2, 1) if size <= width and len(columns_under(size)) <= _MOST_COLUMNS)
     columns, pieces = columns_under(pixels), ceil_div(width, pixels)
     by_tap = np.ascontiguousarray(centered_weights(anchor).reshape(channels, -1).T, anchor.dtype)
     nothing = number(0) if is_float else int32(0)
 
     with code.each(*anchor.shape[:-2], pieces, channels // count) as (batch, *line, piece, run):
         channel, zero_point = code.let(run * count), writer.scalar(input_zero_point(anchor), anchor.dtype)
-        totals = code.filled(pixels * count, nothing, "totals")
+        accumulators = code.filled(pixels * count, nothing, "accumulators")
         with contextlib.ExitStack() as loops:
             first_tap: Index = 0
             source = []
@@ -68,13 +68,15 @@ def write_depthwise(writer: CudaWriter, anchor: Node) -> str:
                 with code.unrolled(count) as i:
                     for pixel in range(pixels):
                         value = seen[columns.index(pixel * stride + tap * gap) * count + i]
-                        total = totals + (pixel * count + i)
-                        total[0] = (
-                            fma(value, weights(i), total[0]) if is_float else value * weights(i) + total[0]
+                        accumulator = accumulators + (pixel * count + i)
+                        accumulator[0] = (
+                            fma(value, weights(i), accumulator[0])
+                            if is_float
+                            else value * weights(i) + accumulator[0]
                         )
 
         with code.unrolled(pixels, "pixel") as pixel:
             x = code.let(piece * pixels + pixel)
-            place = Span(anchor.shape, (batch, *line, clamped(x, width, pieces * pixels), channel), count)
-            writer.emit(place, lambda i: totals[pixel * count + i], below(x, width, pieces * pixels))
+            span = Span(anchor.shape, (batch, *line, clamped(x, width, pieces * pixels), channel), count)
+            writer.emit(span, lambda i: accumulators[pixel * count + i], below(x, width, pieces * pixels))
     return f"depthwise, {pixels} pixels of {count} channels a thread"

@@ -3,8 +3,8 @@
 for each block (batch, tile of rows, tile of columns):
     for each step along the depth:
         start to copy a later step of both sides to shared memory
-        totals in registers += this step's left x right
-    the output stage, straight from those registers
+        accumulators in registers += this step's left x right
+    the epilogue, straight from those registers
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from bridge.targets.cuda.device.grid import Pointer, all_of, below, clamped
 from bridge.targets.cuda.device.writer import CudaWriter, vector_count
 from bridge.targets.cuda.product.microkernel import Warp
 from bridge.targets.cuda.product.operands import Matrix, Source
-from bridge.targets.cuda.product.shared_memory import Block, Loader, Tile
+from bridge.targets.cuda.product.shared_memory import Block, Loader, SharedTile
 from bridge.targets.cuda.product.tiling import TENSOR_CORE_ARCH, ProductShape, Tiling
 from bridge.targets.cuda.product.weights import Weights
 from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, modulo, round_up
@@ -23,7 +23,7 @@ from bridge.targets.kernel.writer import Span
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductKernel:
     writer: CudaWriter
     shape: ProductShape
     tiling: Tiling
@@ -60,8 +60,8 @@ class Product:
             first_row, first_column = code.let(row * tiling.rows), code.let(column * tiling.columns)
             stage_size = min(tiling.stages, self._steps) * tiling.depth
             shared = code.array(stage_size * (tiling.rows + tiling.columns), "uint8", "shared", "shared.dyn")
-            left = Tile(shared, tiling.rows, tiling.depth)
-            right = Tile(shared + stage_size * tiling.rows, tiling.columns, tiling.depth)
+            left = SharedTile(shared, tiling.rows, tiling.depth)
+            right = SharedTile(shared + stage_size * tiling.rows, tiling.columns, tiling.depth)
             block = Block(tiling.threads, thread, batch, shape.arch >= TENSOR_CORE_ARCH)
             warp = Warp(code, tiling, thread, shape.dot, sums)
 
@@ -69,13 +69,13 @@ class Product:
                 return clamped(first_row + number, shape.rows, down * tiling.rows)
 
             def right_row(number: Index) -> Index:
-                """Shuffled as they are copied, so that the totals need no shuffle before they are stored."""
+                """Shuffled as they are copied, so that the accumulators need no shuffle before they are stored."""
                 tile, t, odd = code.digits(number, tiling.columns // 8, 4, 2)
                 return clamped(
                     first_column + self._column(t, 2 * tile + odd), shape.columns, across * tiling.columns
                 )
 
-            # By Horner's rule, from the most significant bytes. Totals may wrap on the way.
+            # By Horner's rule, from the most significant bytes. Accumulators may wrap on the way.
             highest = len(self.left) + len(self.right) - 2
             for power in range(highest, -1, -1):
                 if power < highest:
@@ -92,7 +92,7 @@ class Product:
                             Loader(block, source, left, left_row),
                             Loader(block, self.right[power - digit], right, right_row),
                         )
-            self._output_stage(warp, batch, first_row, first_column)
+            self._epilogue(warp, batch, first_row, first_column)
 
     def _main_loop(self, warp: Warp, *loaders: Loader) -> None:
         """One barrier a step does two jobs: this step has landed, and the last one's stage is free again."""
@@ -122,7 +122,7 @@ class Product:
             warp.accumulate(
                 (left.source.dtype, right.source.dtype), left.tile, right.tile, code.let(modulo(step, stages))
             )
-            for loader in (each for each in waiting if not each.is_async):
+            for loader in (loader for loader in waiting if not loader.is_async):
                 with code.when(later < steps):
                     loader.land(free)
 
@@ -143,10 +143,10 @@ class Product:
             column, _ = self._columns(warp, first_column, number)
             terms = self._per_column(self.writer.constant(self.weights.terms), batch, column)
             with code.unrolled(2 * warp.down, "row") as row, code.unrolled(self._run) as i:
-                total = warp.total(row, number * self._run + i)
-                total[0] = total[0] + terms(i)
+                accumulator = warp.accumulator(row, number * self._run + i)
+                accumulator[0] = accumulator[0] + terms(i)
 
-    def _output_stage(self, warp: Warp, batch: Index, first_row: Index, first_column: Index) -> None:
+    def _epilogue(self, warp: Warp, batch: Index, first_row: Index, first_column: Index) -> None:
         writer, code, shape, run = self.writer, self.writer.code, self.shape, self._run
         reach = round_up(shape.rows, self.tiling.rows)
         with code.unrolled(2 * warp.across // run, "run") as number:
@@ -155,7 +155,7 @@ class Product:
             with code.unrolled(2 * warp.down, "row") as own_row:
 
                 def result(i: Index) -> Expr:
-                    value = warp.total(own_row, number * run + i)[0]
+                    value = warp.accumulator(own_row, number * run + i)[0]
                     if right_zero is not None:
                         value -= right_zero(i) * warp.row_sum(own_row)
                     if left_zero is not None:
@@ -167,12 +167,12 @@ class Product:
                 row = code.let(first_row + warp.first_row + 8 * own_row + warp.g)
                 at = clamped(row, shape.rows, reach)
                 if self.weights is None:
-                    place = Span((shape.batches, shape.rows, shape.columns), (batch, at, column), run)
+                    span = Span((shape.batches, shape.rows, shape.columns), (batch, at, column), run)
                 else:
-                    place = Span(
+                    span = Span(
                         (shape.rows, shape.batches * shape.columns), (at, batch * shape.columns + column), run
                     )
-                writer.emit(place, result, all_of(below(row, shape.rows, reach), in_columns))
+                writer.emit(span, result, all_of(below(row, shape.rows, reach), in_columns))
 
     def _zero_points(self, warp: Warp, batch: Index, column: Index) -> tuple[Expr | None, runs.Run | None]:
         """The left side's and the right side's, of those that are still to be accounted for."""

@@ -114,9 +114,9 @@ class Matrix:
             return (code + 2**15) >> 8 * self.digit if self.term.dtype == "int16" else code
 
         def ragged(i: Index) -> Expr:
-            place = Span(self.shape, (batch, row, tirx.min(int32(k + i), self.depth - 1)))
+            span = Span(self.shape, (batch, row, tirx.min(int32(k + i), self.depth - 1)))
             return tirx.Select(
-                int32(k + i) < self.depth, digit(writer.read(self.term, place)(0)), self.zeros()
+                int32(k + i) < self.depth, digit(writer.read(self.term, span)(0)), self.zeros()
             )
 
         if self.depth % count:

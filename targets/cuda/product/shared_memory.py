@@ -18,7 +18,7 @@ _BANKS = 128
 
 
 @dataclass(frozen=True)
-class Tile:
+class SharedTile:
     """`rows` rows of `depth` bytes for each stage.
 
     A row's 16-byte vectors are permuted by an exclusive or with the row's number. Eight neighbouring rows of
@@ -54,7 +54,7 @@ class Loader:
         self,
         block: Block,
         source: Source,
-        tile: Tile,
+        tile: SharedTile,
         row_of: Callable[[Index], Index],
     ) -> None:
         self.source, self.tile, self.batch, self.row_of = source, tile, block.batch, row_of

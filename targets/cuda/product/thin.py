@@ -1,4 +1,4 @@
-"""Products with too few rows or columns to fill a tile. A team of threads shares each total's depth."""
+"""Products with too few rows or columns to fill a tile. A row group shares each accumulator's depth."""
 
 import operator
 
@@ -7,7 +7,7 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import centered_weights, fits_int8
 from bridge.targets.cuda.device.formulas import number
 from bridge.targets.cuda.device.grid import int32
-from bridge.targets.cuda.device.row_groups import teams
+from bridge.targets.cuda.device.row_groups import row_groups
 from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.product.microkernel import dot
 from bridge.targets.cuda.product.operands import Matrix, stored_piece
@@ -38,10 +38,10 @@ def write_thin(writer: CudaWriter, product: Node) -> str:
     code, size = writer.code, size_of(left.dtype)
     (right,) = weights.packed(writer, round_up(left.depth * size, left.piece))
     shape, words = (left.rows, right.rows), left.piece // 4
-    with teams(code, left.rows * right.rows, right.depth, left.piece // size) as team:
-        row, column = code.digits(team.row, *shape)
-        total = code.filled(1, number(0) if left.dtype == "float32" else int32(0), "total")
-        with team.runs() as (_, k):
+    with row_groups(code, left.rows * right.rows, right.depth, left.piece // size) as row_group:
+        row, column = code.digits(row_group.row, *shape)
+        accumulator = code.filled(1, number(0) if left.dtype == "float32" else int32(0), "accumulator")
+        with row_group.runs() as (_, k):
             a, b = (code.array(words, "int32", name) for name in ("left", "right"))
             if left.is_stored:
                 a.copy_from(left.locate(0, row, k)[0], left.piece)
@@ -49,9 +49,9 @@ def write_thin(writer: CudaWriter, product: Node) -> str:
                 left.compute(a, 0, row, k)
             b.copy_from(right.locate(0, column, k)[0], left.piece)
             with code.unrolled(words) as i:
-                total[0] = dot((left.dtype, right.dtype), a[i], b[i], total[0])
-        value = team.combine(total[0], operator.add)
+                accumulator[0] = dot((left.dtype, right.dtype), a[i], b[i], accumulator[0])
+        value = row_group.combine(accumulator[0], operator.add)
         if weights.terms is not None:
             value += writer.constant(weights.terms)[column]
-        writer.emit(Span(shape, (row, column)), lambda i: value, team.is_leader)
+        writer.emit(Span(shape, (row, column)), lambda i: value, row_group.is_leader)
     return f"thin dense by {'fma' if left.dtype == 'float32' else 'dp4a'}"

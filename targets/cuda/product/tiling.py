@@ -11,7 +11,7 @@ TENSOR_CORE_ARCH = 80
 _ENOUGH_BLOCKS = 160
 """More than the multiprocessors of the largest cards."""
 _LONG_DEPTH = 512
-"""Past this the main loop outweighs the output stage."""
+"""Past this the main loop outweighs the epilogue."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ class Tiling:
         return self.rows // self.warp_rows * (self.columns // self.warp_columns) * WARP
 
     @property
-    def totals(self) -> int:
+    def accumulators(self) -> int:
         """Those of one thread."""
         return self.warp_rows * self.warp_columns // WARP
 
     @property
     def resident(self) -> int:
         """Left to itself (0), the assembler spills a small block's registers to make room for one more."""
-        return 0 if self.threads > 4 * WARP else 2 if self.totals > 64 else 3
+        return 0 if self.threads > 4 * WARP else 2 if self.accumulators > 64 else 3
 
 
 # Rows and columns of a block, then of a warp. Large tiles read least memory; small ones fill the card.
@@ -77,7 +77,7 @@ def fits(shape: ProductShape, tiling: Tiling) -> bool:
     fetches = tiling.rows * tiling.depth // (shape.piece * tiling.threads)
     shared = tiling.stages * (tiling.rows + tiling.columns) * tiling.depth
     return (
-        tiling.totals <= (128 if shape.dot == "mma" else 32)
+        tiling.accumulators <= (128 if shape.dot == "mma" else 32)
         and fetches <= 8
         and shared <= shared_memory_limit(shape.arch)
     )
@@ -95,7 +95,7 @@ def candidates(shape: ProductShape) -> list[Tiling]:
         and depth < 2 * max(shape.depth, 32)
         and count <= max(ceil_div(shape.depth, depth), 2)
     ]
-    return list(dict.fromkeys([default_tiling(shape), *(each for each in found if fits(shape, each))]))
+    return list(dict.fromkeys([default_tiling(shape), *(option for option in found if fits(shape, option))]))
 
 
 def default_tiling(shape: ProductShape) -> Tiling:
@@ -108,18 +108,18 @@ def default_tiling(shape: ProductShape) -> Tiling:
         return blocks(tiling) * tiling.rows * tiling.columns
 
     tiles = _DEEP_TILES + _TILES if shape.depth > _LONG_DEPTH else _TILES
-    options = [each for each in (_pipelined(shape, tile) for tile in tiles) if fits(shape, each)]
+    options = [option for option in (_pipelined(shape, tile) for tile in tiles) if fits(shape, option)]
     least = min(map(area, options))
-    tight = [each for each in options if area(each) <= 1.35 * least]
-    return next((each for each in tight if blocks(each) >= _ENOUGH_BLOCKS), max(tight, key=blocks))
+    tight = [option for option in options if area(option) <= 1.35 * least]
+    return next((option for option in tight if blocks(option) >= _ENOUGH_BLOCKS), max(tight, key=blocks))
 
 
 def _pipelined(shape: ProductShape, tile: tuple[int, int, int, int]) -> Tiling:
     """Small tiles do little in a step, so they take deep ones, to keep as many bytes on their way."""
     deepest = 128 if tile[0] + tile[1] <= 128 and shape.dot == "mma" else 64
     depths = [
-        each for each in (128, 64) if each <= deepest and round_up(shape.depth, each) <= 1.15 * shape.depth
+        size for size in (128, 64) if size <= deepest and round_up(shape.depth, size) <= 1.15 * shape.depth
     ]
     stages = (4 if shape.depth >= 2 * _LONG_DEPTH else 3) if shape.arch >= TENSOR_CORE_ARCH else 2
     options = [Tiling(*tile, depth, stages) for depth in (*depths, 32)]
-    return next((each for each in options if fits(shape, each)), options[-1])
+    return next((option for option in options if fits(shape, option)), options[-1])

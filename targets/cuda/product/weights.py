@@ -1,4 +1,4 @@
-"""Constant weights as the dot instructions take them, and the terms that the zero points add to a total.
+"""Constant weights as the dot instructions take them, and the terms that the zero points add to an accumulator.
 
 With z the activations' zero point and y the weights', sum((a - z)(w - y)) = sum(aw) - y sum(a) - z sum(w - y).
 The last term is a constant. The one before goes away where w - y fits a byte.
@@ -23,7 +23,7 @@ class Weights:
     digits: list[np.ndarray]
     """Each is (groups, columns, depth). With two, the weights are the first plus 256 times the second."""
     terms: np.ndarray | None = None
-    """What to add to each column's totals."""
+    """What to add to each column's accumulators."""
     zero_points: np.ndarray | None = None
     """One a column, where they could not be taken off the values."""
 

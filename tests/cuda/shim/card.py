@@ -93,7 +93,7 @@ def _run(driver, folder, artifact, inputs, arch, mutation):
                 driver.shim_declare_tensor(ctypes.c_void_p(tensor.data_ptr()), size, is_output)
         return int(VMInstrumentReturnKind.NO_OP)
 
-    ours = {each.symbol for each in artifact.manifest.launches if "TVM" not in each.kernel}
+    ours = {launch.symbol for launch in artifact.manifest.launches if "TVM" not in launch.kernel}
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", assemble, override=True)
     driver.shim_set_arch(arch)
     driver.shim_take_bank_conflicts()
@@ -101,4 +101,4 @@ def _run(driver, folder, artifact, inputs, arch, mutation):
     machine = model.new_machine()
     machine.set_instrument(declare)
     outputs = model.run_flat(inputs, machine["main"])
-    return Run([each.copy() for each in outputs], driver.shim_take_bank_conflicts())
+    return Run([output.copy() for output in outputs], driver.shim_take_bank_conflicts())

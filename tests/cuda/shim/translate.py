@@ -24,17 +24,19 @@ def _instruction(match):
     opcode, text, constraints = match.groups()
     operands, parts, signs = _OPERAND.findall(constraints), opcode.split("."), []
     if parts[0] in ("mma", "dp4a"):
-        types = [each for each in parts if re.fullmatch("[su]8" if parts[0] == "mma" else "[su]32", each)]
-        signs = [str(each[0] == "s").lower() for each in types]
-        parts = [each for each in parts if each not in types]
-    values = [operands[int(each[1:])] if each[0] == "%" else each for each in re.findall(r"%?\d+", text)]
+        types = [part for part in parts if re.fullmatch("[su]8" if parts[0] == "mma" else "[su]32", part)]
+        signs = [str(kind[0] == "s").lower() for kind in types]
+        parts = [part for part in parts if part not in types]
+    values = [
+        operands[int(number[1:])] if number[0] == "%" else number for number in re.findall(r"%?\d+", text)
+    ]
     return f"ptx::{'_'.join(parts)}({', '.join(signs + values)});"
 
 
 def _entry(match):
     """What driver.cc knows as a Kernel. TVM puts the pointers first."""
     bound, name, parameters = match.groups()
-    types = [each.replace("__restrict__", "").rsplit(None, 1)[0] for each in parameters.split(",")]
+    types = [part.replace("__restrict__", "").rsplit(None, 1)[0] for part in parameters.split(",")]
     values = ", ".join(f"*({kind}*)given[{number}]" for number, kind in enumerate(types))
     return (
         f"__attribute__((no_sanitize_thread)) static void call_{name}(void** given) {{ {name}({values}); }}\n"
@@ -59,7 +61,7 @@ def translate(source):
 def compile_for_host(source, folder):
     """The image of a module, as driver.cc takes it. TVM would take one that starts with a slash for PTX."""
     stem = Path(folder, hashlib.sha256(source.encode()).hexdigest()[:16])
-    text, code, library = (stem.with_suffix(each) for each in (".cc", ".o", ".so"))
+    text, code, library = (stem.with_suffix(suffix) for suffix in (".cc", ".o", ".so"))
     if not library.exists():
         text.write_text(translate(source))
         gcc(*_CHECKED, f"-I{HERE}", "-c", text, "-o", code)

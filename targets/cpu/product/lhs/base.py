@@ -23,7 +23,7 @@ class Taps:
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     number: Index
     """Its place in the block."""
     rows: list[Index]
@@ -54,7 +54,7 @@ class Lhs:
         """Prepare the block of tiles `first` to `end`. Returns how many bytes that staged."""
         raise NotImplementedError
 
-    def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[Tile]:
+    def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[RegisterTile]:
         """Loop over that block's tiles."""
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ class ConsecutiveRows(Lhs):
     def stage_rows(self, batch: Index, first: Index, count: Index) -> Index:
         raise NotImplementedError
 
-    def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
+    def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> RegisterTile:
         """`first` is the block's first row."""
         raise NotImplementedError
 
@@ -85,7 +85,7 @@ class ConsecutiveRows(Lhs):
     def stage(self, batch: Index, first: Index, end: Index) -> Index:
         return self.stage_rows(batch, *self.span(first, end))
 
-    def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[Tile]:
+    def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[RegisterTile]:
         code, (start, count) = self.writer.code, self.span(first, end)
         whole = code.let(divide(count, self.height))
         with code.loop(whole, "tile") as number:

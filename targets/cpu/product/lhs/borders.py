@@ -11,14 +11,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from bridge.relay_ops.window import Window
-from bridge.targets.cpu.product.lhs.base import Lhs, Taps, Tile
+from bridge.targets.cpu.product.lhs.base import Lhs, RegisterTile, Taps
 from bridge.targets.cpu.product.lhs.image import Band
 from bridge.targets.cpu.vector.expressions import cast
 from bridge.targets.kernel.code import Index, ceil_div
 
 Box = tuple[range, range]
 """The rows and columns of the window that are needed."""
-Plan = list[tuple[Box, list[tuple[int, int]]]]
+BorderTiles = list[tuple[Box, list[tuple[int, int]]]]
 """Tiles, as their taps and their pixels."""
 
 
@@ -38,12 +38,12 @@ def _cover(boxes: list[Box]) -> Box:
     return rows, columns
 
 
-def plan_tiles(window: Window, image: tuple[int, ...], height: int) -> Plan:
+def plan_tiles(window: Window, image: tuple[int, ...], height: int) -> BorderTiles:
     needs = [_needed(window, image, axis) for axis in (0, 1)]
     classes: dict[Box, list[tuple[int, int]]] = {}
-    for y, x in itertools.product(*(range(len(each)) for each in needs)):
+    for y, x in itertools.product(*(range(len(axis_needs)) for axis_needs in needs)):
         classes.setdefault((needs[0][y], needs[1][x]), []).append((y, x))
-    plan: Plan = []
+    plan: BorderTiles = []
     rest = []
     for box, pixels in classes.items():
         whole = len(pixels) // height * height
@@ -61,7 +61,7 @@ def plan_tiles(window: Window, image: tuple[int, ...], height: int) -> Plan:
     return sorted(plan, key=lambda tile: tile[1][0])
 
 
-def products_in(plan: Plan) -> int:
+def products_in(plan: BorderTiles) -> int:
     """Taps times pixels."""
     return sum(math.prod(map(len, box)) * len(pixels) for box, pixels in plan)
 
@@ -96,7 +96,7 @@ class BorderRows(Lhs):
         lines = self.band.output[0]
         return self.band.stage(batch * lines, batch * lines + lines - 1)
 
-    def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[Tile]:
+    def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[RegisterTile]:
         code, band, window = self.writer.code, self.band, self.band.window
         with code.loop(end - first, "tile") as number:
             record = self.writer.constant(self.records) + (first + number) * self.records[0].nbytes
@@ -106,4 +106,4 @@ class BorderRows(Lhs):
             steps = (window.dilation[0] * band.pitch, window.dilation[1] * band.pixel_size)
             taps = [Taps(window.kernel[i], steps[i], *fields[1 + 2 * i : 3 + 2 * i]) for i in (0, 1)]
             rows, offsets = fields[5 : 5 + self.height], fields[5 + self.height :]
-            yield Tile(number, rows, [band.start + each for each in offsets], taps, tap_set=fields[0])
+            yield RegisterTile(number, rows, [band.start + at for at in offsets], taps, tap_set=fields[0])

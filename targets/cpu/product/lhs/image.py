@@ -8,7 +8,7 @@ import math
 from tvm import tirx
 
 from bridge.relay_ops.window import Window
-from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, Taps, Tile
+from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, RegisterTile, Taps
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.vector.expressions import interleave, part
 from bridge.targets.cpu.vector.isa import Dot
@@ -90,31 +90,31 @@ class Band:
             self._copy_planes(planes, image, y, to)
         elif channels % writer.isa.width == 0 or not self._is_flat():
             with writer.code.loop(width, "x") as x:
-                for place in writer.places(self.shape, (image, y, x)):
-                    self.operand.read(place).store(
-                        to + (x * channels + place.position[-1]) * self.dot.element_size
+                for span in writer.spans(self.shape, (image, y, x)):
+                    self.operand.read(span).store(
+                        to + (x * channels + span.position[-1]) * self.dot.element_size
                     )
         else:
-            for place in writer.places((batches, height, width * channels), (image, y)):
-                self.operand.read(place).store(to + place.position[-1] * self.dot.element_size)
+            for span in writer.spans((batches, height, width * channels), (image, y)):
+                self.operand.read(span).store(to + span.position[-1] * self.dot.element_size)
 
     def _is_flat(self) -> bool:
         """Whether a whole row can be read without regard to where its pixels begin."""
         row = self.shape[2] * self.shape[3]
         return all(
-            each.layout.innermost[0] % row == 0 or not each.layout.modes for each in loads(self.operand.term)
+            load.layout.innermost[0] % row == 0 or not load.layout.modes for load in loads(self.operand.term)
         )
 
     def _copy_planes(self, planes: Term, image: Index, y: Index, to: Pointer) -> None:
         writer, (batches, height, width, channels) = self.writer, self.shape
         for start, count in writer.code.pieces(width, writer.isa.width):
-            places = [
+            spans = [
                 Span((batches, height, channels, width), (image, y, channel, start), count, writer.isa.width)
                 for channel in range(channels)
             ]
-            chunks = [self.operand.read(place, planes) for place in places]
+            chunks = [self.operand.read(span, planes) for span in spans]
             is_bytes = self.dot.element == "uint8"
-            registers = [[each.packed()] if is_bytes else each.vectors() for each in chunks]
+            registers = [[chunk.packed()] if is_bytes else chunk.vectors() for chunk in chunks]
             counts = [count] if is_bytes else chunks[0].lanes.counts
             for number, (used, *rows) in enumerate(zip(counts, *registers, strict=True)):
                 pixel = start + number * writer.isa.lanes
@@ -149,10 +149,10 @@ class ImageRows(ConsecutiveRows):
         across = modulo(row, width) * band.window.strides[1]
         return (band.start + (down * band.pitch + across * band.pixel_size)).pinned()
 
-    def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
+    def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> RegisterTile:
         band, width = self.band, self.band.output[1]
         if isinstance(rows[0], int) or len(rows) > width:
-            return Tile(number, rows, [self.corner(first, row) for row in rows], self.taps)
+            return RegisterTile(number, rows, [self.corner(first, row) for row in rows], self.taps)
         # A tile crosses the end of a line at most once, which spares each of its rows a division.
         code, step = self.writer.code, band.window.strides[1] * band.pixel_size
         line, corner = code.let(divide(rows[0], width)), self.corner(first, rows[0])
@@ -163,4 +163,4 @@ class ImageRows(ConsecutiveRows):
             starts = [
                 (start + tirx.Select(left <= i, jump, index(0))).pinned() for i, start in enumerate(starts)
             ]
-        return Tile(number, rows, starts, self.taps)
+        return RegisterTile(number, rows, starts, self.taps)

@@ -1,6 +1,6 @@
 """The left side of a matrix product: rows of activations, read in place or staged a block at a time."""
 
-from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, Tile
+from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, RegisterTile
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.vector.expressions import filled, intrinsic, part, widen
 from bridge.targets.cpu.vector.isa import Dot
@@ -13,12 +13,12 @@ from bridge.targets.kernel.writer import Span
 def stage_row(
     operand: Operand, term: Term, shape: tuple[int, int, int], at: tuple[Index, Index], to: Pointer, dot: Dot
 ) -> None:
-    """Write one row of (batch, row, depth) as whole words, the last one filled with zeros."""
+    """Write one row of (batch, row, k) as whole words, the last one filled with zeros."""
     size = dot.element_size
     if shape[2] % dot.k_step:
         (to + shape[2] // dot.k_step * 4).store(filled(0, "uint8", 4))
-    for place in operand.writer.places(shape, at):
-        operand.read(place, term).store(to + place.position[-1] * size)
+    for span in operand.writer.spans(shape, at):
+        operand.read(span, term).store(to + span.position[-1] * size)
 
 
 class MatrixRows(ConsecutiveRows):
@@ -62,13 +62,15 @@ class MatrixRows(ConsecutiveRows):
 
     def _sum(self, row: Pointer) -> Expr:
         code, isa = self.writer.code, self.writer.isa
-        total, ones = code.register(filled(0, "int32", isa.lanes)), filled(1, "int8", isa.width)
+        accumulator, ones = code.register(filled(0, "int32", isa.lanes)), filled(1, "int8", isa.width)
         for start, count in code.pieces(self.row_size, isa.width):
-            total.set(
-                self.dot.accumulate(total.value, widen((row + start).load("uint8", count), isa.width), ones)
+            accumulator.set(
+                self.dot.accumulate(
+                    accumulator.value, widen((row + start).load("uint8", count), isa.width), ones
+                )
             )
         used = min(1 << max(self.words - 1, 1).bit_length(), isa.lanes)
-        return intrinsic("int32", "vector.reduce.add", part(total.value, 0, used))
+        return intrinsic("int32", "vector.reduce.add", part(accumulator.value, 0, used))
 
     def _start(self, batch: Index, first: Index, row: Index) -> Pointer:
         """Where a row starts, in the block that starts at row `first`."""
@@ -77,10 +79,10 @@ class MatrixRows(ConsecutiveRows):
             return self.writer.address(self.operand.term, Span(self.shape, (batch, row, 0), 1)).pinned()
         return (self.staged + (row - first) * self.row_size).pinned()
 
-    def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
+    def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> RegisterTile:
         for row in rows if self.in_place else ():
             self.writer.prefetch(
                 self.operand.term, Span(self.shape, (batch, row + 2 * len(rows), 0), self.shape[2])
             )
         sums = [(self.sums + 4 * (row - first)).load("int32") for row in rows if self.needs_sums]
-        return Tile(number, rows, [self._start(batch, first, row) for row in rows], [], sums)
+        return RegisterTile(number, rows, [self._start(batch, first, row) for row in rows], [], sums)

@@ -84,7 +84,7 @@ class ShortSums(BytePairs):
         self.columns, self.segments = rhs.runs.shape[1], limits.shape[1]
         self._margins = writer.constant((_LARGEST - limits).astype("int16"))
         """Added to a norm, these carry it into the top bit if it is too large."""
-        sums = [each.values.reshape(self.columns, -1).sum(1, "int32") for each in rhs.tap_sets]
+        sums = [tap_set.values.reshape(self.columns, -1).sum(1, "int32") for tap_set in rhs.tap_sets]
         self._column_sums = writer.constant(np.array(sums))
         self._norms = writer.scratch(lhs.block[1] // self.sum_length)
         self._sums, self._starts = (writer.scratch(self.segments * self.word_size) for _ in range(2))
@@ -113,11 +113,14 @@ class ShortSums(BytePairs):
     def _measure(self, size: Index) -> None:
         """Find the center of the bytes that were just staged, and the two norms of each of their segments."""
         code, piece = self.code, AVX2.width
-        total = code.register(filled(0, "int64", piece // 8))
+        accumulator = code.register(filled(0, "int64", piece // 8))
         with code.loop(divide(size, piece), "piece") as number:
             codes = (self.staged + number * piece).load("uint8", piece)
-            total.set(total.value + intrinsic(str(total.value.ty), "x86.avx2.psad.bw", codes, like(codes, 0)))
-        mean = tirx.Div(intrinsic("int64", "vector.reduce.add", total.value), index(size))
+            accumulator.set(
+                accumulator.value
+                + intrinsic(str(accumulator.value.ty), "x86.avx2.psad.bw", codes, like(codes, 0))
+            )
+        mean = tirx.Div(intrinsic("int64", "vector.reduce.add", accumulator.value), index(size))
         # From 1, half of any distance is a signed byte.
         self._center.set(cast("int32", tirx.Max(tirx.Min(mean, index(128)), index(1))))
         center = code.let(splat(cast("uint8", self._center.value), piece))
@@ -149,40 +152,40 @@ class ShortSums(BytePairs):
             sums = [code.register(filled(0, "int16", 2 * isa.lanes)) for _ in range(0, columns, isa.lanes)]
             for word in self._words():
                 self._add_in_16_bits([sums], [filled(1, "uint8", isa.width)], first + word * self.word_size)
-            for number, total in enumerate(sums):
+            for number, accumulator in enumerate(sums):
                 offset = segment * self.word_size + number * isa.width
-                (self._sums + offset).store(total.value)
-                (self._starts + offset).store(total.value * self._less_center())
+                (self._sums + offset).store(accumulator.value)
+                (self._starts + offset).store(accumulator.value * self._less_center())
 
-    def _add_segment(self, totals: Accumulators, run: Run, start: Index) -> None:
+    def _add_segment(self, accumulators: Accumulators, run: Run, start: Index) -> None:
         """The segment from word `start` of the run: in 16 bits if it passes the check, else word by word."""
         rows, weights = run.rows, run.weights
         code, isa, number = self.code, self.isa, self._count(start)
         segment = code.let(self._count(run.first_word) + number)
         margins = (self._panel_margins + 4 * segment).load("uint32")
         norms = [self._norms + (self._count(row.offset) + 4 * number) for row in rows]
-        carried = functools.reduce(operator.or_, [each.load("uint32") + margins for each in norms])
+        carried = functools.reduce(operator.or_, [norm.load("uint32") + margins for norm in norms])
         passes = code.let(tirx.EQ(carried & tirx.const(0x80008000, "uint32"), tirx.const(0, "uint32")))
 
         def vectors(plane: Pointer) -> list[Expr]:
             place = plane + segment * self.word_size
-            return [(place + i * isa.width).load("int16", 2 * isa.lanes) for i in range(len(totals[0]))]
+            return [(place + i * isa.width).load("int16", 2 * isa.lanes) for i in range(len(accumulators[0]))]
 
         with code.when(passes):
             starts = vectors(self._starts)
-            sums = [[code.register(each) for each in starts] for _ in rows]
+            sums = [[code.register(start) for start in starts] for _ in rows]
             for word in self._words(start):
                 spreads = (splat((row + 4 * word).load("int32"), isa.lanes) for row in rows)
                 self._add_in_16_bits(sums, spreads, weights + word * self.word_size)
-            for wide, short in zip(itertools.chain(*totals), itertools.chain(*sums), strict=True):
+            for wide, short in zip(itertools.chain(*accumulators), itertools.chain(*sums), strict=True):
                 wide.set(wide.value + isa.call("multiply_word_pairs", short.value, like(short.value, 1)))
         with code.when(tirx.Not(passes)):
-            for each, *column in zip(vectors(self._sums), *totals, strict=True):
-                term = code.let(isa.call("multiply_word_pairs", each, self._less_center()))
-                for total in column:
-                    total.set(total.value + term)
+            for vector, *column in zip(vectors(self._sums), *accumulators, strict=True):
+                term = code.let(isa.call("multiply_word_pairs", vector, self._less_center()))
+                for accumulator in column:
+                    accumulator.set(accumulator.value + term)
             with code.loop(self.writer.opaque_count(self.sum_length), "word") as word:
-                self.add_word(totals, run, start + word)
+                self.add_word(accumulators, run, start + word)
 
     def _count(self, words: Index) -> Expr:
         return index(words) >> (self.sum_length.bit_length() - 1)
@@ -197,8 +200,8 @@ class ShortSums(BytePairs):
         vectors = [(weights + i * isa.width).load("int8", isa.width) for i in range(len(sums[0]))]
         for registers, word in zip(sums, codes, strict=True):
             spread = self.code.let(bits_as("uint8", word))
-            for total, vector in zip(registers, vectors, strict=True):
-                total.set(total.value + isa.call("multiply_byte_pairs", spread, vector))
+            for accumulator, vector in zip(registers, vectors, strict=True):
+                accumulator.set(accumulator.value + isa.call("multiply_byte_pairs", spread, vector))
 
     def _less_center(self) -> Expr:
         return splat(cast("int16", 0 - self._center.value), 2 * self.isa.lanes)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bridge.targets.cpu.product.operands import Operand, Weights
+from bridge.targets.cpu.product.operands import DotWeights, Operand
 from bridge.targets.cpu.product.panels import ConstantPanels, load_weights, pack_words
 from bridge.targets.cpu.vector.expressions import filled, splat
 from bridge.targets.cpu.vector.isa import Dot
@@ -19,7 +19,7 @@ _G = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 
 
 class Filters(ConstantPanels):
     def __init__(self, operand: Operand, runs: np.ndarray) -> None:
-        super().__init__(operand, Weights(Dot(operand.writer.isa, "int16"), runs[0]), runs)
+        super().__init__(operand, DotWeights(Dot(operand.writer.isa, "int16"), runs[0]), runs)
         self.words = ceil_div(runs.shape[-1], 2)
 
     def positions(self, column: Index) -> Iterator[tuple[Index, Pointer]]:
@@ -76,8 +76,8 @@ class FreshFilters(Filters):
         """A row of G g G', given that row of G."""
         code, lanes = self.writer.code, 2 * self.dot.isa.lanes
         g = [load_weights(self.dot, taps + i * self.tap_size, self.runs.dtype.name) for i in range(9)]
-        first, second, third = (splat(each, lanes) for each in factors)
+        first, second, third = (splat(coefficient, lanes) for coefficient in factors)
         a, b, c = (code.let(g[x] * first + g[3 + x] * second + g[6 + x] * third) for x in range(3))
         ends, far, twice = code.let(a + c), code.let(a + (c << 2)), code.let(b + b)
-        six, less_four = (filled(each, "int16", lanes) for each in (6, -4))
+        six, less_four = (filled(number, "int16", lanes) for number in (6, -4))
         return [a * six, (ends + b) * less_four, (ends - b) * less_four, far + twice, far - twice, c * six]

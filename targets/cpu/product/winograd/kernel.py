@@ -3,9 +3,9 @@
 A 4x4 patch of output takes 36 products a channel pair where the direct way takes 144. The factors need 16 bits,
 so a dot does half as many; that leaves half the work, or a quarter on a CPU with no VNNI.
 
-With d a 6x6 patch of input and g a filter, 576 * total = A' [(G g G') * (B' d B)] A. The right side wraps in
-int32. Since 576 = 9 * 64 and 9 has an inverse modulo 2**32, it still gives the total modulo 2**26, which is the
-total itself if that is known to lie within +-2**25. `is_exact` checks that bound, from the weights.
+With d a 6x6 patch of input and g a filter, 576 * accumulator = A' [(G g G') * (B' d B)] A. The right side wraps in
+int32. Since 576 = 9 * 64 and 9 has an inverse modulo 2**32, it still gives the accumulator modulo 2**26, which is the
+accumulator itself if that is known to lie within +-2**25. `is_exact` checks that bound, from the weights.
 """
 
 import dataclasses
@@ -16,8 +16,8 @@ import numpy as np
 
 from bridge.relay_ops.ir.products import zero_point_terms
 from bridge.relay_ops.window import Window
-from bridge.targets.cpu.product.driver import Product, Task
-from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, Tile
+from bridge.targets.cpu.product.driver import PanelTask, ProductKernel
+from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, RegisterTile
 from bridge.targets.cpu.product.lhs.image import Band, ImageRows
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling
@@ -79,13 +79,15 @@ def _spread(code: Code, d: list[Expr]) -> list[Expr]:
         near - far,
         d[5] - d[3] - (far << 1),
     ]
-    return [code.let(each) for each in results]
+    return [code.let(value) for value in results]
 
 
 def _combine(code: Code, m: list[Expr]) -> list[Expr]:
     """A' m."""
-    a, b, c, d = (code.let(each) for each in (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]))
-    return [code.let(each) for each in (m[0] + a + c, b + (d << 1), a + (c << 2), b + (d << 3) + (m[5] << 2))]
+    a, b, c, d = (code.let(value) for value in (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]))
+    return [
+        code.let(value) for value in (m[0] + a + c, b + (d << 1), a + (c << 2), b + (d << 3) + (m[5] << 2))
+    ]
 
 
 def _both_ways(
@@ -135,8 +137,8 @@ class _Patches(ConsecutiveRows):
                 )
         return count * self.row_size
 
-    def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> Tile:
-        return Tile(
+    def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> RegisterTile:
+        return RegisterTile(
             number,
             [row - first for row in rows],
             [self.planes + (row - first) * self.pitch for row in rows],
@@ -144,7 +146,7 @@ class _Patches(ConsecutiveRows):
         )
 
 
-class _Winograd(Product):
+class _Winograd(ProductKernel):
     left: _Patches
     right: Filters
 
@@ -165,28 +167,28 @@ class _Winograd(Product):
         self.pitch = 4 * self.width
         self.plane = self.left.capacity * self.pitch | CACHE_LINE
         self.products = self.writer.scratch(POSITIONS * self.plane)
-        self.totals = self.writer.scratch(_PATCH * _PATCH * self.pitch)
+        self.accumulators = self.writer.scratch(_PATCH * _PATCH * self.pitch)
 
-    def write_task(self, task: Task) -> None:
+    def write_task(self, task: PanelTask) -> None:
         code, left = self.code, self.left
         for position, weights in self.right.positions(task.column):
             at_position = dataclasses.replace(task, weights=weights)
             upcoming = weights + left.words * self.word_size
             for tile in left.tiles(0, task.first_tile, task.end_tile):
                 in_plane = dataclasses.replace(
-                    tile, starts=[each + position * left.plane for each in tile.starts]
+                    tile, starts=[start + position * left.plane for start in tile.starts]
                 )
-                totals = self.multiply(at_position, in_plane, upcoming, left.words)
-                for row, vectors in zip(tile.rows, totals, strict=True):
+                accumulators = self.multiply(at_position, in_plane, upcoming, left.words)
+                for row, vectors in zip(tile.rows, accumulators, strict=True):
                     target = (self.products + (position * self.plane + row * self.pitch)).pinned()
                     for number, vector in enumerate(vectors):
                         (target + number * self.dot.isa.width).store(vector)
         first, count = left.span(task.first_tile, task.end_tile)
         with code.loop(count, "patch") as patch:
-            self._recover_totals(task, patch)
+            self._recover_accumulators(task, patch)
             self._emit_patch(task, first + patch)
 
-    def _recover_totals(self, task: Task, patch: Index) -> None:
+    def _recover_accumulators(self, task: PanelTask, patch: Index) -> None:
         code, isa = self.code, self.dot.isa
         with code.loop(ceil_div(task.columns, isa.lanes), "vector") as number:
             source = (self.products + (patch * self.pitch + number * isa.width)).pinned()
@@ -201,21 +203,23 @@ class _Winograd(Product):
                 )
 
             def store(y: int, x: int, value: Expr) -> None:
-                (self.totals + ((y * _PATCH + x) * self.pitch + number * isa.width)).store(
+                (self.accumulators + ((y * _PATCH + x) * self.pitch + number * isa.width)).store(
                     value * _INVERSE_OF_9 >> 6
                 )
 
             _both_ways(code, _combine, load, store)
 
-    def _emit_patch(self, task: Task, patch: Index) -> None:
+    def _emit_patch(self, task: PanelTask, patch: Index) -> None:
         code, isa = self.code, self.dot.isa
         image, *corner = code.digits(patch, self.output[0], *self.left.band.output)
-        top, start = (code.let(each * _PATCH) for each in corner)
+        top, start = (code.let(at * _PATCH) for at in corner)
         height, width = (
             least(size - at, _PATCH) if size % _PATCH else _PATCH
             for size, at in zip(self.output[1:3], (top, start), strict=True)
         )
         with code.loop(height, "y") as y, code.loop(width, "x") as x:
-            source = self.totals + (y * _PATCH + x) * self.pitch
-            totals = [(source + 4 * at).load("int32", isa.lanes) for at in range(0, task.columns, isa.lanes)]
-            self.emit(task, self.output, (image, top + y, start + x), totals)
+            source = self.accumulators + (y * _PATCH + x) * self.pitch
+            accumulators = [
+                (source + 4 * at).load("int32", isa.lanes) for at in range(0, task.columns, isa.lanes)
+            ]
+            self.emit(task, self.output, (image, top + y, start + x), accumulators)
