@@ -11,7 +11,7 @@ from tvm.target import Target
 from bridge.comparison.cuts import Trace, cut_apart
 from bridge.comparison.report import Comparison, layer_result, output_result
 from bridge.compiler import compile
-from bridge.pipeline import to_qnn
+from bridge.pipeline import import_model
 from bridge.relay_ops.errors import InputError
 
 __all__ = ["compare"]
@@ -40,8 +40,8 @@ def compare(
     if reference is not None:
         trace = _with_values_of(trace, _trace(reference, inputs))
     expected = [cut.expected for cut in trace.cuts]
-    found = compile(to_qnn(cut_apart(trace)), target).run_flat([*trace.inputs, *expected])
-    outputs = compile(to_qnn(trace.graph.mod), target).run_flat(trace.inputs)
+    found = compile(import_model(lambda: cut_apart(trace)), target).run_flat([*trace.inputs, *expected])
+    outputs = compile(import_model(lambda: trace.graph.mod), target).run_flat(trace.inputs)
     return Comparison(
         source=trace.source,
         tolerance=tolerance,

@@ -54,11 +54,13 @@ def _operands(node: Node, commutative_op: str) -> list[list[Node]]:
 
 
 def _quotients(node: Node) -> Iterator[tuple[Node, Node]]:
-    """a, and the sqrt or rsqrt of b, for each way in which the node is a / sqrt(b)."""
+    """a, and the op that takes b's root, for each way in which the node is a / sqrt(b)."""
     if node.op == "divide" and node.inputs[1].op == "sqrt":
         yield node.inputs[0], node.inputs[1]
     for value, factor in _operands(node, "multiply"):
-        if factor.op == "rsqrt":
+        if factor.op == "multiply" and scalar_value(factor.inputs[1]) == 1:  # PyTorch's spelling of 1 / x.
+            factor = factor.inputs[0]
+        if factor.op == "rsqrt" or (factor.op == "power" and scalar_value(factor.inputs[1]) == -0.5):
             yield value, factor
         elif factor.op == "divide" and factor.inputs[1].op == "sqrt" and scalar_value(factor.inputs[0]) == 1:
             yield value, factor.inputs[1]

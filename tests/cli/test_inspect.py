@@ -9,7 +9,7 @@ import bridge
 from bridge.tables import format_table
 
 
-def test_layers_in_integers_and_in_float(tvmc, source):
+def test_layers_in_integers_and_in_float(tvmc, source, monkeypatch):
     model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 4)).eval()
     mapping = tq.get_default_qconfig_mapping("x86").set_module_name("2", None)
     prepared = quantize_fx.prepare_fx(model, mapping, (source.x,))
@@ -24,7 +24,13 @@ def test_layers_in_integers_and_in_float(tvmc, source):
     assert f"out uint8 {first.scale:.4g} zero {first.zero_point}" in layers["0"]["scales"]
     assert all(layers[path]["kernels"] for path in "012")
 
+    for columns in (50, 80):
+        monkeypatch.setenv("COLUMNS", str(columns))
+        for file in ("mixed.pt2", "model.tar"):
+            assert max(map(len, tvmc(f"inspect {file}").out.splitlines())) <= columns
+    monkeypatch.setenv("COLUMNS", "160")
     table = tvmc("inspect mixed.pt2").out
+    assert layers["0"]["multiply_adds"] == source.x.numel() * 16 and "Multiply-adds: 80% in integers" in table
     assert layers["0"]["kernels"][0] in table and "1 in integers, 2 in float" in table
 
 

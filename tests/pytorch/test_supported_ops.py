@@ -20,9 +20,8 @@ frontend takes:
   `softplus`, `grid_sample`, bicubic resizing and `nn.MultiheadAttention`.
 
 Each `aten` op takes quantized tensors as well as float ones. [pytorch.md](pytorch.md) says how, and what is
-refused. For ONNX see [onnx.md](onnx.md).
-
-`python -m tests.pytorch.test_supported_ops` writes this page from the code.
+refused; [`register_op`](pytorch.md#your-own-ops) adds more. For ONNX see [onnx.md](onnx.md).
+[What runs in integers](integer-ops.md) is the same for both.
 """
 
 

@@ -101,7 +101,7 @@ def load_matrices(words: Expr, shared: Expr) -> Expr:
 
 
 def mma(dtypes: tuple[str, str], accumulators: Expr, left: Expr, right: Expr) -> Expr:
-    """16x8 accumulators += 16x32 bytes times 32x8 bytes, spread over a warp. The accumulators wrap, and never saturate."""
+    """16x8 accumulators += 16x32 bytes times 32x8 bytes, spread over a warp. They wrap, and never saturate."""
     types = ".".join(f"{_BYTE_TYPES[dtype]}8" for dtype in dtypes)
     text = f"mma.sync.aligned.m16n8k32.row.col.s32.{types}.s32 "
     text += "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
