@@ -12,10 +12,10 @@ from bridge.targets.portable.loops import index_check, schedule_for_cpu
 class PortableBackend(Backend):
     def write(self, plan: Plan) -> Kernel:
         """With nothing fused, the only group is the copy of an input or a constant that the model returns."""
-        given = te.placeholder(plan.group.root.shape, plan.group.root.dtype, "input")
-        return Kernel(
-            te.create_prim_func([given, topi.identity(given)]).without_attr("global_symbol"), [], "copy"
-        )
+        root = plan.group.root
+        given = te.placeholder(root.shape, root.dtype, "input")
+        function = te.create_prim_func([given, topi.identity(given)]).without_attr("global_symbol")
+        return Kernel(function, [root.data] if root.is_constant else [], "copy")
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return schedule_for_cpu(function)

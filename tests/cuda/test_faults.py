@@ -19,7 +19,10 @@ def dense():
     data, weight = random_codes(rng, (37, 320), "uint8"), random_codes(rng, (24, 320), "int8")
     mod = module(lambda x: qnn.Dense(7, np.array(0))(x, qnn.constant(weight)), data)
     built = {
-        arch: artifact(mod, arch, choose=lambda space: Tiling(32, 32, 16, 16, 64, 3)) for arch in (75, 80)
+        arch: artifact(
+            mod, arch, choose=lambda space: Tiling(32, 32, 16, 16, 64, 3 if space.shape.arch == 80 else 2)
+        )
+        for arch in (75, 80)
     }
     return built, data, reference(mod, data)
 

@@ -5,7 +5,7 @@ import pytest
 
 from bridge.relay_ops import qnn
 from tests.harness import random_codes
-from tests.kernels.test_excess import check_on
+from tests.kernels.test_byte_pairs import check_on
 
 PRODUCTS = {
     "dense": (qnn.Dense(70, np.array(0)), (61, 256), (131, 256)),
