@@ -53,7 +53,7 @@ def describe_layers(mod: tvm.IRModule, launches: Sequence[Launch]) -> list[Layer
 
 
 def integer_share(layers: Sequence[Layer]) -> float | None:
-    """Of all multiply-adds, or None if there are none."""
+    """The fraction of multiply-adds that are in integers, or None if there are none."""
     total = sum(layer.multiply_adds for layer in layers)
     return sum(layer.integer_multiply_adds for layer in layers) / total if total else None
 
@@ -85,7 +85,7 @@ def _is_dequantized(node: Node) -> bool:
 
 
 def _scales(nodes: Sequence[Node]) -> list[str]:
-    """Those that the layer writes, else those it reads. A "sum" is the input's scale times the weights'."""
+    """The scales that a layer writes, or else reads. A "sum" is the input's scale times the weights'."""
     written, read = [], []
     for op in (node.qnn for node in nodes):
         if isinstance(op, qnn.ChooseParams):

@@ -64,7 +64,7 @@ def link(built: Build, linker: Sequence[str], options: Sequence[str]) -> bytes:
 
 
 def _room_for(built: Build) -> int:
-    """The objects and the library."""
+    """The bytes that the object files and the library need together."""
     graph = Graph(built.lowered)
     weights = sum(node.data.nbytes for node in graph.users if node.is_constant)
     arguments = sum(len(node.inputs) for node in graph.nodes)

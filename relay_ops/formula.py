@@ -49,7 +49,7 @@ class Step:
 
     @cached_property
     def bound(self) -> np.ndarray:
-        """No magnitude is greater. It is infinite if nothing is known, or if the value may be NaN."""
+        """An upper bound on the magnitude. It is infinite if nothing is known, or if the value may be NaN."""
         if self.kind in ("number", "constant"):
             return np.nan_to_num(np.abs(self.value, dtype="float64"), nan=np.inf, posinf=np.inf)
         if "int" in self.dtype:

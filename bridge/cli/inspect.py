@@ -64,7 +64,7 @@ def _print_model(args: argparse.Namespace) -> None:
 
 
 def _print_artifact(path: str, as_json: bool) -> None:
-    """It is only read, so it may be for another machine."""
+    """Nothing is loaded, so the artifact may be for another machine."""
     from bridge.runtime.formats.artifact import Artifact
 
     manifest = Artifact.read(path).manifest

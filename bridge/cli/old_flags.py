@@ -17,7 +17,7 @@ _REFUSED = (
 
 
 class _Ignored(argparse.Action):
-    """It asks for nothing that changes a result."""
+    """An old flag that is accepted and ignored, since it could not change a result."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
         if value != self.default:

@@ -75,7 +75,7 @@ def _session(model: onnx.ModelProto) -> Iterator[Any]:
 
 
 def _signed_among(model: onnx.ModelProto, names: Sequence[str]) -> set[str]:
-    """Only ONNX Runtime knows the types of what its own ops give."""
+    """The int8 tensors among these. Only ONNX Runtime knows the result types of its own ops."""
     if not names:
         return set()
     with _session(_showing(model, names)) as session:

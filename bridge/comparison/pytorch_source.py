@@ -55,7 +55,7 @@ def trace_pytorch(model: Any, inputs: Any) -> Trace:
 
 
 def _results_of_source_ops(captured: Capture) -> dict[fx.Node, SourceOp]:
-    """The last node of each call is its result. If that dequantizes, so are the codes before it."""
+    """A call's result is its last node. If that node dequantizes, the codes that it reads count as the result too."""
     calls = [node for node in captured.module.graph.nodes if node.op == "call_function"]
     results = {node: key for key, node in {call.meta["source_op"]: call for call in calls}.items()}
     for node, key in list(results.items()):

@@ -40,7 +40,7 @@ def fold_tables(node: Node, builder: Builder) -> Node | None:
 
 
 def fold_float_tables(node: Node, builder: Builder) -> Node | None:
-    """The same for chains that end in float, unless a few multiplies and adds do as well."""
+    """Tabulate a function of codes whose result is float, unless a few multiplies and adds are as fast."""
     if not node.is_tensor or node.dtype != "float32" or (table := _tabulate(node)) is None:
         return None
     already = isinstance(node.qnn, qnn.Lookup) and node.inputs[0] is table.source

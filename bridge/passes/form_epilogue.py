@@ -37,7 +37,7 @@ def fold_clamp_before(node: Node, builder: Builder) -> relax.Expr | None:
 
 
 def fold_clamp_after(node: Node, builder: Builder) -> Node | relax.Expr | None:
-    """So is a clamp of the codes, if nothing else reads them."""
+    """A clamp of codes that nothing else reads narrows the range of the op that made them."""
     if node.op != "clip" or not (bounds := clamp_bounds(node)):
         return None
     source = node.inputs[0]

@@ -73,7 +73,7 @@ def _centered_data(node: Node) -> Node | None:
 
 
 def _is_variance(node: Node, data: Node) -> bool:
-    """The biased one."""
+    """Whether the node is the biased variance of each of the data's rows."""
     if _reduced(node, "variance") is data:
         return True
     square = _averaged(node)

@@ -41,7 +41,7 @@ def _ends_product(node: Node) -> bool:
 
 
 def _before(view: Node, values: np.ndarray) -> relax.Expr | None:
-    """The constant that meets the view's source as `values` meets its result, if one is about as small."""
+    """A constant operand of a view's result, rearranged for the view's source. None if that would enlarge it much."""
     source, values = view.inputs[0].shape, with_rank(values, len(view.shape))
     if values.size == 1:
         return qnn.constant(values.reshape(()))

@@ -44,7 +44,7 @@ def weights(node: Node) -> Quantized | None:
 
 @dataclass(frozen=True)
 class Dynamic:
-    """The same, with one scale and zero point that are known only on the call."""
+    """A float value that is dequantized codes, with one scale and zero point that are known only on the call."""
 
     codes: Node
     scale: Node

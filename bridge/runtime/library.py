@@ -19,7 +19,7 @@ tvm_ffi.register_error("ZeroDivisionError", ZeroDivisionError)
 
 
 def require_compiler() -> None:
-    """Without it, importing the rest of this package would fail deep inside TVM."""
+    """Raise if TVM's compiler is missing, before an import fails deep inside TVM."""
     if not tvm.runtime.enabled("llvm"):
         raise TargetError(
             "TVM's compiler is not loaded, so artifacts can be run here but models cannot be read or compiled. "

@@ -29,7 +29,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Of one of the programs that took turns."""
+    """One program's outputs and times."""
 
     outputs: list[np.ndarray]
     seconds: list[float]

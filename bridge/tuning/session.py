@@ -102,7 +102,7 @@ def tunable_backend(target: Target) -> Backend:
 
 
 def _check_measurable(target: Target, pool: Pool | None) -> None:
-    """Before anything is compiled."""
+    """Raise, before anything is compiled, if no machine can link and run the target's kernels."""
     find_linker(target)
     remedy = "Tune on a machine that has, or measure on one with --rpc-tracker and --rpc-key."
     if pool is not None:

@@ -41,7 +41,7 @@ class TaskTuner:
 
     @property
     def promise(self) -> float:
-        """The time at stake, less the longer the search has gone without a gain."""
+        """The task's priority: its time, discounted by the trials since its last gain."""
         return self.seconds / (4 + self.search.since_gain)
 
     def next_trial(self) -> None:

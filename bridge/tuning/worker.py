@@ -28,7 +28,7 @@ class Worker:
         path = list(sys.path)
 
         def start() -> None:
-            """Outside any job's time limit. A nested function travels by value, so it needs no import."""
+            """Import the jobs outside any time limit. A nested function is pickled by value, so it needs no import."""
             sys.path[:] = path
             __import__("bridge.tuning.jobs")
 

@@ -26,7 +26,7 @@ def input_zero_point(product: Node) -> int:
 
 
 def rhs_zero_point(product: Node) -> int:
-    """Of a product of two activations."""
+    """The right side's zero point in a product of two activations, else 0."""
     return product.qnn.rhs_zero_point if isinstance(product.qnn, qnn.BatchMatmul) else 0
 
 

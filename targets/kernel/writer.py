@@ -65,7 +65,7 @@ class ConstantPool:
         return self._placed[id(array)][1]
 
     def to_array(self) -> np.ndarray:
-        """With a line to spare, so that a whole vector can be read at the end of any constant."""
+        """The pool's bytes, with a cache line to spare so that a whole vector can be read at any constant's end."""
         packed = np.zeros(round_up(self.size, self.cache_line) + self.cache_line, "uint8")
         for array, offset in self._placed.values():
             packed[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view("uint8")

@@ -18,7 +18,7 @@ def generate_code(mod: tvm.IRModule, backend: Backend) -> tvm.runtime.Executable
 
 
 def generated_source(executable: tvm.runtime.Executable, kind: str = "llvm", form: str = "ll") -> str:
-    """Of the executable's modules of one kind."""
+    """The source of the executable's modules of one kind."""
     modules, sources = [executable.mod], []
     for module in modules:
         modules.extend(module.imports)

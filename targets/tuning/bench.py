@@ -39,7 +39,7 @@ def weight_size(mod: tvm.IRModule) -> int:
 def write_bench(
     subgraph: Subgraph, backend: Backend, tiling: AnyTiling | None, model_weight_size: int
 ) -> Bench:
-    """None is the layer's default tiling."""
+    """With no tiling, the layer gets its default."""
     group, kernel = (
         subgraph.plan.group,
         backend.write(replace(subgraph.plan, tiling=tiling or subgraph.plan.tiling)),

@@ -70,7 +70,7 @@ class Search:
 
 
 def median_ratio(times: Sequence[float], rival: Sequence[float]) -> float:
-    """Of rounds in which the two took turns."""
+    """The median of our time over the rival's, for rounds in which the two took turns."""
     return statistics.median(ours / theirs for ours, theirs in zip(times, rival, strict=True))
 
 

@@ -153,7 +153,7 @@ class _Depthwise:
             self.writer.emit(span, Vectors(lanes, self.dot.accumulator, finished))
 
     def _prefetch(self, line: Index, x: Index, channel: Index, count: int) -> None:
-        """The input under an output pixel of the next block, or near it, so that staging need not wait."""
+        """Prefetch the input under an output pixel of the next block, so that staging need not wait."""
         (batches, height, width, channels), (down, across) = self.band.shape, self.band.window.strides
         for dy, dx in np.ndindex(down, across):
             position = (line * down + dy, x * across + dx, channel)

@@ -72,7 +72,7 @@ class DotWeights:
 
 
 def prepare_weights(product: Node, dot: Dot) -> DotWeights:
-    """For a dot on bytes, they must fit int8 when centered, or have one zero point for each output channel."""
+    """For a dot on bytes, the weights must fit int8 when centered, or have a zero point by output channel."""
     centered = centered_weights(product)
     if dot.element == "float32":
         return DotWeights(dot, centered)

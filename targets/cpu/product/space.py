@@ -57,7 +57,7 @@ class CpuSearchSpace(SearchSpace[Tiling]):
 
 
 def _format_1(shape: ProductShape) -> Fields:
-    """That format's key was the kernel's own view of a product, less the fields that had their defaults."""
+    """The key in format 1: the kernel's own view of a product, less the fields that have their defaults."""
     isa, cores = shape.processor.isa, shape.processor.cores
     described = {"name": isa.name, "lanes": isa.lanes, "registers": isa.registers, "vnni": isa.has_byte_dot}
     if isa.has_byte_permutes:

@@ -104,7 +104,7 @@ class CpuWriter(KernelWriter[Code, Pointer]):
                 self._prefetch(load.source, self.address(load, span), span.count)
 
     def prefetch_epilogue(self, span: Span) -> None:
-        """The same for what `emit` will read and, where rows are whole cache lines, write."""
+        """Prefetch what `emit` will read and, where rows are whole cache lines, what it will write."""
         self.prefetch(self.group.result, span)
         size = size_of(self.group.root.dtype)
         if span.shape[-1] * size % CACHE_LINE == 0:

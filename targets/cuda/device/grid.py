@@ -36,7 +36,7 @@ def below(position: Index, extent: int, reach: int) -> Expr | bool:
 
 
 def within(position: Index, extent: int) -> Expr:
-    """For a position that may be negative."""
+    """A bounds check for a position that may be negative."""
     return tirx.all(int32(position) >= 0, int32(position) < extent)
 
 

@@ -77,7 +77,7 @@ def copy(size: int, to: Expr, source: Expr) -> Expr:
 
 
 def copy_async(size: int, shared: Expr, source: Expr) -> Expr:
-    """The same from global to shared memory, past the registers. Only 16 bytes may also go past the L1 cache."""
+    """Copy from global to shared memory without registers. Only a copy of 16 bytes may bypass L1 too."""
     opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
     body = f'asm volatile("{opcode} [%0], [%1], {size};" :: {_SHARED}, "l"(__cvta_generic_to_global(from)) : "memory");'
     return _call(f"copy_async{size}", "void* shared, const void* from", body, shared, source)

@@ -86,7 +86,7 @@ def _rows(writer: CudaWriter, rows: int, length: int) -> Iterator[_Row]:
 
 
 def _exp(value: Expr) -> Expr:
-    """Of a number that is not positive, where the error of the product is lost in the smallness of the result."""
+    """exp(x) as 2 ** (x * log2(e)), for x <= 0. Where the product's rounding error is large, the result is tiny."""
     return ptx.scalar("ex2.approx.ftz.f32", value * number(math.log2(math.e)))
 
 

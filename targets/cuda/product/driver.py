@@ -175,7 +175,7 @@ class ProductKernel:
                 writer.emit(span, result, all_of(below(row, shape.rows, reach), in_columns))
 
     def _zero_points(self, warp: Warp, batch: Index, column: Index) -> tuple[Expr | None, runs.Run | None]:
-        """The left side's and the right side's, of those that are still to be accounted for."""
+        """The zero points of the two sides. Each is None if its term is already in the accumulators."""
         writer = self.writer
         if self.weights is not None:
             zeros = self.weights.zero_points

@@ -33,7 +33,7 @@ def stored_piece(matrix: Term, k: int) -> int:
 
 
 def element_size(dtype: str) -> int:
-    """In shared memory. int16 codes are multiplied a byte at a time."""
+    """An element's bytes in shared memory. int16 codes are multiplied a byte at a time."""
     return 4 if dtype == "float32" else 1
 
 

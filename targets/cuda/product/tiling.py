@@ -52,7 +52,7 @@ class Tiling:
 
     @property
     def accumulators(self) -> int:
-        """Those of one thread."""
+        """How many accumulators one thread holds."""
         return self.warp_rows * self.warp_columns // WARP
 
     @property

@@ -65,10 +65,10 @@ class Microkernel:
         """Bytes of a panel for each word."""
 
     def begin_block(self, size: Index) -> None:
-        """After this many bytes of the left side were staged."""
+        """Called once a block of the left side, of this many bytes, is staged."""
 
     def begin_panel(self, weights: Pointer, column: Index, columns: int) -> None:
-        """Before a block's tiles pass over a panel."""
+        """Called before a block's tiles pass over a panel."""
 
     def initial(self, column: Index, row_sum: Expr | None, tap_set: Index) -> Expr:
         """What a vector of accumulators starts from."""

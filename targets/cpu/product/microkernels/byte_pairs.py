@@ -34,7 +34,7 @@ _REGISTERS_FOR_EACH_PAIR = 8
 
 
 def may_have_small_pairs(product: Node) -> bool:
-    """If not, the 16-bit dot is better from the start. Codes gather around their zero point."""
+    """Whether few pairs will saturate, judged by the zero point. If not, the 16-bit dot is faster."""
     codes = behind_views(product.inputs[0])
     if isinstance(codes.qnn, qnn.DynamicQuantize):
         params = behind_views(codes.inputs[1]).qnn
@@ -106,11 +106,11 @@ class BytePairs(Microkernel):
                 self._multiply_widened(accumulators, run)
 
     def multiply_bytes(self, accumulators: Accumulators, run: Run) -> None:
-        """The staged block, in which no pair can saturate."""
+        """Multiply the staged block, in which no pair can saturate."""
         super().multiply(accumulators, run)
 
     def _multiply_excess(self, accumulators: Accumulators, run: Run) -> None:
-        """The second plane, skipping each register's worth of it that is all zeros."""
+        """Multiply the second plane, skipping each register's worth of it that is all zeros."""
         code, lanes = self.code, self.isa.lanes
         excess = replace(run, rows=[self._plane + row.offset for row in run.rows])
         with code.when(self._is_split):

@@ -101,7 +101,7 @@ class ShortSums(BytePairs):
             self._sum_panel(weights, column, columns)
 
     def initial(self, column: Index, row_sum: Expr | None, tap_set: Index) -> Expr:
-        """With the term that centering takes off."""
+        """The usual start, plus the term that centering takes off."""
         start = super().initial(column, row_sum, tap_set)
         sums = (self._column_sums + 4 * (tap_set * self.columns + column)).load("int32", self.isa.lanes)
         return start + sums * splat(self._center.value, self.isa.lanes)
