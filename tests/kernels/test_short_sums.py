@@ -1,4 +1,4 @@
-"""Without VNNI, stretches of products are summed in 16 bits where their norms prove that safe."""
+"""Without VNNI, segments of products are summed in 16 bits where their norms prove that safe."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ def bell(rng, shape, mean, spread, dtype):
 
 @each_isa
 @pytest.mark.parametrize("kind", PRODUCTS)
-def test_exact_whether_stretches_pass_or_fail(isa, kind):
+def test_exact_whether_segments_pass_or_fail(isa, kind):
     rng, (product, shape, weight_shape) = np.random.default_rng(0), PRODUCTS[kind]
     weight = bell(rng, weight_shape, 5, 30, "int8")
     batches = [

@@ -41,7 +41,8 @@ class _Block:
         self.height = max(min(_BLOCK_SIZE // self.pitch, 8, shape[0] // 2), 1)
 
     @contextlib.contextmanager
-    def each(self, passes: int) -> Iterator[None]:
+    def tasks(self, passes: int) -> Iterator[None]:
+        """A parallel loop over the blocks, for code that reads each value `passes` times."""
         writer, rows = self.writer, self.shape[0]
         with writer.threads(instructions(writer, passes * math.prod(self.shape))):
             self._values, self._scalars = (
@@ -102,7 +103,7 @@ class _Block:
 def write_softmax(writer: CpuWriter, anchor: Node) -> str:
     block = _Block(writer, (anchor.size // anchor.shape[-1], anchor.shape[-1]))
     is_log = anchor.op == "nn.log_softmax"
-    with block.each(passes=4):
+    with block.tasks(passes=4):
         with block.rows():
             block.scalar(0).store(block.fill(MAX_OF_NUMBERS))
         with block.rows():
@@ -123,7 +124,7 @@ def write_softmax(writer: CpuWriter, anchor: Node) -> str:
 def write_layer_norm(writer: CpuWriter, anchor: Node) -> str:
     length = anchor.inputs[1].size
     block = _Block(writer, (anchor.size // length, length))
-    with block.each(passes=2):
+    with block.tasks(passes=2):
         with block.rows():
             block.scalar(0).store(block.fill(SUM) / float(length))
         with block.rows():

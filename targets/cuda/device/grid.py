@@ -159,7 +159,7 @@ class Grid(Code):
         self.add(body)
 
     @contextmanager
-    def each(self, *extents: int) -> Iterator[list[Index]]:
+    def parallel(self, *extents: int) -> Iterator[list[Index]]:
         """A launch with a thread for each position. Neighbouring threads are neighbours on the last axis."""
         count = math.prod(extents)
         blocks = ceil_div(count, THREADS)

@@ -30,14 +30,14 @@ def write_elementwise(writer: CudaWriter) -> str:
         count = _count(
             writer, math.gcd(size, *(load.layout.innermost[0] for load in loads(term) if load.layout.modes))
         )
-        with writer.code.each(size // count) as (run,):
+        with writer.code.parallel(size // count) as (run,):
             writer.emit(Span((size,), (run * count,), count))
         return "elementwise"
 
     # Neighbouring threads read neighbouring elements, and each gathers enough of them for a whole store.
     rows, columns = modes[along][0], math.prod(extent for extent, _ in modes[along + 1 :])
     shape, count = (size // (rows * columns), rows, columns), vector_count(columns, term.dtype)
-    with writer.code.each(shape[0], columns // count, rows) as (batch, run, row):
+    with writer.code.parallel(shape[0], columns // count, rows) as (batch, run, row):
         writer.emit(Span(shape, (batch, row, run * count), count))
     return "transpose"
 
@@ -46,7 +46,7 @@ def write_concat(writer: CudaWriter, anchor: Node) -> str:
     code, rows = writer.code, math.prod(anchor.shape[: int(anchor.attrs.axis)])
     whole, widths = (rows, anchor.size // rows), [operand.size // rows for operand in anchor.inputs]
     count = _count(writer, math.gcd(*widths))
-    with code.each(rows, whole[1] // count) as (row, run):
+    with code.parallel(rows, whole[1] // count) as (row, run):
         column, offset = code.let(int32(run * count)), 0
         values = code.array(count, held_as(anchor.dtype), "values")
         for width, term in zip(widths, writer.group.operands, strict=True):
@@ -66,7 +66,7 @@ def write_take(writer: CudaWriter, anchor: Node) -> str:
     if anchor.attrs.mode == "fast":
         require_indices(writer, keys, indices.size, index_into(entries))
     count = vector_count(inner, anchor.dtype, writer.group.root.dtype)
-    with writer.code.each(outer, indices.size, inner // count) as (before, number, run):
+    with writer.code.parallel(outer, indices.size, inner // count) as (before, number, run):
         key = tirx.max(tirx.min(_key(writer, keys, indices.size, number), entries - 1), 0)
         span = Span(
             (outer, entries, inner), (before, writer.code.let(key.astype("int32")), run * count), count

@@ -26,7 +26,7 @@ def _write(writer: CudaWriter, pooling: Pooling) -> None:
     code, term, (combine, start) = writer.code, writer.group.operands[0], COMBINE[kind]
     source, result = pooling.source, pooling.result
     count = vector_count(channels, term.dtype)
-    with code.each(*result[:-1], channels // count) as (batch, *pixel, run):
+    with code.parallel(*result[:-1], channels // count) as (batch, *pixel, run):
         entries = [writer.constant(axis.windows) + 3 * at for axis, at in zip(axes, pixel, strict=True)]
         windows = [[code.let(entry[i]) for i in range(3)] for entry in entries]
         initial = number(start) if term.dtype == "float32" else int32(int(np.iinfo(term.dtype).min))

@@ -38,7 +38,7 @@ def write_depthwise(writer: CudaWriter, anchor: Node) -> str:
     by_tap = np.ascontiguousarray(centered_weights(anchor).reshape(channels, -1).T, anchor.dtype)
     nothing = number(0) if is_float else int32(0)
 
-    with code.each(*anchor.shape[:-2], pieces, channels // count) as (batch, *line, piece, run):
+    with code.parallel(*anchor.shape[:-2], pieces, channels // count) as (batch, *line, piece, run):
         channel, zero_point = code.let(run * count), writer.scalar(input_zero_point(anchor), anchor.dtype)
         accumulators = code.filled(pixels * count, nothing, "accumulators")
         with contextlib.ExitStack() as loops:

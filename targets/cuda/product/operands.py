@@ -154,7 +154,7 @@ class Image:
         code, given = self.writer.code, shape[1] // groups
         count = math.gcd(self.channels, VECTOR // size_of(self.dtype))
         staged = code.array(shape[0] * groups * self.channels, self.dtype, "staged", "global")
-        with code.each(groups, self.channels // count, shape[0]) as (group, number, pixel):
+        with code.parallel(groups, self.channels // count, shape[0]) as (group, number, pixel):
 
             def element(i: Index) -> Expr:
                 channel = group * given + clamped(number * count + i, given, self.channels)

@@ -112,15 +112,15 @@ class BytePairs(Microkernel):
     def _multiply_excess(self, accumulators: Accumulators, run: Run) -> None:
         """Multiply the second plane, skipping each register's worth of it that is all zeros."""
         code, lanes = self.code, self.isa.lanes
-        excess = replace(run, rows=[self._plane + row.offset for row in run.rows])
+        second_plane = replace(run, rows=[self._plane + row.offset for row in run.rows])
         with code.when(self._is_split):
             for first, length in code.pieces(self.lhs.words, lanes):
-                words = [(row + 4 * first).load("int32", lanes) for row in excess.rows]
+                words = [(row + 4 * first).load("int32", lanes) for row in second_plane.rows]
                 with (
                     code.when(any_set(functools.reduce(operator.or_, words))),
                     code.loop(self.writer.opaque_count(length), "word") as word,
                 ):
-                    self.add_word(accumulators, excess, first + word)
+                    self.add_word(accumulators, second_plane, first + word)
 
     def _multiply_widened(self, accumulators: Accumulators, run: Run) -> None:
         """Each plane of 16-bit codes meets the half of the weights that a multiply by (1, 0) or (0, 1) picks."""
