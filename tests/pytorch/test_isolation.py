@@ -15,7 +15,8 @@ from torch import nn
 import bridge
 from bridge.frontend.pytorch import capture_model
 from tests.pytorch import flows
-from tests.pytorch.test_capture import X, after_a_layer, assert_stands_for_every_call, in_a_thread
+from tests.pytorch.capturing import X, after_a_layer, assert_stands_for_every_call
+from tests.pytorch.test_escapes import in_a_thread
 
 
 class Adapter(nn.Module):

@@ -1,18 +1,11 @@
-"""One recorded call must stand for every call."""
+"""State that one call leaves for the next is refused, and what only looks like it is not."""
 
 import collections
-import concurrent.futures
 import copy
-import ctypes
 import functools
-import io
 import itertools
-import os
-import pickle
-import random
 import time
 import types
-from random import random as draw
 
 import numpy as np
 import pytest
@@ -20,32 +13,10 @@ import torch
 from torch import nn
 
 import bridge
-from bridge.frontend.pytorch import capture_model
 from tests.pytorch import flows
-from tests.pytorch.flows import Fn
+from tests.pytorch.capturing import X, after_a_layer, assert_stands_for_every_call, refusal
 
-X = torch.linspace(-1, 1, 8).view(2, 4)
 CALLS = 0
-
-
-def after_a_layer(function, **attributes):
-    """`function(self, y)` is the forward of the layer "culprit"."""
-    model = flows.dynamic(nn.Sequential(collections.OrderedDict(fc=nn.Linear(4, 4))))
-    model.culprit = Fn(function, **attributes).eval()
-    return model
-
-
-def refusal(model, example=X):
-    with pytest.raises(bridge.UnsupportedModelError) as raised:
-        capture_model(model, example)
-    return str(raised.value)
-
-
-def assert_stands_for_every_call(model, twin):
-    graph = capture_model(model, torch.zeros_like(X)).module
-    for _ in range(5):
-        x = torch.randn_like(X)
-        torch.testing.assert_close(graph(x)[0], twin(x), rtol=1e-3, atol=1e-3)
 
 
 def starts_as_none(m, y):
@@ -204,7 +175,7 @@ def test_state_is_refused_by_name_and_left_as_it_was(forward, initial):
     held, text = model.culprit.s, refusal(model)
     assert "keeps state" in text and "self.culprit.s" in text
     assert text.splitlines()[1].split()[0] == "culprit" or forward is returns_the_last
-    assert "test_capture.py:" in text or forward is returns_the_last
+    assert "test_state.py:" in text or forward is returns_the_last
     assert model.culprit.s is held
     assert (held == initial).all() if hasattr(initial, "shape") else held == initial
 
@@ -245,7 +216,7 @@ def test_state_outside_the_modules():
         "rng": lambda _, y: y * (rng.random() < 0.999),
     }.items():
         text = refusal(after_a_layer(forward))
-        assert "keeps state" in text and name in text and "test_capture.py:" in text
+        assert "keeps state" in text and name in text and "test_state.py:" in text
     assert (seen, count, CALLS, with_default.__defaults__, Shared.total) == ([], 0, 0, ([],), 0)
     assert (next(ids), next(steps), rng.random()) == (0, 0, np.random.default_rng(0).random())
 
@@ -310,71 +281,6 @@ def test_an_input_that_is_replaced_in_its_dict_must_be_passed_flat():
     with pytest.raises(bridge.InputError, match=r"writes to its argument s.*s_h"):
         compiled(X, given)
     torch.testing.assert_close(compiled(X, given["h"]), model(X, given))
-
-
-def in_a_thread(function):
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
-
-
-def saved_and_loaded(y):
-    torch.save(y, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
-def through_an_array(y):
-    array = np.zeros((2, 4), "float32")
-    torch.from_numpy(array).copy_(y)
-    return torch.tensor(array)
-
-
-@pytest.mark.parametrize(
-    "escape",
-    [
-        lambda y: y.new([y.max()]),
-        lambda y: torch.Tensor([[y.max()]]),
-        lambda y: torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)),
-        lambda y: pickle.loads(pickle.dumps(y)),
-        saved_and_loaded,
-        through_an_array,
-        lambda y: float(f"{y.max():.3f}"),
-        lambda y: float(f"{y.max()}") > 1000,
-        lambda y: float(f"{y.max()}") < -1000,
-        lambda y: len(str(y)),
-        lambda y: ctypes.c_float.from_address(y.data_ptr()).value,
-        lambda y: in_a_thread(lambda: y * 2),
-        lambda y: in_a_thread(lambda: int(y.argmax())),
-        lambda y: in_a_thread(lambda: bool((y > 1000).any())),
-        lambda y: time.perf_counter_ns() % 1000003,
-        lambda y: os.urandom(3)[0] + int.from_bytes(os.urandom(3)),
-    ],
-)
-def test_a_value_that_escapes(escape):
-    text = refusal(after_a_layer(lambda _, y: y + escape(y)), torch.zeros_like(X))
-    assert "culprit" in text and "reads it into Python" in text and "test_capture.py:" in text
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda _, y: y + random.random(),
-        lambda _, y: y + draw(),
-        lambda _, y: -y if random.random() < 1e-9 else y,
-        lambda _, y: y[random.choice([0, 1])],
-        lambda _, y: y[(order := [0, 1], random.shuffle(order), order)[0]],
-        lambda _, y: -y if np.random.rand() < 1e-9 else y,
-        lambda _, y: y + torch.from_numpy(np.random.randn(4)).float(),
-        lambda _, y: y + torch.randn(4),
-    ],
-)
-def test_random_numbers_are_refused_and_the_generators_left_alone(forward):
-    def generators():
-        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist(), draw
-
-    model = after_a_layer(forward)
-    before, text = generators(), refusal(model)
-    assert "culprit" in text and "random numbers" in text and "test_capture.py:" in text
-    assert generators() == before
 
 
 def statistics(m, y):
