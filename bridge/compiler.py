@@ -1,58 +1,65 @@
 """From a QNN module to an artifact: build it, link it and describe it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import tvm
 from tvm.target import Target
 
 from bridge import pipeline, terminal
-from bridge.linker import find_linker
+from bridge.linker.build import Build
+from bridge.linker.toolchain import find_linker
 from bridge.relay_ops.dtypes import DTYPES
 from bridge.relay_ops.errors import InputError, UnsupportedModelError
 from bridge.relay_ops.ir import attributes
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.runtime.formats.artifact import Artifact
-from bridge.runtime.formats.manifest import Manifest, TensorSpec
+from bridge.runtime.formats.manifest import FORMAT_VERSION, Manifest, TensorSpec, Variant
 from bridge.runtime.model import CompiledModel
 from bridge.targets import spec
-from bridge.targets.launch import Build
 from bridge.targets.registry import backend_for
+from bridge.targets.spec import TargetLike
 from bridge.targets.tuning.apply import RecordedTilings, for_target
 from bridge.targets.tuning.records import Record
 from bridge.targets.tuning.result import Records, records_in
+from bridge.targets.weights import WeightStore
 
 
 def compile(
     mod: tvm.IRModule,
-    target: str | Mapping[str, Any] | Target = "llvm",
+    target: TargetLike | Sequence[TargetLike] = "llvm",
     *,
     tuning_records: Records | None = None,
     threads: int | None = None,
 ) -> CompiledModel:
     """Compile a module from `from_pytorch_quantized` or `from_onnx_quantized`.
 
-    The target need not be this machine: that is checked at the first call.
-    `tuning_records` is the file that `tune` wrote, or its result.
+    The target need not be this machine: that is checked at the first call. With a list of CPUs, each machine takes
+    the best that it can run. `tuning_records` is the file that `tune` wrote, or its result.
     """
     check_module(mod, "compile")
-    parsed = spec.parse_target(target)
-    linker = find_linker(parsed)
+    targets = spec.parse_targets(target)
+    linker = find_linker(targets[0])
     records = None if tuning_records is None else records_in(tuning_records)
-    built = build_model(mod, parsed, records, terminal.say)
-    return CompiledModel(package(mod, parsed, built, linker), threads)
+    return CompiledModel(package(mod, build_model(mod, targets, records, terminal.say), linker), threads)
 
 
 def build_model(
-    mod: tvm.IRModule, target: Target, records: Sequence[Record] | None, report: Callable[[str], None]
-) -> Build:
-    """With records, `report` is told how many layers they cover."""
-    backend = backend_for(target)
-    tilings = None if records is None else RecordedTilings(for_target(records, target))
-    lowered = pipeline.lower(mod, backend, tilings)
-    if tilings is not None:
-        report(tilings.coverage)
-    return pipeline.build(lowered, backend)
+    mod: tvm.IRModule,
+    targets: Sequence[Target],
+    records: Sequence[Record] | None,
+    report: Callable[[str], None],
+) -> list[Build]:
+    """The best target comes first. With records, `report` is told how many layers they cover."""
+    backends = [backend_for(target) for target in targets]
+    backends.sort(key=lambda each: (each.rank, len(_features(each.target))), reverse=True)
+    builds, weights = [], WeightStore()
+    for number, backend in enumerate(backends):
+        tilings = None if records is None else RecordedTilings(for_target(records, backend.target))
+        lowered = pipeline.lower(mod, backend, tilings, weights)
+        if tilings is not None:
+            report(f"{spec.describe(backend.target)}: " * (len(targets) > 1) + tilings.coverage)
+        builds.append(pipeline.build(lowered, backend, f"target{number}_" if number else ""))
+    return builds
 
 
 def check_module(mod: object, function: str) -> None:
@@ -64,26 +71,36 @@ def check_module(mod: object, function: str) -> None:
 
 
 def package(
-    mod: tvm.IRModule, target: Target, built: Build, linker: Sequence[str], linker_options: Sequence[str] = ()
+    mod: tvm.IRModule, builds: Sequence[Build], linker: Sequence[str], linker_options: Sequence[str] = ()
 ) -> Artifact:
-    return Artifact(_describe(mod, target, built), pipeline.LINK(built, linker, linker_options))
+    manifest = _describe(mod, builds)
+    library = pipeline.LINK(manifest, builds, linker, linker_options)
+    return Artifact.of(manifest, library, builds[0].lowered.weights.region)
 
 
-def _describe(mod: tvm.IRModule, target: Target, built: Build) -> Manifest:
-    graph, cpu = Graph(mod), target.host or target
+def _describe(mod: tvm.IRModule, builds: Sequence[Build]) -> Manifest:
+    graph, target = Graph(mod), builds[0].target
     flat = {"tuple": list(range(len(graph.outputs)))} if graph.returns_tuple else 0
+    best, *others = (
+        Variant(spec.describe(build.target), _features(build.target), build.lowered.launches)
+        for build in builds
+    )
     return Manifest(
         inputs=tuple(_spec(node.layer, node) for node in graph.parameters),
         outputs=tuple(_spec(f"output_{index}", node) for index, node in enumerate(graph.outputs)),
         structure=attributes.OUTPUTS.get(mod, flat),
-        target=spec.describe(target),
-        architecture=spec.architecture(cpu),
-        cpu_features=tuple(spec.required_features(cpu)),
+        architecture=spec.architecture(target.host or target),
         cuda_arch=int(target.attrs["arch"].removeprefix("sm_")) if target.kind.name == "cuda" else 0,
         tvm_version=tvm.__version__,
-        launches=built.launches,
         arguments=attributes.ARGUMENTS.get(mod),
+        format_version=FORMAT_VERSION,
+        alternatives=tuple(others),
+        **vars(best),
     )
+
+
+def _features(target: Target) -> tuple[str, ...]:
+    return tuple(spec.required_features(target.host or target))
 
 
 def _spec(name: str, node: Node) -> TensorSpec:

@@ -42,6 +42,8 @@ class Backend(ABC):
     wants_channels_last: ClassVar[bool] = False
     wants_2d_convolutions: ClassVar[bool] = False
     is_tunable: ClassVar[bool] = False
+    rank: tuple[int, ...] = ()
+    """Of an artifact's targets that a machine can run, it takes the one that ranks highest."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -71,6 +73,10 @@ class Backend(ABC):
     @abstractmethod
     def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
         """A function that copies indices, and raises if one is out of range."""
+
+    def sort(self, node: Node) -> tirx.PrimFunc | None:
+        """A function for `sort`, `argsort` or `topk`, or None to take TVM's."""
+        return None
 
     def generating_code(self) -> AbstractContextManager[None]:
         """What must hold while TVM's code generator runs."""

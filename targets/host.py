@@ -5,7 +5,8 @@ import functools
 import math
 import os
 import platform
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
 X86_FLAGS = {
     "sse3": "pni",
@@ -87,14 +88,38 @@ def physical_cores() -> int:
         _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
         for cpu in allowed_cpus()
     }
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    if quota.isdigit() and period.isdigit():
-        return min(len(cores), math.ceil(int(quota) / int(period)))
-    return len(cores)
+    return min([len(cores), *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """In CPUs, for each control group that this process is in, and each group above those."""
+    for folder in _control_groups():
+        limit = _read(f"{folder}/cpu.max") or " ".join(
+            _read(f"{folder}/cpu.cfs_{x}_us") for x in ("quota", "period")
+        )
+        quota, _, period = limit.partition(" ")
+        if quota.isdecimal() and period.isdecimal():
+            yield math.ceil(int(quota) / int(period))
+
+
+def _control_groups() -> Iterator[PurePosixPath]:
+    paths = {}
+    for line in _read("/proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(name)
+    yield PurePosixPath("/sys/fs/cgroup")
+    for line in _read("/proc/self/mountinfo").splitlines():
+        mount, _, system = line.partition(" - ")
+        if (path := paths.get(system.partition(" ")[0])) is not None:
+            root, point = mount.split()[3:5]
+            # A container may see only its own group, under a path that is the host's.
+            inner = path.relative_to(root) if path.is_relative_to(root) else PurePosixPath()
+            yield from (point / part for part in (inner, *inner.parents))
 
 
 def _read(path: str) -> str:
     try:
-        return Path(path).read_text().strip()
+        return Path(path).read_text(errors="surrogateescape").strip()
     except OSError:
         return ""

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
@@ -11,6 +11,9 @@ from tvm.target import Target, codegen
 from bridge.relay_ops.errors import TargetError
 from bridge.targets import host
 
+TargetLike: TypeAlias = str | Mapping[str, Any] | Target
+
+MAX_TARGETS = 16
 CUDA_ARCHS = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 
 _OPTIONS: dict[str, dict[str, type]] = {
@@ -27,13 +30,13 @@ _OPTIONS: dict[str, dict[str, type]] = {
 }
 # Linux does not list these extensions, so a loader could not check for them. They are never used.
 _UNCHECKABLE = re.compile(r"avx10.*|avxvnniint\d+|avxifma|avxneconvert|egpr|push2pop2|ppx|ndd|ccmp|nf|cf|zu")
-_TRIPLE = re.compile(r"(x86_64|aarch64)(-[a-z]+)?-linux(-gnu|-musl)?|(x86_64|arm64)-apple-darwin[0-9.]*")
+_TRIPLE = re.compile(r"(x86_64|aarch64)(-[a-z]+)?-linux(-gnu|-musl)?")
 _LABELS = ("tag", "keys", "host", "device", "model")
 """TVM adds some of these, and 0.19 chose its schedules by the others. None changes the instructions."""
 _EXAMPLES = '"llvm", "llvm -mcpu=haswell" or "cuda -arch=sm_90"'
 
 
-def parse_target(target: str | Mapping[str, Any] | Target, overrides: Mapping[str, str] = {}) -> Target:
+def parse_target(target: TargetLike, overrides: Mapping[str, str] = {}) -> Target:
     """Plain "llvm" is this CPU and plain "cuda" is this machine's first card.
 
     `overrides` are options that replace the target's own, as `--target-llvm-mcpu` does.
@@ -53,6 +56,23 @@ def parse_target(target: str | Mapping[str, Any] | Target, overrides: Mapping[st
     if host_target is not None and _as_mapping(host_target).get("kind") != "llvm":
         raise TargetError('The host of a CUDA target must be an "llvm" target.')
     return _cuda(options, parse_target(host_target or "llvm -mcpu=generic"))
+
+
+def parse_targets(
+    targets: TargetLike | Sequence[TargetLike], overrides: Mapping[str, str] = {}
+) -> list[Target]:
+    """One target, or the several CPUs that one artifact is to run on. Each comes once."""
+    given = targets if isinstance(targets, list | tuple) else [targets]
+    if not 1 <= len(given) <= MAX_TARGETS:
+        raise TargetError(f"An artifact takes from 1 to {MAX_TARGETS} targets, not {len(given)}.")
+    parsed = {describe(target): target for target in (parse_target(each, overrides) for each in given)}
+    kinds = {architecture(each) if each.kind.name == "llvm" else name for name, each in parsed.items()}
+    if len(kinds) > 1:
+        raise TargetError(
+            f"The targets of one artifact must be CPUs of one architecture, not {' and '.join(sorted(kinds))}. "
+            "Compile an artifact for each."
+        )
+    return list(parsed.values())
 
 
 def cpu_features(target: Target) -> frozenset[str]:

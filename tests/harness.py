@@ -6,10 +6,13 @@ import tvm
 from tvm import relax
 
 from bridge import pipeline
+from bridge.compiler import package
+from bridge.linker.toolchain import find_linker
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.interpreter import evaluate
 from bridge.relay_ops.quantization import Quantization
+from bridge.runtime.model import CompiledModel
 from bridge.targets import host
 from bridge.targets.cpu.backend import CpuBackend
 from bridge.targets.cpu.isa import x86 as isas
@@ -84,18 +87,31 @@ def build_for(isa, mod, choose=None):
     return build(mod, backend_of(isa), choose)
 
 
-def execute(executable, *inputs):
-    result = relax.VirtualMachine(executable, tvm.cpu())["main"](*map(tvm.runtime.tensor, inputs))
-    return result.numpy() if isinstance(result, tvm.runtime.Tensor) else [tensor.numpy() for tensor in result]
+def artifact_of(built):
+    return package(built.lowered.mod, [built], find_linker(built.target))
+
+
+def loaded(built):
+    """A function of flat inputs, which gives one array or a list of them."""
+    model = CompiledModel(artifact_of(built))
+    returns_tuple = Graph(built.lowered.mod).returns_tuple
+    return lambda *inputs: model.run_flat(inputs)[slice(None) if returns_tuple else 0]
+
+
+def execute(built, *inputs):
+    return loaded(built)(*inputs)
 
 
 def run(isa, mod, *inputs, **options):
-    return execute(build_for(isa, mod, **options).executable, *inputs)
+    return execute(build_for(isa, mod, **options), *inputs)
 
 
 def run_plainly(mod, *inputs):
     """By TVM alone: no pass or kernel of ours."""
-    return execute(tvm.compile(mod, "llvm"), *inputs)
+    result = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())["main"](
+        *map(tvm.runtime.tensor, inputs)
+    )
+    return result.numpy() if isinstance(result, tvm.runtime.Tensor) else [tensor.numpy() for tensor in result]
 
 
 def check_exact(isa, function, *inputs, launches=None, **options):
@@ -106,12 +122,12 @@ def check_exact(isa, function, *inputs, launches=None, **options):
         limits = np.iinfo(expected.dtype)
         assert np.isin(expected, [limits.min, limits.max]).mean() < 0.6
     built = build_for(isa, mod, **options)
-    result = execute(built.executable, *inputs)
+    result = execute(built, *inputs)
     np.testing.assert_array_equal(result, expected, strict=True)
     np.testing.assert_array_equal(np.signbit(result), np.signbit(expected))
     if launches is not None and isa != "portable":
-        assert len(built.launches) == launches, built.launches
-        assert not any("TVM" in launch.kernel for launch in built.launches)
+        assert len(built.lowered.launches) == launches, built.lowered.launches
+        assert not any("TVM" in launch.kernel for launch in built.lowered.launches)
 
 
 def random_codes(rng, shape, dtype):

@@ -14,7 +14,7 @@ from bridge.relay_ops.errors import InputError
 if TYPE_CHECKING:
     import tvm
 
-    from bridge.targets.launch import Build
+    from bridge.linker.build import Build
 
 _SOURCE_DUMPS = ("relax", "relay")
 _DUMPS = (*_SOURCE_DUMPS, "tir", "ll", "asm", "cuda")
@@ -22,7 +22,7 @@ _DUMPS = (*_SOURCE_DUMPS, "tir", "ll", "asm", "cuda")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_model_arguments(parser)
-    models.add_target_arguments(parser)
+    models.add_target_arguments(parser, takes_several=True)
     old_flags.add_arguments(parser)
     add = parser.add_argument
     add("-o", "--output", help="default: module.tar, or model.relay")
@@ -57,15 +57,15 @@ def run(args: argparse.Namespace) -> int:
 
     with terminal.progress(args.verbose) as step:
         step("Loading TVM")
-        target = models.chosen_target(args)
+        targets = models.chosen_targets(args)
         from bridge import compiler
-        from bridge.linker import find_linker
+        from bridge.linker.toolchain import find_linker
         from bridge.pipeline.stage import Progress, observed
         from bridge.targets.tuning import records
 
-        if "cuda" in formats and target.kind.name != "cuda":
+        if "cuda" in formats and targets[0].kind.name != "cuda":
             raise InputError('--dump-code cuda needs a CUDA target, such as "cuda -arch=sm_90".')
-        linker = [] if as_relay else find_linker(target, args.cross_compiler)
+        linker = [] if as_relay else find_linker(targets[0], args.cross_compiler)
         tuned = None if args.tuning_records is None else records.read(args.tuning_records)
         with observed(Progress(step)), contextlib.ExitStack() as tracing:
             if args.dump_stages is not None:
@@ -77,9 +77,9 @@ def run(args: argparse.Namespace) -> int:
                 step("Writing Relay")
                 _write_text(output, _source(mod, "relay"))
             else:
-                built = compiler.build_model(mod, target, tuned, terminal.say)
-                dumps |= {name: _generated(built, name) for name in formats if name not in dumps}
-                compiler.package(mod, target, built, linker, linker_options).write(output)
+                builds = compiler.build_model(mod, targets, tuned, terminal.say)
+                dumps |= {name: _generated(builds, name) for name in formats if name not in dumps}
+                compiler.package(mod, builds, linker, linker_options).write(output)
         for name, text in dumps.items():
             _write_text(f"{output}.{name}", text)
     terminal.say(f"Wrote {output}")
@@ -97,12 +97,14 @@ def _source(mod: "tvm.IRModule", name: str) -> str:
     return bridge.to_relay(mod) if name == "relay" else str(mod.script())
 
 
-def _generated(built: "Build", name: str) -> str:
+def _generated(builds: list["Build"], name: str) -> str:
     if name == "tir":
-        return str(built.lowered.script())
+        return "\n".join(build.lowered.script() for build in builds)
     from bridge.targets.passes.generate_code import generated_source
 
-    return generated_source(built.executable, "cuda" if name == "cuda" else "llvm", name)
+    return "\n".join(
+        generated_source(build.code, "cuda" if name == "cuda" else "llvm", name) for build in builds
+    )
 
 
 def _write_text(path: str, text: str) -> None:

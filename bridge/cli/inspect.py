@@ -71,14 +71,16 @@ def _print_artifact(path: str, as_json: bool) -> None:
     if as_json:
         print(manifest.to_json().decode())
         return
-    facts = {
-        "inputs": ", ".join(map(str, manifest.inputs)),
-        "outputs": ", ".join(map(str, manifest.outputs)),
-        "target": manifest.target,
-        "CPU needs": " ".join([manifest.architecture, *manifest.cpu_features]),
-        "TVM": manifest.tvm_version,
-    }
-    for name, value in facts.items():
+    facts = [
+        ("inputs", ", ".join(map(str, manifest.inputs))),
+        ("outputs", ", ".join(map(str, manifest.outputs))),
+    ]
+    for variant in manifest.variants:
+        facts += [
+            ("target", variant.target),
+            ("CPU needs", " ".join([manifest.architecture, *variant.cpu_features])),
+        ]
+    for name, value in [*facts, ("format", str(manifest.format_version)), ("TVM", manifest.tvm_version)]:
         print(wrapped(f"{name:<11}{value}", indent=11))
     print()
     rows = [

@@ -83,11 +83,12 @@ def import_model(args: argparse.Namespace, assumes_one_sample: bool = False) -> 
     return mod
 
 
-def add_target_arguments(parser: argparse.ArgumentParser) -> None:
+def add_target_arguments(parser: argparse.ArgumentParser, takes_several: bool = False) -> None:
     parser.add_argument(
         "--target",
-        default="llvm",
-        help='"llvm" (this CPU; default), "llvm -mcpu=haswell", "cuda -arch=sm_90"',
+        action="append",
+        help='"llvm" (this CPU; default), "llvm -mcpu=haswell", "cuda -arch=sm_90"'
+        + "; repeat it for several CPUs" * takes_several,
     )
     for kind, names in _TARGET_OPTIONS.items():
         for name in names:
@@ -97,14 +98,21 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_target(args: argparse.Namespace) -> "tvm.target.Target":
+    """For a command that takes one. The last counts, as with any flag."""
+    return chosen_targets(args, slice(-1, None))[0]
+
+
+def chosen_targets(args: argparse.Namespace, which: slice = slice(None)) -> list["tvm.target.Target"]:
     from bridge.runtime.library import require_compiler
 
     require_compiler()
-    from bridge.targets.spec import parse_target
+    from bridge.targets.spec import parse_targets
 
     flags = {
         name: getattr(args, f"target_{kind}_{name}")
         for kind, names in _TARGET_OPTIONS.items()
         for name in names
     }
-    return parse_target(args.target, {name: value for name, value in flags.items() if value is not None})
+    return parse_targets(
+        (args.target or ["llvm"])[which], {name: value for name, value in flags.items() if value is not None}
+    )

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_input_arguments(parser)
     add("-o", "--outputs", "--output", metavar="FILE", help="a .npz file for output_0, output_1, ...")
     add("--device", choices=["cpu", "cuda"], help="default: the one that the artifact was compiled for")
-    add("--threads", **count, help="default: TVM_NUM_THREADS, else the physical cores")
+    add("--threads", **count, help="default: TVM_NUM_THREADS, OMP_NUM_THREADS or the physical cores")
     add("--print-top", **count, help="print the indices and values of output_0's N largest elements")
     add("--print-time", action="store_true", help="time REPEAT groups of NUMBER calls")
     add("--repeat", **count, default=1, help="how many times are measured (default: 1)")

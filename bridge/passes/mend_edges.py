@@ -48,7 +48,7 @@ def _position_of_extreme(node: Node, builder: Builder) -> relax.Expr:
 
 
 def _top_k(node: Node, builder: Builder) -> relax.Expr | None:
-    """Sort keys of a type that TVM can sort, among which NaN is the largest."""
+    """Sort keys of a type that TVM can sort on a card, among which NaN is the largest."""
     data, attrs = node.inputs[0], node.attrs
     if data.dtype == "float32":
         finite = op.clip(op.astype(data.expr, "float64"), -1e300, 1e300)

@@ -6,6 +6,7 @@ import tvm
 from tvm import relax
 
 from bridge.linker import link
+from bridge.linker.build import Build
 from bridge.passes.canonicalize import canonicalize
 from bridge.passes.fold_constants import fold_constants, fold_weights
 from bridge.passes.fold_tables import fold_float_tables, fold_tables
@@ -24,7 +25,6 @@ from bridge.relay_ops.ir.graph import Rule, rewrite
 from bridge.relay_ops.ir.views import simplify_views
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.group import Partition
-from bridge.targets.launch import Build
 from bridge.targets.passes.flatten_conv3d import flatten_conv3d
 from bridge.targets.passes.fuse import fuse
 from bridge.targets.passes.generate_code import generate_code, generated_source
@@ -33,6 +33,7 @@ from bridge.targets.passes.plan_kernels import ChooseTiling, plan_kernels
 from bridge.targets.passes.plan_memory import plan_memory
 from bridge.targets.passes.put_channels_last import put_channels_last
 from bridge.targets.passes.write_kernels import write_kernels
+from bridge.targets.weights import WeightStore
 
 
 def _sweep(*own: Rule) -> Callable[[tvm.IRModule], tvm.IRModule]:
@@ -77,8 +78,8 @@ FUSE = Stage("fuse", fuse, rules.ordered_groups)
 PLAN_KERNELS = Stage("plan_kernels", plan_kernels, rules.admitted_tilings)
 WRITE_KERNELS = Stage("write_kernels", write_kernels, rules.traceable_calls)
 LEGALIZE = Stage("legalize", legalize, rules.only_calls)
-PLAN_MEMORY = Stage("plan_memory", plan_memory, rules.explicit_buffers)
-GENERATE_CODE = Stage("generate_code", generate_code, rules.has_entry, generated_source)
+PLAN_MEMORY = Stage("plan_memory", plan_memory, rules.disjoint_buffers)
+GENERATE_CODE = Stage("generate_code", generate_code, rules.machine_code, generated_source)
 LINK = Stage("link", link, rules.shared_library, lambda library: f"{len(library):,} bytes\n")
 
 
@@ -101,10 +102,16 @@ def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None
     return PLAN_KERNELS(FUSE(mod, backend), backend, choose)
 
 
-def lower(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None) -> Lowered:
-    return LEGALIZE(WRITE_KERNELS(plan(mod, backend, choose), backend), backend)
+def lower(
+    mod: tvm.IRModule,
+    backend: Backend,
+    choose: ChooseTiling | None = None,
+    weights: WeightStore | None = None,
+) -> Lowered:
+    """The targets of one artifact share their `weights`."""
+    return LEGALIZE(WRITE_KERNELS(plan(mod, backend, choose), backend, weights or WeightStore()), backend)
 
 
-def build(lowered: Lowered, backend: Backend) -> Build:
-    executable = GENERATE_CODE(PLAN_MEMORY(lowered.mod, backend), backend)
-    return Build(executable, lowered.launches, lowered.mod)
+def build(lowered: Lowered, backend: Backend, prefix: str = "") -> Build:
+    memory = PLAN_MEMORY(lowered.mod, lowered.weights)
+    return Build(backend.target, lowered, memory, GENERATE_CODE(lowered.mod, backend, prefix), prefix)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import tvm
-from tvm import relax, tirx
+from tvm import tirx
 
 from bridge.passes.form_epilogue import byte_output, clamp_bounds
 from bridge.passes.form_layer_norm import normalization
@@ -18,7 +18,8 @@ from bridge.targets.kernel.group import Group, Partition
 from bridge.targets.passes.flatten_conv3d import is_conv3d
 from bridge.targets.passes.fuse import MAX_FUSED
 from bridge.targets.passes.legalize import Lowered
-from bridge.targets.passes.write_kernels import Written
+from bridge.targets.passes.plan_memory import Buffer, Memory, MemoryPlan, is_view
+from bridge.targets.passes.write_kernels import Written, stored_at
 
 GraphRule = Callable[[tvm.IRModule], Iterator[str]]
 
@@ -105,23 +106,30 @@ def traceable_calls(written: Written) -> Iterator[str]:
 
 
 def only_calls(lowered: Lowered) -> Iterator[str]:
-    allowed = ("call_tir", "reshape", "tuple", "item")
-    return _forbidding("an op with no kernel", lambda node: node.op not in allowed)(lowered.mod)
+    def has_no_kernel(node: Node) -> bool:
+        return node.op not in ("call_tir", "tuple", "item") and not is_view(node) and stored_at(node) is None
+
+    return _forbidding("an op with no kernel", has_no_kernel)(lowered.mod)
 
 
-def explicit_buffers(mod: tvm.IRModule) -> Iterator[str]:
-    for block in mod["main"].body.blocks:
-        for binding in block.bindings:
-            op = binding.value.op if isinstance(binding.value, relax.Call) else None
-            if isinstance(op, tvm.ir.Op) and op.name in ("relax.call_tir", "relax.builtin.alloc_tensor"):
-                yield f"a result with no buffer: {op.name}"
+def disjoint_buffers(plan: MemoryPlan) -> Iterator[str]:
+    live: list[Buffer] = []
+    for number, call in enumerate(plan.calls):
+        live = [buffer for buffer in live if buffer.last >= number]
+        for new in (result.buffer for result in call.outputs if result.buffer.memory == Memory.ARENA):
+            end = new.offset + new.size
+            if end > plan.arena_size or any(
+                max(new.offset, old.offset) < min(end, old.offset + old.size) for old in live
+            ):
+                yield f"a result on memory that is not free: {call}"
+            live.append(new)
 
 
-def has_entry(executable: tvm.runtime.Executable) -> Iterator[str]:
-    if not executable.mod.implements_function("vm_load_executable"):
-        yield "an executable that the virtual machine cannot load"
+def machine_code(code: tvm.runtime.Module) -> Iterator[str]:
+    if not code.is_compilation_exportable():
+        yield f"a module of the kind {code.kind}, which cannot be linked"
 
 
 def shared_library(library: bytes) -> Iterator[str]:
-    if not library.startswith((b"\x7fELF", b"\xcf\xfa\xed\xfe")):
-        yield "a library that is neither ELF nor Mach-O"
+    if not library.startswith(b"\x7fELF"):
+        yield "a library that is not ELF"

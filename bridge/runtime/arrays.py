@@ -1,23 +1,19 @@
-"""Hand callers' arrays to TVM and back, without a copy where their memory allows."""
+"""Hand callers' arrays to a model and back, without a copy where their memory allows."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tvm
-import tvm_ffi
 
 from bridge.relay_ops.errors import InputError
 from bridge.runtime.formats.manifest import TensorSpec
 
 _CUDA = 2  # DLPack's device type
-_LEGACY_DEFAULT_STREAM = 1
-_CUDA_ALIGNMENT = 64
 
 
 class Port:
-    """One input of a model. It checks a value and gives something that a TVM function can take."""
+    """One input of a model. It checks a value and gives a contiguous NumPy array or torch tensor."""
 
     def __init__(self, spec: TensorSpec) -> None:
         self.spec, self.shape, self.dtype = spec, spec.shape, np.dtype(spec.dtype)
@@ -42,29 +38,15 @@ class Port:
             and not value.data_ptr() % self.dtype.itemsize
         ):
             return value
-        return self._as_numpy(value)
+        return self.as_numpy(value)
 
-    def on_card(self, value: Any, card: tvm.runtime.Device) -> Any:
-        if not is_on_card(value):
-            return tvm.runtime.tensor(self._as_numpy(value), card)
-        if is_torch(value):
-            value = plain_torch(value).contiguous()
-        # Naming our stream makes the producer order its pending work before ours.
-        tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=_LEGACY_DEFAULT_STREAM))
-        self._check(tensor.shape, str(tensor.dtype))
-        if not tensor.is_contiguous():
-            raise InputError(f"Input {self.spec.name!r} is a strided CUDA tensor. Make it contiguous.")
-        if tensor.device != card or tensor.data_ptr() % _CUDA_ALIGNMENT:
-            return tensor.copyto(card)
-        return tensor
-
-    def _as_numpy(self, value: Any) -> np.ndarray:
+    def as_numpy(self, value: Any) -> np.ndarray:
         name = self.spec.name
         if is_torch(value):
             if not value.is_cpu:
                 raise InputError(f"Input {name!r} is on the device {value.device}. Move it with .cpu().")
             value = plain_torch(value)
-            self._check(value.shape, str(value.dtype).removeprefix("torch."))
+            self.check(value.shape, str(value.dtype).removeprefix("torch."))
             value = value.numpy()
         elif isinstance(value, np.ma.MaskedArray):
             raise InputError(f"Input {name!r} is a masked array. Fill its gaps with .filled().")
@@ -82,11 +64,11 @@ class Port:
                 f"Input {name!r} is a {type(value).__name__}. Give a NumPy array, a torch tensor or "
                 "another DLPack tensor."
             )
-        self._check(value.shape, value.dtype.name)
+        self.check(value.shape, value.dtype.name)
         # TVM's DLPack import takes no read-only memory, though kernels never write to an input.
         return np.require(value, self.dtype, ["C_CONTIGUOUS", "ALIGNED", "WRITEABLE", "ENSUREARRAY"])
 
-    def _check(self, shape: Any, dtype: str) -> None:
+    def check(self, shape: Any, dtype: str) -> None:
         name = self.spec.name
         if tuple(shape) != self.shape:
             raise InputError(
@@ -109,20 +91,30 @@ def is_on_card(value: Any) -> bool:
 def converter(given: Any) -> Callable[[Any], Any]:
     """The function that makes an output the same kind of array as `given`."""
     if type(given) is np.ndarray:
-        return np.from_dlpack
+        return _to_numpy
     if is_torch(given):
         return _to_torch
-    if isinstance(given, tvm_ffi.Tensor):
+    tvm_ffi = sys.modules.get("tvm_ffi")
+    if tvm_ffi is not None and isinstance(given, tvm_ffi.Tensor):
         return tvm_ffi.from_dlpack
     if hasattr(given, "__array_namespace__"):
         return given.__array_namespace__().from_dlpack
     library = sys.modules.get(type(given).__module__.partition(".")[0])
-    return getattr(library, "from_dlpack", tvm_ffi.from_dlpack if is_on_card(given) else np.from_dlpack)
+    return getattr(
+        library, "from_dlpack", tvm_ffi.from_dlpack if tvm_ffi and is_on_card(given) else _to_numpy
+    )
+
+
+def _to_numpy(tensor: Any) -> np.ndarray:
+    return tensor if type(tensor) is np.ndarray else np.from_dlpack(tensor)
 
 
 def _to_torch(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if type(tensor) is np.ndarray:
+        return torch.from_numpy(tensor)
     # A TVM function that is given a torch tensor answers with torch tensors by itself.
-    return sys.modules["torch"].from_dlpack(tensor) if isinstance(tensor, tvm_ffi.Tensor) else tensor
+    return tensor if isinstance(tensor, torch.Tensor) else torch.from_dlpack(tensor)
 
 
 def is_torch(value: Any) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from bridge.relay_ops.errors import ArtifactError
 
 _CALLS = 3
-# A deployed process has no torch, and TVM would import it if it were installed.
+# A deployed process has no torch, and TVM, where an artifact needs it, would import it if it were installed.
 _PROGRAM = """
 import json, sys
 sys.modules["torch"] = None
@@ -20,7 +20,7 @@ report(sys.argv[2], int(sys.argv[3]))
 
 
 def footprint(path: str, threads: int) -> dict[str, float | None]:
-    """`load_ms`, and `peak_memory_mib` beyond Python, NumPy and TVM's own, where Linux tells us.
+    """`load_ms`, and `peak_memory_mib` beyond Python's and NumPy's own, where Linux tells us.
 
     A process of its own keeps one artifact's memory from hiding in another's freed blocks.
     """

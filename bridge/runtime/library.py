@@ -1,96 +1,126 @@
-"""Check that this machine can run an artifact, then load its code."""
+"""Check that this machine's CPU can run an artifact, and load its library with no help from TVM."""
 
+import contextlib
+import ctypes
 import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from ctypes import c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from pathlib import Path
-
-import tvm
-import tvm_ffi
-from tvm.support import nvcc
-from tvm_ffi.libinfo import load_lib_ctypes
+from typing import Any
 
 from bridge.relay_ops.errors import ArtifactError, TargetError
-from bridge.runtime.formats.artifact import LIBRARY, Artifact
+from bridge.runtime.formats.artifact import LIBRARY
 from bridge.runtime.formats.manifest import Manifest
 from bridge.targets import host
 
-BAD_VALUE = (IndexError, ZeroDivisionError)
-"""What a kernel raises for a value that it cannot take."""
-tvm_ffi.register_error("ZeroDivisionError", ZeroDivisionError)
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        *(("data", c_void_p), ("device", c_int32 * 2), ("ndim", c_int32)),
+        *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
+        *(("shape", ctypes.POINTER(c_int64)), ("strides", c_void_p), ("byte_offset", c_uint64)),
+    )
+
+
+Observer = Callable[[Sequence[DLTensor], int, int], None]
+"""Takes a launch's arguments, how many they are, and how many of the last are outputs."""
+
+_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.POINTER(DLTensor), c_int, c_int)
+_DLCLOSE = ctypes.CFUNCTYPE(c_int, c_void_p)(("dlclose", ctypes.CDLL(None)))
+_POOLS: dict[str, int] = {}
 
 
 def require_compiler() -> None:
     """Raise if TVM's compiler is missing, before an import fails deep inside TVM."""
-    if not tvm.runtime.enabled("llvm"):
-        raise TargetError(
-            "TVM's compiler is not loaded, so artifacts can be run here but models cannot be read or compiled. "
-            "Unset TVM_USE_RUNTIME_LIB, or install apache-tvm again."
-        )
-
-
-def _check_machine(manifest: Manifest) -> None:
-    built, installed = (
-        ".".join(version.split(".")[:2]) for version in (manifest.tvm_version, tvm.__version__)
+    try:
+        import tvm
+    except ModuleNotFoundError as error:
+        reason = f"{error.name} is not installed", "Install tvm-qnn-bridge with its dependencies"
+    else:
+        if tvm.runtime.enabled("llvm"):
+            return
+        reason = "TVM's compiler is not loaded", "Unset TVM_USE_RUNTIME_LIB, or install apache-tvm again"
+    raise TargetError(
+        f"{reason[0]}, so artifacts can be run here but models cannot be read or compiled. {reason[1]}."
     )
-    if built != installed:
-        raise ArtifactError(
-            f"The model was compiled with TVM {manifest.tvm_version}, and TVM {tvm.__version__} is "
-            f"installed. Install TVM {built}, or compile the model again."
-        )
+
+
+def best_variant(manifest: Manifest) -> int | None:
+    """The number of the first of `variants` that this CPU can run."""
+    numbers = enumerate(manifest.variants if manifest.architecture == host.architecture() else ())
+    return next((number for number, each in numbers if host.features().issuperset(each.cpu_features)), None)
+
+
+def check_cpu(manifest: Manifest) -> int:
+    if (number := best_variant(manifest)) is not None:
+        return number
     if manifest.architecture != host.architecture():
         raise TargetError(
             f"The model was compiled for {manifest.architecture}, and this machine is "
             f'{host.architecture()}. Compile it here, with the target "llvm".'
         )
-    if missing := [feature for feature in manifest.cpu_features if feature not in host.features()]:
-        raise TargetError(
-            f'The model was compiled for "{manifest.target}", and this CPU lacks {", ".join(missing)}. '
-            'Compile it here with the target "llvm", or for an older CPU, as in "llvm -mcpu=haswell".'
-        )
-    if manifest.cuda_arch:
-        _check_card(manifest.cuda_arch)
+    oldest = manifest.variants[-1]
+    missing = [feature for feature in oldest.cpu_features if feature not in host.features()]
+    raise TargetError(
+        f'The model was compiled for "{oldest.target}"{" and later CPUs" * bool(manifest.alternatives)}, and this '
+        f'CPU lacks {", ".join(missing)}. Compile it here with the target "llvm", or for an older CPU, as in '
+        '"llvm -mcpu=haswell".'
+    )
 
 
-def _check_card(arch: int) -> None:
-    card, reason = tvm.cuda(), ""
-    if not card.exist:
-        try:  # TVM does not load this without its compiler, nor say why if it cannot.
-            load_lib_ctypes(
-                "tvm", "tvm_runtime_cuda", "RTLD_LOCAL", extra_lib_paths=tvm.libinfo.package_lib_paths()
-            )
-        except (OSError, RuntimeError) as error:
-            reason = f" ({error})"
-    if not card.exist:
-        raise TargetError(
-            f"The model was compiled for a CUDA card (sm_{arch}), and this machine has no card or no "
-            f'NVIDIA driver for CUDA 13{reason}. Run it on a machine with both, or compile it with the target "llvm".'
-        )
-    found = int(card.compute_version.replace(".", ""))
-    if found < arch:
-        raise TargetError(
-            f"The model was compiled for sm_{arch}, and the {card.device_name} is sm_{found}. "
-            f'Compile it with the target "cuda -arch=sm_{found}".'
-        )
-
-
-def _assemble(source: str) -> bytearray:
-    """TVM's own callback asks its compiler library for the architecture, and so fails without it."""
-    return nvcc.compile_cuda(source, "cubin", "sm_" + tvm.cuda().compute_version.replace(".", ""))
-
-
-def load_library(artifact: Artifact) -> tvm.runtime.Module:
-    _check_machine(artifact.manifest)
-    if artifact.manifest.cuda_arch and not tvm.runtime.enabled("llvm"):
-        tvm.register_global_func("tvm_callback_cuda_compile", _assemble, override=True)
+@contextlib.contextmanager
+def extracted(chunks: Iterable[bytes], other_needs: str = "") -> Iterator[str]:
+    """The path of a library, for as long as it takes to load it."""
     try:
         # A new path each time: the dynamic loader would answer an old path with the old library.
         with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
-            path = Path(folder, LIBRARY)
-            path.write_bytes(artifact.library)
-            return tvm.runtime.load_module(str(path))
+            with open(path := Path(folder, LIBRARY), "wb") as file:
+                file.writelines(chunks)
+            yield str(path)
     except (OSError, RuntimeError) as error:
         needs = "TMPDIR must name a folder with free space whose files may be executed"
-        if artifact.manifest.cuda_arch:
-            needs += (
-                ", and the CUDA source needs this package's `cuda` extra, and a CUDA 13 toolkit at CUDA_PATH"
-            )
-        raise ArtifactError(f"Cannot load the model's library: {str(error).strip()}. {needs}.") from error
+        if "GLIBC_" in str(error):
+            needs = "Compile the model on a system whose C library is no newer than this one's"
+        raise ArtifactError(
+            f"Cannot load the model's library: {str(error).strip()}. {needs}{other_needs}."
+        ) from error
+
+
+class Library:
+    """The functions of c/format2.h."""
+
+    def __init__(self, path: str) -> None:
+        library = ctypes.CDLL(path)
+
+        def function(name: str, result: type | None, *arguments: type) -> Callable[..., Any]:
+            return ctypes.CFUNCTYPE(result, *arguments)((f"bridge_library_{name}", library))
+
+        own = ctypes.addressof(ctypes.c_char.in_dll(library, "bridge_library_pool"))
+        self.pool = _POOLS.setdefault("process", own)
+        """The first library's, which therefore stays loaded."""
+        if self.pool != own:
+            weakref.finalize(self, _DLCLOSE, library._handle).atexit = False
+        self.open = function("open", c_void_p, c_int, c_int, c_int64, c_int64, c_void_p, c_int)
+        self.watch = function("watch", None, c_void_p, c_int, c_int64, c_int64)
+        self.run = function("run", c_int, c_void_p, c_int, c_char_p)
+        self._close = function("close", None, c_void_p)
+        self._error = function("error", c_char_p)
+        self._observe = function("observe", None, c_void_p)
+
+    def close(self, instance: int) -> None:
+        """As a method, it keeps the library loaded for whoever holds it."""
+        self._close(instance)
+
+    def error(self) -> str:
+        return str(self._error().decode(errors="replace"))
+
+    @contextlib.contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        """This thread's calls tell the observer before each launch, and once more, with nothing, after the last."""
+        callback = _OBSERVER(observer)
+        self._observe(callback)
+        try:
+            yield
+        finally:
+            self._observe(None)

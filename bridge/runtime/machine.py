@@ -15,10 +15,11 @@ from bridge.relay_ops.errors import BridgeError, InputError, TargetError
 from bridge.runtime.arrays import Port
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import Manifest
-from bridge.runtime.library import BAD_VALUE, load_library
 from bridge.runtime.pool import Pool
-from bridge.runtime.threads import run_on, thread_count
+from bridge.runtime.threads import thread_count
 from bridge.runtime.timing import Timing
+from bridge.runtime.tvm_threads import run_on
+from bridge.runtime.virtual_machine import BAD_VALUE, VmEngine
 from bridge.targets import host
 
 _BIG_CORES = 1  # TVM's default affinity.
@@ -56,13 +57,12 @@ class Machine:
         with self._reporting():
             device = (session or tvm).cuda() if manifest.cuda_arch else (session or tvm).cpu()
             if session is None:
-                library = load_library(artifact)
+                machine = VmEngine(artifact).new_machine()
             else:
                 self._check_server(manifest, device)
                 name = f"model{len(self._loaded)}.so"
-                session.upload(bytearray(artifact.library), name)
-                library = session.load_module(name)
-            machine = VirtualMachine(library, device)
+                session.upload(bytearray().join(artifact.library_chunks()), name)
+                machine = VirtualMachine(session.load_module(name), device)
             machine.set_input("main", *(tvm.runtime.tensor(array, device) for array in arrays))
         self._loaded.append((machine, device))
         return len(self._loaded) - 1
@@ -127,12 +127,10 @@ class Machine:
                 f"The model needs a CUDA card of sm_{manifest.cuda_arch} or later; {self.pool} has none."
             )
         cpu = self._server_cpu()
-        if (
-            cpu is None
-            or manifest.architecture != host.architecture()
-            or f"-mcpu={cpu}" in manifest.target.split()
-        ):
+        if cpu is None or manifest.architecture != host.architecture():
             return
+        if manifest.format_version > 1 or f"-mcpu={cpu}" in manifest.target.split():
+            return  # From format 2 on, the library checks the CPU itself.
         codegen = tvm.target.codegen
         if cpu in codegen.llvm_get_cpu_archlist(tvm.target.Target("llvm")):
             present = codegen.llvm_get_cpu_features(tvm.target.Target({"kind": "llvm", "mcpu": cpu}))

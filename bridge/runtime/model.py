@@ -1,23 +1,27 @@
 """A compiled model, ready to call."""
 
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tvm
-import tvm_ffi
-from tvm.runtime.vm import VirtualMachine
 
 from bridge.relay_ops.errors import ArtifactError, InputError
 from bridge.runtime import arrays, timing
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import Manifest, TensorSpec
 from bridge.runtime.formats.structure import assembler
-from bridge.runtime.library import BAD_VALUE, load_library
+from bridge.runtime.library import best_variant
+from bridge.runtime.native import NativeEngine
 from bridge.runtime.signature import Signature, call_problem
-from bridge.runtime.threads import run_on, thread_count
+from bridge.runtime.threads import thread_count
+
+if TYPE_CHECKING:
+    from tvm.runtime.vm import VirtualMachine
+
+    from bridge.runtime.virtual_machine import VmEngine
+
+_NO_INPUT = np.empty(0)
 
 
 class CompiledModel:
@@ -25,19 +29,17 @@ class CompiledModel:
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         self._artifact = artifact
-        self.manifest: Manifest = artifact.manifest
+        self.manifest: Manifest = artifact.manifest.led_by(best_variant(artifact.manifest) or 0)
+        """Its own target is the one that this machine runs."""
         self._threads = thread_count(threads)
-        self._ports = [arrays.Port(spec) for spec in self.inputs]
         self._assemble = assembler(self.manifest.structure, len(self.outputs))
         arguments = self.manifest.arguments
         self._signature = (
             None if arguments is None else Signature(arguments, [spec.name for spec in self.inputs])
         )
-        self._card = tvm.cuda() if self.manifest.cuda_arch else None
-        self._library: tvm.runtime.Module | None = None
-        self._loading = threading.Lock()
-        # A virtual machine runs one call at a time, so each call in flight takes one from here.
-        self._idle: list[Callable[..., Any]] = []
+        # No lock guards these, since a fork could leave it held. Threads that race load twice, and one is kept.
+        self._engine: NativeEngine | VmEngine | None = None
+        self._vm: VmEngine | None = None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -57,44 +59,21 @@ class CompiledModel:
         self._threads = thread_count(count)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        if named or len(args) != len(self._ports) or self._signature is not None:
+        if named or len(args) != len(self.manifest.inputs) or self._signature is not None:
             args = self._in_order(args, named)
         return self._assemble(self.run_flat(args))
 
     def run_flat(self, values: Sequence[Any], main: Callable[..., Any] | None = None) -> list[Any]:
         """One array for each of `outputs`, from one for each of `inputs`."""
-        card = self._card
-        try:
-            function = main or self._idle.pop()
-        except IndexError:
-            function = self.new_machine()["main"]
-        try:
-            if card is None:
-                arguments = list(map(arrays.Port.on_host, self._ports, values))
-                result = run_on(self._threads, function, arguments)
-            else:
-                pairs = zip(self._ports, values, strict=True)
-                arguments = [port.on_card(value, card) for port, value in pairs]
-                result = function(*arguments)
-                card.sync()
-        except BAD_VALUE as error:
-            raise InputError(str(error).strip().splitlines()[-1]) from None
-        finally:
-            if main is None:
-                self._idle.append(function)
+        if main is None:
+            flat = (self._engine or self._load()).run(values, self._threads)
+        else:
+            flat = self._in_tvm().run(values, self._threads, main)
+        return list(map(arrays.converter(values[0] if values else _NO_INPUT), flat))
 
-        flat = list(result) if type(result) is tvm_ffi.Array else [result]
-        given = values[0] if values else np.empty(0)
-        if card is not None and not arrays.is_on_card(given):
-            flat = [tensor.copyto(tvm.cpu()) for tensor in flat]
-        return list(map(arrays.converter(given), flat))
-
-    def new_machine(self) -> VirtualMachine:
+    def new_machine(self) -> "VirtualMachine":
         """A TVM virtual machine of the caller's own. The first checks this computer and loads the code."""
-        with self._loading:
-            if self._library is None:
-                self._library = load_library(self._artifact)
-        return VirtualMachine(self._library, self._card or tvm.cpu())
+        return self._in_tvm().new_machine()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact. If that fails, an earlier file at `path` stays as it was."""
@@ -115,10 +94,7 @@ class CompiledModel:
 
     def resident(self, values: Sequence[np.ndarray]) -> Sequence[Any]:
         """The inputs where the model computes, so that timing a call leaves out copies to a card."""
-        if self._card is None:
-            return values
-        self._load()
-        return [port.on_card(value, self._card) for port, value in zip(self._ports, values, strict=True)]
+        return self._in_tvm().resident(values) if self.manifest.cuda_arch else values
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
@@ -127,9 +103,23 @@ class CompiledModel:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._artifact.members(), self._threads)
 
-    def _load(self) -> None:
-        if self._library is None:
-            self._idle.append(self.new_machine()["main"])
+    def _load(self) -> "NativeEngine | VmEngine":
+        if self._engine is None:
+            needs_tvm = self.manifest.cuda_arch or self.manifest.format_version == 1
+            self._engine = self._in_tvm() if needs_tvm else NativeEngine(self._artifact)
+        return self._engine
+
+    def _in_tvm(self) -> "VmEngine":
+        if self._vm is None:
+            try:
+                from bridge.runtime.virtual_machine import VmEngine
+            except ImportError as error:
+                raise ArtifactError(
+                    f"This needs TVM {self.manifest.tvm_version}, which cannot be imported ({error}). Install it. "
+                    "Only a model that is compiled for a CPU, in format 2, runs without it."
+                ) from error
+            self._vm = VmEngine(self._artifact)
+        return self._vm
 
     def _in_order(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
         if self._signature is not None and self._signature.fits(args, named):
@@ -145,7 +135,7 @@ def _unpickle(members: dict[str, bytes], threads: int) -> CompiledModel:
     try:
         return CompiledModel(Artifact.from_members(members), threads)
     except ArtifactError as error:
-        raise ArtifactError(f"Cannot load a pickled model: {error}.") from None
+        raise ArtifactError(f"Cannot load a pickled model: {str(error).removesuffix('.')}.") from None
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> CompiledModel:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tvm
-from tvm.runtime.vm import VMInstrumentReturnKind
+import numpy as np
 
 from bridge.runtime import timing
 from bridge.runtime.model import CompiledModel
+from bridge.runtime.native import NativeEngine
 from bridge.targets.launch import Launch
 
 _MIN_RUNS = 5
@@ -18,8 +18,30 @@ _MIN_RUNS = 5
 
 def profile(model: CompiledModel, values: Sequence[Any], seconds: float = 0.5) -> list[tuple[Launch, float]]:
     """Each launch in order, with its median seconds. Whole runs are timed, so caches are as in real use."""
+    engine = model._load()
+    finish = (lambda: None) if isinstance(engine, NativeEngine) else engine.finish
+    if engine.library is None:
+        return _profile_format_1(model, values, seconds, finish)
+    marks: list[float] = []
+
+    def mark(*_: object) -> None:
+        finish()
+        marks.append(time.perf_counter())
+
+    with engine.library.observed(mark):
+        timing.sample(lambda: model.run_flat(values), seconds, _MIN_RUNS)
+    launches = model.manifest.launches
+    durations = np.diff(np.reshape(marks, (-1, len(launches) + 1))[1:])
+    return list(zip(launches, np.median(durations, 0).tolist(), strict=True))
+
+
+def _profile_format_1(
+    model: CompiledModel, values: Sequence[Any], seconds: float, finish: Callable[[], None]
+) -> list[tuple[Launch, float]]:
+    """There, the virtual machine makes each launch."""
+    from tvm.runtime.vm import VMInstrumentReturnKind
+
     runs: list[list[tuple[str, float]]] = []
-    finish = tvm.cuda().sync if model.manifest.cuda_arch else lambda: None
 
     def instrument(function: Callable[..., Any], symbol: str, before: bool, _result: Any, *args: Any) -> int:
         if not before or symbol.startswith("vm.builtin."):

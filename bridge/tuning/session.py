@@ -15,7 +15,7 @@ from tvm.target import Target
 
 from bridge import pipeline, terminal
 from bridge.compiler import check_module
-from bridge.linker import find_linker
+from bridge.linker.toolchain import find_linker
 from bridge.relay_ops.errors import InputError, TargetError
 from bridge.runtime.pool import Pool
 from bridge.targets import host, spec

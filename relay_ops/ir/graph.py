@@ -169,7 +169,7 @@ def bottom_up(
 class Graph:
     """The live bindings of `main`, in order, with aliases and tuples seen through."""
 
-    def __init__(self, mod: tvm.IRModule) -> None:
+    def __init__(self, mod: tvm.IRModule, *, keeps_unused: bool = False) -> None:
         self.mod = mod
         function = mod["main"]
         self.parameters = [Node(parameter) for parameter in function.params]
@@ -201,7 +201,7 @@ class Graph:
         )
         self.returns_tuple = last.op == "tuple"
         self.outputs = last.inputs if self.returns_tuple else [last]
-        live = ancestors(self.outputs)
+        live = ancestors([*self.outputs, *nodes] if keeps_unused else self.outputs)
         self.nodes = [node for node in nodes if node in live]
         self.users: dict[Node, list[Node]] = {node: [] for node in (*live, *self.parameters)}
         for node in self.nodes:

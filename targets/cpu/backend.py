@@ -20,6 +20,7 @@ from bridge.targets.kernel.patterns import Pattern
 from bridge.targets.kernel.problems import Convolution, problem_of
 from bridge.targets.kernel.terms import Term
 from bridge.targets.portable.loops import index_check, schedule_for_cpu
+from bridge.targets.portable.sorting import sort
 
 _KERNELS = {
     Pattern.SOFTMAX: normalize.write_softmax,
@@ -39,6 +40,7 @@ class CpuBackend(KernelBackend[CpuWriter]):
     def __init__(self, target: Target, isa: Isa) -> None:
         super().__init__(target)
         self.processor = Processor.of(target, isa)
+        self.rank = (isa.has_byte_dot, isa.lanes, isa.has_byte_permutes)
 
     def inlines(self, node: Node) -> bool:
         # An unused lane holds zero, which an integer division would trap on.
@@ -70,3 +72,6 @@ class CpuBackend(KernelBackend[CpuWriter]):
 
     def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
         return index_check(indices, check)
+
+    def sort(self, node: Node) -> tirx.PrimFunc:
+        return sort(node)

@@ -106,7 +106,7 @@ class Code:
         return Register(self, index(initial))
 
     def require_index(self, key: Expr, check: Check) -> None:
-        """Raise for a key out of range. Not inside threads: TVM's pool can lose a worker's error."""
+        """Raise for a key out of range. Not inside threads: an error is its own thread's."""
         error, message = tvm.ir.StringImm(check.error), tvm.ir.StringImm(check.message)
         self.add(tirx.AssertStmt(tirx.all(key >= 0, key < check.entries), error, [message]))
 
@@ -135,12 +135,32 @@ class Code:
         )
 
     @contextmanager
-    def on_each_thread(self) -> Iterator[None]:
-        """Every thread runs the body, and takes one unbroken share of the parallel loop in it."""
+    def as_long_as(self, condition: Expr) -> Iterator[None]:
         self._scopes.append([])
         yield
         body = self.close()
+        self.add(tirx.While(condition, body))
+
+    @contextmanager
+    def on_each_thread(self) -> Iterator[None]:
+        """Each thread that is free runs the body, and they share the `claimed` loop in it."""
+        self._scopes.append([])
+        with self.loop(1, "unused", parallel=True):  # TVM's code generator insists on one.
+            pass
+        yield
+        body = self.close()
         self.add(tirx.AttrStmt(0, "pragma_parallel_launch_point", tirx.const(1, "int32"), body))
+
+    @contextmanager
+    def claimed(self, tasks: int) -> Iterator[Index]:
+        """A loop over the tasks that this thread claims, a run at a time. See runtime/c/library/team.c."""
+        claim = tirx.call_extern("int64", "bridge_claim_tasks", index(tasks))
+        run = self.register(claim)
+        with self.as_long_as(run.value >= 0):
+            first, end = self.let(run.value >> index(32)), self.let(run.value & index(2**32 - 1))
+            with self.loop(end - first, "task") as number:
+                yield self.let(first + number)
+            run.set(claim)
 
     def pieces(self, extent: int, width: int, name: str = "piece") -> Iterator[tuple[Index, int]]:
         """(start, count) for a loop over whole pieces, then for the remainder. Iterate to the end."""

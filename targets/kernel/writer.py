@@ -21,6 +21,9 @@ FINISHED = "bridge.finished"
 It skips TVM's lowering, which would take most of the compile time to change nothing.
 """
 
+_LARGE_CONSTANT = 2**14
+"""Bytes."""
+
 AnyCode = TypeVar("AnyCode", bound=Code)
 AnyPointer = TypeVar("AnyPointer")
 
@@ -50,10 +53,12 @@ class Span:
 
 
 class ConstantPool:
-    """All of a kernel's numbers, in one argument. With none in its code, equal layers share the kernel."""
+    """Some of a kernel's numbers, in one argument. With none in its code, equal layers share the kernel."""
 
     def __init__(self, cache_line: int) -> None:
         self.cache_line, self.size = cache_line, 0
+        self.views: dict[str, tirx.Var] = {}
+        """The buffers through which the code reads the pool, by dtype."""
         self._placed: dict[int, tuple[np.ndarray, int]] = {}
 
     def offset_of(self, array: np.ndarray) -> int:
@@ -81,9 +86,7 @@ class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
 
     def __init__(self, group: Group, code: AnyCode) -> None:
         self.group, self.code = group, code
-        self.pool = ConstantPool(self.cache_line)
-        self.pool_views: dict[str, tirx.Var] = {}
-        """The buffers through which the code reads the pool, by dtype."""
+        self._pools: dict[int | None, ConstantPool] = {}
         self._parameters: list[tirx.Var] = []
         self._inputs = {node: self._tensor(node, "input") for node in group.inputs}
         self.output = self._tensor(group.root, "output")
@@ -94,7 +97,12 @@ class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
 
     @abstractmethod
     def constant(self, array: np.ndarray) -> AnyPointer:
-        """Put an array in the pool."""
+        """Put an array in its pool."""
+
+    def pool_for(self, array: np.ndarray) -> ConstantPool:
+        """A large array has a pool to itself, which is stored once for all the kernels that read it."""
+        key = id(array) if array.nbytes >= _LARGE_CONSTANT else None
+        return self._pools.setdefault(key, ConstantPool(self.cache_line))
 
     def start(self, load: Load) -> AnyPointer:
         """Where the tensor behind a view begins."""
@@ -110,10 +118,10 @@ class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
     def finish(self, description: str) -> Kernel:
         *inputs, output = self._parameters
         body, constants = self.code.close(), []
-        if self.pool_views:
-            constants.append(self.pool.to_array())
-            inputs.append(self._parameter(constants[0].shape, "uint8", "constants"))
-            views = [tirx.DeclBuffer(view, data=inputs[-1].data) for view in self.pool_views.values()]
+        for number, pool in enumerate(self._pools.values()):
+            constants.append(pool.to_array())
+            inputs.append(self._parameter(constants[-1].shape, "uint8", f"constants{number}"))
+            views = [tirx.DeclBuffer(view, data=inputs[-1].data) for view in pool.views.values()]
             body = tirx.SeqStmt([*views, body])
         function = tirx.PrimFunc([*inputs, output], body).with_attr({"tirx.noalias": True, FINISHED: True})
         return Kernel(function, constants, description)

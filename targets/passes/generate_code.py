@@ -3,7 +3,7 @@
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import tirx
 from tvm.tirx import compilation_pipeline
 
 from bridge.targets.backend import Backend
@@ -12,19 +12,20 @@ from bridge.targets.kernel.writer import FINISHED
 TIR_PIPELINE = "tvm-qnn-bridge"
 
 
-def generate_code(mod: tvm.IRModule, backend: Backend) -> tvm.runtime.Executable:
+def generate_code(mod: tvm.IRModule, backend: Backend, prefix: str) -> tvm.runtime.Module:
+    """Each kernel's symbol begins with `prefix`, so that one library can hold it for several targets."""
+    kernels = {
+        prefix + name.name_hint: function.with_attr("global_symbol", prefix + name.name_hint)
+        for name, function in mod.functions_items()
+        if isinstance(function, tirx.PrimFunc)
+    }
     with backend.generating_code():
-        return relax.build(mod, backend.target, relax_pipeline=None, tir_pipeline=TIR_PIPELINE)
+        return tirx.build(tvm.IRModule(kernels), backend.target, TIR_PIPELINE)
 
 
-def generated_source(executable: tvm.runtime.Executable, kind: str = "llvm", form: str = "ll") -> str:
-    """The source of the executable's modules of one kind."""
-    modules, sources = [executable.mod], []
-    for module in modules:
-        modules.extend(module.imports)
-        if module.kind == kind:
-            sources.append(module.inspect_source(form))
-    return "\n".join(sources)
+def generated_source(code: tvm.runtime.Module, kind: str = "llvm", form: str = "ll") -> str:
+    """The source of the host's module, or of the device's."""
+    return "\n".join(module.inspect_source(form) for module in (code, *code.imports) if module.kind == kind)
 
 
 @tvm.transform.module_pass(opt_level=0)

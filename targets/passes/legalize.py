@@ -1,6 +1,6 @@
 """Have TVM lower the ops that got no kernel of ours, so that `main` only calls functions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import tvm
 from tvm import relax, tirx
@@ -11,6 +11,7 @@ from bridge.targets.backend import Backend
 from bridge.targets.kernel.writer import FINISHED
 from bridge.targets.launch import Launch
 from bridge.targets.passes.write_kernels import BY_TVM, Origin, Written
+from bridge.targets.weights import WeightStore
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Lowered:
     mod: tvm.IRModule
     launches: tuple[Launch, ...]
     """One for each call, in order."""
+    weights: WeightStore = field(default_factory=WeightStore)
 
     def script(self) -> str:
         return str(self.mod.script())
@@ -32,7 +34,8 @@ def legalize(written: Written, backend: Backend) -> Lowered:
             if isinstance(function, tirx.PrimFunc) and FINISHED not in function.attrs:
                 mod[name] = backend.schedule(function)
     graph = Graph(mod)
-    return Lowered(mod, tuple(_launch(node, graph, written) for node in graph.nodes if node.op == "call_tir"))
+    launches = tuple(_launch(node, graph, written) for node in graph.nodes if node.op == "call_tir")
+    return Lowered(mod, launches, written.weights)
 
 
 def _launch(call: Node, graph: Graph, written: Written) -> Launch:

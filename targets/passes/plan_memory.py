@@ -1,25 +1,129 @@
-"""The end of TVM's own pipeline: from kernel calls to buffers and the virtual machine's instructions."""
+"""Give each tensor its place: among the weights, in the caller's memory, or in the one arena of a call."""
 
+import enum
+import math
+from dataclasses import dataclass
+
+import numpy as np
 import tvm
-from tvm import relax
 
-from bridge.targets.backend import Backend
+from bridge.relay_ops.dtypes import size_of
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.targets.kernel.code import round_up
+from bridge.targets.passes.write_kernels import stored_at
+from bridge.targets.weights import ALIGNMENT, WeightStore
 
 
-def plan_memory(mod: tvm.IRModule, backend: Backend) -> tvm.IRModule:
-    passes = tvm.transform.Sequential(
-        [
-            relax.transform.ToNonDataflow(),
-            relax.transform.RemovePurityChecking(),
-            relax.transform.CallTIRRewrite(),
-            relax.transform.StaticPlanBlockMemory(),
-            relax.transform.LowerAllocTensor(),
-            relax.transform.KillAfterLastUse(),
-            relax.transform.LowerRuntimeBuiltin(),
-            relax.transform.ComputePrimValue(),
-            relax.transform.VMShapeLower(),
-            relax.transform.AttachGlobalSymbol(),
-        ]
-    )
-    with backend.target:
-        return passes(mod)
+class Memory(enum.IntEnum):
+    """As in runtime/c/library/library.h. The inputs and then the outputs count up from PORTS."""
+
+    WEIGHTS = 0
+    ARENA = 1
+    PORTS = 2
+
+
+@dataclass(eq=False)
+class Buffer:
+    memory: int
+    offset: int = 0
+    size: int = 0
+    first: int = 0
+    last: int = 0
+    """In the arena, it is in use from the call `first` to the call `last`."""
+
+    def __str__(self) -> str:
+        if self.memory >= Memory.PORTS:
+            return f"port{self.memory - Memory.PORTS}"
+        return f"{Memory(self.memory).name.lower()}+{self.offset}"
+
+
+@dataclass(frozen=True)
+class Argument:
+    buffer: Buffer
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Call:
+    symbol: str
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+
+    def __str__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{each.dtype}{list(each.shape)} at {each.buffer}" for each in arguments)
+            for arguments in (self.inputs, self.outputs)
+        )
+        return f"{self.symbol}({inputs}) -> {outputs}"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    calls: tuple[Call, ...]
+    arena_size: int
+
+    def script(self) -> str:
+        return "".join(f"{line}\n" for line in (f"arena: {self.arena_size:,} bytes", *self.calls))
+
+
+def plan_memory(mod: tvm.IRModule, weights: WeightStore) -> MemoryPlan:
+    graph = Graph(mod, keeps_unused=True)  # The tuner's programs make calls only to time them.
+    buffers = {node: [Buffer(Memory.PORTS + number)] for number, node in enumerate(graph.parameters)}
+    calls: list[Call] = []
+
+    def buffer_of(node: Node) -> Buffer:
+        if node.is_constant and node not in buffers:
+            buffers[node] = [Buffer(Memory.WEIGHTS, weights.add(node.data))]
+        return buffers[node][0]
+
+    for node in graph.nodes:
+        if node.op == "call_tir":
+            inputs = tuple(Argument(buffer_of(each), each.shape, each.dtype) for each in node.inputs)
+            for argument in inputs:
+                argument.buffer.last = len(calls)
+            calls.append(Call(str(node.call.args[0].name_hint), inputs, _results(node, len(calls))))
+            buffers[node] = [argument.buffer for argument in calls[-1].outputs]
+        elif (offset := stored_at(node)) is not None:
+            buffers[node] = [Buffer(Memory.WEIGHTS, offset)]
+        elif node.op == "item":
+            buffers[node] = [buffers[node.inputs[0]][node.call.index]]
+        elif is_view(node):
+            buffers[node] = [buffer_of(node.inputs[0])]
+        elif node.op != "tuple":
+            raise NotImplementedError(f"{node.op} has no kernel")
+    for number, node in enumerate(graph.outputs, len(graph.parameters)):
+        assert buffer_of(node).memory == Memory.ARENA, "an output has no memory of its own"
+        buffer_of(node).memory = Memory.PORTS + number
+    results = (argument.buffer for call in calls for argument in call.outputs)
+    return MemoryPlan(tuple(calls), _pack([buffer for buffer in results if buffer.memory == Memory.ARENA]))
+
+
+def is_view(node: Node) -> bool:
+    """TVM's scans on a card reshape by the virtual machine's function."""
+    is_builtin = node.op == "call_pure_packed" and node.call.args[0].global_symbol == "vm.builtin.reshape"
+    return node.op == "reshape" or is_builtin
+
+
+def _results(call: Node, number: int) -> tuple[Argument, ...]:
+    found = []
+    for kind in [call.expr.ty] if call.is_tensor else call.expr.ty.fields:
+        shape, dtype = tuple(map(int, kind.shape)), str(kind.dtype)
+        size = round_up(math.prod(shape) * size_of(dtype), ALIGNMENT)
+        found.append(Argument(Buffer(Memory.ARENA, 0, size, number, number), shape, dtype))
+    return tuple(found)
+
+
+def _pack(buffers: list[Buffer]) -> int:
+    """The largest first, each at the lowest offset that is free throughout its life. Gives the arena's size."""
+    buffers.sort(key=lambda buffer: -buffer.size)
+    firsts, lasts, starts, ends = np.zeros((4, len(buffers)), "int64")
+    for number, buffer in enumerate(buffers):
+        rivals = np.flatnonzero((firsts[:number] <= buffer.last) & (lasts[:number] >= buffer.first))
+        rivals = rivals[np.argsort(starts[rivals])]
+        free_from = np.maximum.accumulate(np.append(0, ends[rivals]))
+        has_room = np.append(starts[rivals] - free_from[:-1] >= buffer.size, True)
+        buffer.offset = int(free_from[has_room.argmax()])
+        firsts[number], lasts[number] = buffer.first, buffer.last
+        starts[number], ends[number] = buffer.offset, buffer.offset + buffer.size
+    return int(ends.max(initial=0))

@@ -15,6 +15,7 @@ from bridge.targets.kernel.checks import NO_ZERO_DIVISOR, Check, index_into
 from bridge.targets.kernel.group import Group, Partition
 from bridge.targets.kernel.terms import Load
 from bridge.targets.passes.plan_kernels import reported_for
+from bridge.targets.weights import WeightStore
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,25 @@ class Written:
     mod: tvm.IRModule
     """Calls of our kernels, among the ops that are left to TVM."""
     origins: Mapping[relax.Var, Origin]
+    weights: WeightStore
 
     def script(self) -> str:
         return str(self.mod.script())
 
 
 BY_TVM = "TVM's own loops"
+_STORED = "bridge.stored"
 
 
-def write_kernels(planned: Partition[Plan], backend: Backend) -> Written:
-    writer = _ModuleWriter(planned.graph, backend)
+def stored_at(node: Node) -> int | None:
+    """The offset among the weights, if the node stands for a kernel's constants."""
+    is_stored = node.op == "call_pure_packed" and node.call.args[0].global_symbol == _STORED
+    return int(node.call.args[1]) if is_stored else None
+
+
+def write_kernels(planned: Partition[Plan], backend: Backend, weights: WeightStore) -> Written:
+    """Each kernel's constants go to `weights` at once, so that memory never holds all of them."""
+    writer = _ModuleWriter(planned.graph, backend, weights)
     for step in planned.steps:
         with reported_for(step if isinstance(step, Node) else step.group.nodes[0]):
             writer.add(step)
@@ -47,15 +57,16 @@ def write_kernels(planned: Partition[Plan], backend: Backend) -> Written:
 
 
 class _ModuleWriter:
-    def __init__(self, graph: Graph, backend: Backend) -> None:
-        self.graph, self.backend = graph, backend
+    def __init__(self, graph: Graph, backend: Backend, weights: WeightStore) -> None:
+        self.graph, self.backend, self.weights = graph, backend, weights
         self.builder, self.functions = Builder(graph), relax.BlockBuilder(graph.mod)
         self.values = dict(zip(graph.parameters, self.builder.parameters, strict=True))
         self.origins: dict[relax.Var, Origin] = {}
+        self.returned: set[object] = set()
 
     def add(self, step: Plan | Node) -> None:
         if isinstance(step, Node):
-            self.values[step] = self._emit(self._by_tvm(step), [step], BY_TVM)
+            self.values[step] = self._sorted(step) or self._emit(self._by_tvm(step), [step], BY_TVM)
         elif step.group.is_reshape:
             root, source = step.group.root, self._value(*step.group.inputs)
             self.values[root] = self.builder.emit(relax.op.reshape(source, root.shape))
@@ -67,11 +78,9 @@ class _ModuleWriter:
         for name, function in self.functions.get().functions_items():
             if isinstance(function, tirx.PrimFunc):
                 mod[name] = function
-        return Written(mod, self.origins)
+        return Written(mod, self.origins, self.weights)
 
     def _value(self, node: Node) -> relax.Expr:
-        if node.is_constant and not node.size:  # TVM would save it, and then fail to load it.
-            return self._emit(relax.op.zeros(node.shape, node.dtype), [node], "empty").expr
         return node.expr if node.is_constant else self.values[node].expr
 
     def _emit(self, value: relax.Expr, nodes: list[Node], kernel: str) -> Node:
@@ -85,10 +94,26 @@ class _ModuleWriter:
         group, kernel = plan.group, self.backend.write(plan)
         # Named after ops alone, so no user's text reaches a symbol. Equal functions get one name.
         function = self.functions.add_func(kernel.function, group.nodes[0].op.replace(".", "_"))
-        arguments = [*map(self._value, group.inputs), *map(qnn.constant, kernel.constants)]
+        arguments = [*map(self._value, group.inputs), *map(self._stored, kernel.constants)]
         return self._emit(
             relax.call_tir(function, arguments, group.root.expr.ty), group.nodes, kernel.description
         )
+
+    def _stored(self, array: np.ndarray) -> relax.Expr:
+        offset, kind = (
+            relax.prim_value(self.weights.add(array)),
+            relax.TensorType(array.shape, array.dtype.name),
+        )
+        return self.builder.emit(relax.call_pure_packed(_STORED, offset, ty_args=kind), "constants").expr
+
+    def _sorted(self, node: Node) -> Node | None:
+        if node.op not in ("sort", "argsort", "topk") or (function := self.backend.sort(node)) is None:
+            return None
+        types = node.expr.ty if node.is_tensor else list(node.expr.ty.fields)
+        call = relax.call_tir(
+            self.functions.add_func(function, node.op), [self._value(node.inputs[0])], types
+        )
+        return self._emit(call, [node], "heap sort")
 
     def _by_tvm(self, node: Node) -> relax.Expr:
         inputs = [self._value(operand) for operand in node.inputs]
@@ -117,11 +142,13 @@ class _ModuleWriter:
         return node.on(dividend, op.where(is_replaced, one, divisor))
 
     def _own_copy(self, output: Node) -> Node:
-        """A result must not share memory with an input or a constant."""
+        """A result must not share memory with an input, a constant or another result."""
         value = behind = self.builder.emit(self._value(output))
         while behind.op == "reshape":
             behind = behind.inputs[0]
-        if behind.op not in ("parameter", "constant"):
+        memory = (behind.inputs[0], behind.call.index) if behind.op == "item" else behind
+        if behind.op not in ("parameter", "constant") and memory not in self.returned:
+            self.returned.add(memory)
             return value
         if output.size:
             return self._call_kernel(self.backend.plan(Group(output, Load.whole(output))))

@@ -7,6 +7,7 @@ from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.writer import Kernel
 from bridge.targets.portable.loops import index_check, schedule_for_cpu
+from bridge.targets.portable.sorting import sort
 
 
 class PortableBackend(Backend):
@@ -22,3 +23,6 @@ class PortableBackend(Backend):
 
     def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
         return index_check(indices, check)
+
+    def sort(self, node: Node) -> tirx.PrimFunc:
+        return sort(node)

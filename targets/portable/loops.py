@@ -10,7 +10,7 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.code import Code
 
-_WORTH_THREADS = 2**14
+WORTH_THREADS = 2**14
 """Iterations below which starting the threads costs more than they save."""
 
 
@@ -37,7 +37,7 @@ def _thread(schedule: s_tir.Schedule, block: object) -> None:
     if len(axes) != len(loops) or not all(isinstance(extent, tirx.IntImm) for extent in extents):
         return
     spatial = [loop for loop, axis in zip(loops, axes, strict=True) if axis.iter_type == tirx.IterVar.DataPar]
-    if math.prod(map(int, extents)) < _WORTH_THREADS or not spatial or spatial != list(loops[: len(spatial)]):
+    if math.prod(map(int, extents)) < WORTH_THREADS or not spatial or spatial != list(loops[: len(spatial)]):
         return
     # As few outer loops as give the threads enough shares, so that the inner ones stay simple.
     outer = 1

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import tvm
 
-from bridge.compiler import package
-from bridge.linker import find_linker
 from bridge.runtime.model import CompiledModel
 from bridge.targets.cuda.backend import CudaBackend
 from bridge.targets.spec import parse_target
@@ -28,13 +26,11 @@ def build(mod, arch=80, choose=None):
 
 
 def source_of(built):
-    (host,) = built.executable.mod.imports
-    return host.imports[0].inspect_source()
+    return built.code.imports[0].inspect_source()
 
 
 def artifact(mod, arch=80, **options):
-    target = parse_target(f"cuda -arch=sm_{arch}")
-    return package(mod, target, build(mod, arch, **options), find_linker(target))
+    return harness.artifact_of(build(mod, arch, **options))
 
 
 def run(card, function, *inputs, arch=80, ours=True):

@@ -45,14 +45,14 @@ def check_machine_code(mod, arch, folder):
     built = build(mod, arch)
     cubin, log = nvcc(built, arch, "cubin", folder)
     frames = dict(re.findall(r"Function properties for (\w+)\s+(\d+) bytes stack frame", log))
-    assert len(frames) >= len({launch.symbol for launch in built.launches})
+    assert len(frames) >= len({launch.symbol for launch in built.lowered.launches})
     assert not {name: size for name, size in frames.items() if size != "0"}, "registers spill"
     for size in re.findall(r'\((\d+),\), "uint8", scope="shared.dyn"', built.lowered.script()):
         assert int(size) <= shared_memory_limit(arch)
 
     text = subprocess.run([disassembler(), "-c", cubin], capture_output=True, text=True, check=True).stdout
     sections = re.split(r"\.section\s+\.text\.(\w+)", text)[1:]
-    products = [launch for launch in built.launches if "tiles" in launch.kernel]
+    products = [launch for launch in built.lowered.launches if "tiles" in launch.kernel]
     assert products
     for launch in products:
         pairs = zip(sections[::2], sections[1::2], strict=True)

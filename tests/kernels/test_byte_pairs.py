@@ -28,10 +28,10 @@ PRODUCTS = {
 def check_on(isa, network, shape, kernel, batches):
     mod = module(lambda x: network(qnn.Quantize(Quantization.of(1, 64))(x)), np.zeros(shape, "f"))
     built = build_for(isa, mod)
-    assert any(re.match(kernel, launch.kernel) for launch in built.launches), built.launches
+    assert any(re.match(kernel, launch.kernel) for launch in built.lowered.launches), built.lowered.launches
     for codes in batches:
         data = codes.astype("float32") - 64
-        np.testing.assert_array_equal(execute(built.executable, data), reference(mod, data))
+        np.testing.assert_array_equal(execute(built, data), reference(mod, data))
 
 
 def more_and_more_large_codes(rng, shape):

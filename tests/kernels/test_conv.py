@@ -108,8 +108,8 @@ def check_totals(isa, conv, data, weight):
     """Returns the kernel's description."""
     mod = module(lambda x: conv(x, qnn.constant(weight)), data)
     built = build_for(isa, mod)
-    np.testing.assert_array_equal(execute(built.executable, data), conv.reference(data, weight))
-    return next(launch.kernel for launch in built.launches if launch.multiply_adds)
+    np.testing.assert_array_equal(execute(built, data), conv.reference(data, weight))
+    return next(launch.kernel for launch in built.lowered.launches if launch.multiply_adds)
 
 
 @pytest.mark.parametrize("isa", ["vbmi", "avx512", "avx_vnni", "avx2"])

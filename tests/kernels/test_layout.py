@@ -41,8 +41,8 @@ def test_only_the_output_is_transposed(name):
     data = np.random.default_rng(0).standard_normal((2, 3, 9, 10), "float32")
     mod = to_qnn(module(network, data))
     built = build_for("avx2", mod)
-    assert [launch.kernel.startswith("transpose") for launch in built.launches].count(True) == 1
-    result, expected = execute(built.executable, data), run_plainly(mod, data)
+    assert [launch.kernel.startswith("transpose") for launch in built.lowered.launches].count(True) == 1
+    result, expected = execute(built, data), run_plainly(mod, data)
     assert (result == expected).mean() > 0.99
     np.testing.assert_allclose(result, expected, atol=0.051)
 
@@ -72,9 +72,7 @@ def test_layers_that_differ_only_in_their_numbers_share_a_kernel():
 def test_each_cpu_gets_its_own_instructions(cpu, instruction, absent):
     weight = qnn.constant(np.ones((64, 64), "int8"))
     mod = module(lambda x: qnn.Dense(128, np.array(0))(x, weight), np.zeros((24, 64), "uint8"))
-    assembly = generated_source(
-        build(mod, backend_for(parse_target(f"llvm -mcpu={cpu}"))).executable, form="s"
-    )
+    assembly = generated_source(build(mod, backend_for(parse_target(f"llvm -mcpu={cpu}"))).code, form="s")
     assert re.search(instruction, assembly)
     assert absent not in assembly
 

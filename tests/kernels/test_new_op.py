@@ -78,8 +78,8 @@ def test_on_x86_and_the_portable_target(case, isa):
     built = build_for(isa, mod)
     assert np.unique(expected()).size > 100
     np.testing.assert_array_equal(reference(mod, *inputs), expected(), strict=True)
-    np.testing.assert_array_equal(execute(built.executable, *inputs), expected(), strict=True)
-    assert isa == "portable" or ["TVM" in launch.kernel for launch in built.launches] == [False]
+    np.testing.assert_array_equal(execute(built, *inputs), expected(), strict=True)
+    assert isa == "portable" or ["TVM" in launch.kernel for launch in built.lowered.launches] == [False]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from tvm import relax
 
+from bridge import InputError
 from bridge.relay_ops import qnn
-from tests.harness import build_for, execute, module, random_codes
+from tests.harness import build_for, execute, loaded, module, random_codes
 
 op, nn = relax.op, relax.op.nn
 GAIN = np.linspace(-1, 2, 37, dtype="float32")
@@ -56,10 +57,8 @@ def test_against_pytorch(isa, name):
     ours, theirs = CASES[name]
     data = np.random.default_rng(0).standard_normal((2, 21, 9, 37), "float32")
     built = build_for(isa, module(ours, data))
-    assert not any("TVM" in launch.kernel for launch in built.launches)
-    np.testing.assert_allclose(
-        execute(built.executable, data), theirs(torch.tensor(data)), rtol=1e-5, atol=5e-5
-    )
+    assert not any("TVM" in launch.kernel for launch in built.lowered.launches)
+    np.testing.assert_allclose(execute(built, data), theirs(torch.tensor(data)), rtol=1e-5, atol=5e-5)
 
 
 @pytest.mark.parametrize("isa", ["vbmi", "avx2"])
@@ -67,16 +66,14 @@ def test_against_pytorch(isa, name):
 def test_max_pool_on_codes(isa, dtype):
     data = random_codes(np.random.default_rng(0), (1, 70, 8, 9), dtype)
     built = build_for(isa, module(lambda x: nn.max_pool2d(x, (3, 3), (2, 2), (1, 1)), data))
-    np.testing.assert_array_equal(
-        execute(built.executable, data), F.max_pool2d(torch.tensor(data).float(), 3, 2, 1)
-    )
+    np.testing.assert_array_equal(execute(built, data), F.max_pool2d(torch.tensor(data).float(), 3, 2, 1))
 
 
 @pytest.mark.parametrize("isa", ["vbmi", "avx2", "portable"])
 def test_take_checks_its_indices(isa):
     table, ids = np.random.default_rng(0).standard_normal((11, 70), "float32"), np.array([[10, 0], [3, 3]])
-    executable = build_for(isa, module(lambda i: op.take(qnn.constant(table), i, 0), ids)).executable
-    np.testing.assert_array_equal(execute(executable, ids), table[ids])
+    model = loaded(build_for(isa, module(lambda i: op.take(qnn.constant(table), i, 0), ids)))
+    np.testing.assert_array_equal(model(ids), table[ids])
     for wrong in (ids + 1, ids - 1):
-        with pytest.raises(IndexError, match="out of range"):
-            execute(executable, wrong)
+        with pytest.raises(InputError, match="out of range"):
+            model(wrong)

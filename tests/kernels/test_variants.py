@@ -9,7 +9,7 @@ from bridge.targets.cpu.backend import CpuBackend
 from bridge.targets.cpu.isa.x86 import AVX2
 from bridge.targets.spec import parse_target
 from bridge.targets.tuning.tasks import find_tasks
-from tests.harness import backend_of, build, epilogue, execute, module, random_codes, reference
+from tests.harness import backend_of, build, epilogue, loaded, module, random_codes, reference
 
 
 def convolution(rng, image, outputs, kernel=(3, 3), strides=(1, 1), padding=(1,) * 4, dtype="uint8", zero=9):
@@ -45,9 +45,9 @@ def test_every_variant_gives_the_same_bits(name, isa):
     leaders = {tiling.variant: tiling for tiling in reversed(task.candidates())}
     assert len(leaders) > 1 or (name, isa) == ("dense", "avx512_vnni")
     for tiling in leaders.values():
-        executable = build(mod, backend, lambda space, tiling=tiling: tiling).executable
+        model = loaded(build(mod, backend, lambda space, tiling=tiling: tiling))
         for codes in (data, data // 8):  # Small codes take the paths that need no widening.
-            np.testing.assert_array_equal(execute(executable, codes), reference(mod, codes), str(tiling))
+            np.testing.assert_array_equal(model(codes), reference(mod, codes), str(tiling))
 
 
 def test_winograd_is_not_offered_where_it_could_overflow():

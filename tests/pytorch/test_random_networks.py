@@ -16,7 +16,7 @@ import bridge
 from benchmarks.workloads import settle
 from bridge.targets.registry import backend_for
 from bridge.targets.spec import parse_target
-from tests.harness import build, execute
+from tests.harness import build, loaded
 from tests.pytorch import flows
 from tests.pytorch.flows import Fn, distance
 from tests.pytorch.test_networks import Joining
@@ -177,8 +177,8 @@ def with_small_tiles(mod):
     def choose(space):
         return replace(space.default, rows=min(space.default.rows, 2), vectors=1, unroll=1)
 
-    executable = build(mod, backend_for(parse_target("llvm")), choose).executable
-    return lambda x: torch.from_numpy(execute(executable, x.numpy()))
+    model = loaded(build(mod, backend_for(parse_target("llvm")), choose))
+    return lambda x: torch.from_numpy(model(x.numpy()))
 
 
 # What is imported, and the model whose own run sets the bound.

@@ -19,6 +19,7 @@ import bridge
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import parse_manifest, read_fields
 from bridge.targets import host
+from bridge.targets.weights import spooled
 from tests.runtime.modules import X, dense, dense_answer, dense_module, pair
 
 x86_only = pytest.mark.skipif(host.architecture() != "x86_64", reason="needs an x86 CPU")
@@ -76,12 +77,14 @@ def test_an_artifact_of_format_1_still_loads():
     [
         ({"cpu_features": ("xop", "avx512fp16")}, bridge.TargetError, "this CPU lacks"),
         ({"architecture": "riscv64"}, bridge.TargetError, "compiled for riscv64"),
-        ({"tvm_version": "0.26.0"}, bridge.ArtifactError, "Install TVM 0.26"),
+        ({"tvm_version": "0.26.0", "cuda_arch": 90}, bridge.ArtifactError, "Install TVM 0.26"),
         ({"cuda_arch": 999}, bridge.TargetError, "sm_999"),
     ],
 )
 def test_the_machine_is_checked_before_any_code_loads(tmp_path, change, error, message):
-    Artifact(dataclasses.replace(dense().manifest, **change), b"not a library").write(tmp_path / "a.tar")
+    Artifact(dataclasses.replace(dense().manifest, **change), b"not a library", spooled([])).write(
+        tmp_path / "a.tar"
+    )
     with pytest.raises(error, match=message):
         bridge.load(tmp_path / "a.tar")
 
@@ -99,8 +102,8 @@ def test_a_model_for_another_cpu_compiles_and_saves_but_does_not_run(tmp_path):
 
 def test_files_that_are_not_our_artifacts(saved, tmp_path):
     good = members(saved)
-    newer = json.dumps({**json.loads(good["manifest.json"]), "format_version": 2}).encode()
-    Artifact(dense().manifest, b"not a library").write(tmp_path / "library")
+    newer = json.dumps({**json.loads(good["manifest.json"]), "format_version": 3}).encode()
+    Artifact(dense().manifest, b"not a library", spooled([])).write(tmp_path / "library")
     (tmp_path / "empty").touch()
     cases = {
         tmp_path / "missing": "No such file",
@@ -108,7 +111,7 @@ def test_files_that_are_not_our_artifacts(saved, tmp_path):
         tmp_path / "empty": "not a tar",
         tmp_path / "library": "Cannot load the model's library",
         write_tar(tmp_path / "old", {"./mod.json": b"{}", "./mod.so": b""}): "TVM 0.19",
-        write_tar(tmp_path / "newer", {"manifest.json": newer}): "format version 2",
+        write_tar(tmp_path / "newer", {"manifest.json": newer}): "format version 3",
         write_tar(tmp_path / "part", {"manifest.json": good["manifest.json"]}): "holds no SHA256SUMS",
         write_tar(tmp_path / "cut", {**good, "model.so": good["model.so"][:-1]}): "checksum",
     }

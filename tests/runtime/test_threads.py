@@ -8,7 +8,8 @@ import pytest
 import tvm
 
 import bridge
-from bridge.runtime.threads import run_on, thread_count
+from bridge.runtime.threads import thread_count
+from bridge.runtime.tvm_threads import run_on
 from bridge.targets import host
 from tests.runtime.modules import X, dense, dense_answer, module
 

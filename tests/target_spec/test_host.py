@@ -17,6 +17,6 @@ def test_physical_cores_of_a_machine_with_two_threads_a_core(monkeypatch, allowe
         f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}"
         for cpu in range(8)
     }
-    monkeypatch.setattr(host, "_read", {**files, "/sys/fs/cgroup/cpu.max": quota}.get)
+    monkeypatch.setattr(host, "_read", lambda path: {**files, "/sys/fs/cgroup/cpu.max": quota}.get(path, ""))
     monkeypatch.setattr(host, "allowed_cpus", lambda: allowed)
     assert host.physical_cores() == cores

@@ -7,7 +7,7 @@ import pytest
 import tvm
 from tvm import relax
 
-from bridge import pipeline
+from bridge import CompiledModel, pipeline
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir import interpreter as reference
 from bridge.relay_ops.ir.graph import Graph
@@ -15,7 +15,7 @@ from bridge.targets.passes.legalize import Lowered
 from bridge.targets.tuning.agreement import agrees
 from bridge.targets.tuning.bench import weight_size, write_bench
 from bridge.targets.tuning.tasks import find_tasks
-from tests.harness import build, execute, module, run_plainly
+from tests.harness import artifact_of, build, execute, module, run_plainly
 from tests.tuning.models import HASWELL, X, backend_of, chain, convolution, tasks_of
 
 BACKEND = backend_of("llvm")
@@ -48,7 +48,7 @@ def test_layers_of_one_shape_are_one_task_with_a_subgraph_for_each_kernel():
         (3, [1, 2]),
         (1, [1]),
     ]
-    values = execute(build(probe, BACKEND).executable, X)
+    values = execute(build(probe, BACKEND), X)
     (last,) = reference.evaluate(
         Graph(tasks[1].subgraphs[0].mod), [values[i] for i in tasks[1].subgraphs[0].inputs]
     )
@@ -71,16 +71,15 @@ def test_a_bench_runs_the_kernel_on_as_many_copies_as_make_up_the_model():
     subgraph = task.subgraphs[0].mod
     bench = write_bench(task.subgraphs[0], BACKEND, None, 5 * weight_size(subgraph))
 
-    def watch(function, name, before, result, *arguments):
-        if before and not name.startswith("vm."):
-            calls.append(arguments[-2].data_ptr())
-        return 0
+    def watch(tensors, count, outputs):
+        if count:
+            calls.append(tensors[count - 2].data)
 
-    machine = relax.VirtualMachine(pipeline.build(Lowered(bench.lowered, ()), BACKEND).executable, tvm.cpu())
-    machine.set_instrument(watch)
-    result = machine["main"](*map(tvm.runtime.tensor, [X, *bench.constants * bench.copies]))
+    model = CompiledModel(artifact_of(pipeline.build(Lowered(bench.lowered, ()), BACKEND)))
+    with model._load().library.observed(watch):
+        result = model(X, *(constant.copy() for constant in bench.constants * bench.copies))
     assert len(set(calls)) == bench.copies == 5
-    np.testing.assert_array_equal(result.numpy(), run_plainly(subgraph, X)[0])
+    np.testing.assert_array_equal(result, run_plainly(subgraph, X)[0])
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(12, marks=pytest.mark.slow)])
@@ -88,7 +87,7 @@ def test_a_bench_runs_the_kernel_on_as_many_copies_as_make_up_the_model():
 def test_admitted_tilings_beyond_the_candidates_are_right(name, count):
     (network, data), rng = NETWORKS[name](), np.random.default_rng(count)
     tasks, probe = find_tasks(pipeline.plan(module(network, data), BACKEND))
-    values = execute(build(probe, BACKEND).executable, data)
+    values = execute(build(probe, BACKEND), data)
     assert tasks
     pairs = [(task, subgraph) for task in tasks for subgraph in task.subgraphs]
     for task, subgraph in pairs:
@@ -107,7 +106,7 @@ def test_admitted_tilings_beyond_the_candidates_are_right(name, count):
             except ValueError:
                 continue
             built = build(subgraph.mod, BACKEND, lambda space, tiling=tiling: tiling)
-            assert agrees(graph, execute(built.executable, *inputs)[0], expected), tiling
+            assert agrees(graph, execute(built, *inputs)[0], expected), tiling
             done += 1
 
 

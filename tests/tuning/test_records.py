@@ -162,7 +162,7 @@ def test_cuda_takes_records_with_no_card():
     record = record_for(task, vars(task.candidates()[-1]), target)
     said = []
     plain, tuned = (
-        build_model(chain(), parse_target(target), given, said.append) for given in ([], [record])
+        build_model(chain(), [parse_target(target)], given, said.append)[0] for given in ([], [record])
     )
     assert "cover 3 of 3 tunable layers; 3 of them" in said[1]
     assert tuned.lowered.script() != plain.lowered.script()

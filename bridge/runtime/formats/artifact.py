@@ -1,86 +1,143 @@
-"""The artifact: one tar of a manifest, a shared library and their checksums."""
+"""The artifact: one tar of a manifest, a shared library and their checksums. docs/formats.md has the layout."""
 
 import hashlib
-import io
 import os
-import tarfile
-import zlib
-from dataclasses import dataclass
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from bridge.files import replacing
 from bridge.relay_ops.errors import ArtifactError
+from bridge.runtime.formats import archive
 from bridge.runtime.formats.manifest import Manifest, parse_manifest, read_fields
+from bridge.targets.weights import Region, Stamp, spooled
 
 MANIFEST, LIBRARY, CHECKSUMS = "manifest.json", "model.so", "SHA256SUMS"
-_MAX_BYTES = {MANIFEST: 64 << 20, LIBRARY: 4 << 30, CHECKSUMS: 4096}
-_MAX_MEMBERS = 64
+_MAX_BYTES = {MANIFEST: 64 << 20, LIBRARY: 64 << 30, CHECKSUMS: 4096}
+_MAX_CODE = 4 << 30
+"""Bytes that are read into memory. In format 1, the weights are among them."""
+_PAGE = 4096
+_FOOTER, _MAGIC = struct.Struct("<q8s"), b"tvmqnn02"
 
 
 @dataclass(frozen=True)
 class Artifact:
     manifest: Manifest
     library: bytes
-
-    def members(self) -> dict[str, bytes]:
-        members = {MANIFEST: self.manifest.to_json(), LIBRARY: self.library}
-        return members | {CHECKSUMS: _checksums(members)}
+    """model.so, up to its weights."""
+    weights: Region | None = field(default=None, compare=False)
+    """They stay in their file. Format 1 has them inside the library."""
+    checksum: str | None = None
+    """The whole of model.so's, as it was read."""
 
     @staticmethod
-    def from_members(members: dict[str, bytes]) -> "Artifact":
-        if MANIFEST not in members and "mod.json" in members:
-            raise ArtifactError("it is a package of TVM 0.19's tvmc. Compile the source model again")
-        fields = read_fields(_member(members, MANIFEST))
-        if _member(members, CHECKSUMS) != _checksums(members):
-            raise ArtifactError("its checksum does not match, so it is damaged. Copy or compile it again")
-        return Artifact(parse_manifest(fields), members[LIBRARY])
+    def of(manifest: Manifest, code: bytes, weights: Region) -> "Artifact":
+        artifact = Artifact(manifest, code + bytes(-len(code) % _PAGE), weights)
+        if artifact._library_size > _MAX_BYTES[LIBRARY]:
+            raise ArtifactError(
+                f"The model takes {artifact._library_size:,} bytes, and an artifact holds at most "
+                f"{_MAX_BYTES[LIBRARY]:,}. Compile it for fewer targets, or in parts."
+            )
+        return artifact
+
+    def library_chunks(self) -> Iterator[bytes]:
+        """The whole of model.so. Raises at the end if the weights are no longer those that were read."""
+        digest = hashlib.sha256()
+        for chunk in self._chunks():
+            if self.checksum:
+                digest.update(chunk)
+            yield chunk
+        if self.checksum not in (None, digest.hexdigest()):
+            raise ArtifactError(
+                "The model's file has been written over since it was loaded, and the weights are read from there. "
+                "Load it again. To replace a file that is in use, write another and rename it, as `mv` does."
+            )
+
+    def verify(self) -> Stamp:
+        """The stamp of the weights' file, at a time when it held the right weights."""
+        assert self.weights is not None
+        stamp = self.weights.file.stamp()
+        for _ in self.library_chunks():
+            pass
+        return stamp
+
+    def members(self) -> dict[str, bytes]:
+        manifest, library = self.manifest.to_json(), b"".join(self.library_chunks())
+        return {MANIFEST: manifest, LIBRARY: library, CHECKSUMS: _checksums(manifest, _digest([library]))}
+
+    @staticmethod
+    def from_members(members: Mapping[str, bytes]) -> "Artifact":
+        return _checked({name: spooled([data]) for name, data in members.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Artifact.from_members, (self.members(),)
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        members = self.members()
-        with replacing(path) as file, tarfile.open(fileobj=file, mode="w|") as tar:
-            for name, data in members.items():
-                entry = tarfile.TarInfo(name)
-                entry.size = len(data)
-                tar.addfile(entry, io.BytesIO(data))
+        manifest = self.manifest.to_json()
+        checksums = _checksums(manifest, self.checksum or _digest(self._chunks()))
+        entries = (
+            archive.entry(MANIFEST, len(manifest), [manifest]),
+            archive.entry(LIBRARY, self._library_size, self.library_chunks()),
+            archive.entry(CHECKSUMS, len(checksums), [checksums]),
+        )
+        with replacing(path) as file:
+            archive.write(file, entries)
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Artifact":
-        """Read and verify an artifact in memory. None of its code runs, and nothing is extracted."""
+        """Read and verify an artifact. None of its code runs, and nothing is extracted."""
         try:
-            return Artifact.from_members(_members(path))
+            return _checked(archive.read(path, _MAX_BYTES))
         except ArtifactError as error:
-            raise ArtifactError(f"Cannot load {path}: {error}.") from None
+            raise ArtifactError(f"Cannot load {path}: {str(error).removesuffix('.')}.") from None
+
+    @property
+    def _library_size(self) -> int:
+        return len(self.library) + (self.weights.size + _FOOTER.size if self.weights else 0)
+
+    def _chunks(self) -> Iterator[bytes]:
+        yield self.library
+        if self.weights:
+            yield from self.weights.chunks()
+            yield _FOOTER.pack(len(self.library), _MAGIC)
 
 
-def _checksums(members: dict[str, bytes]) -> bytes:
+def _checked(members: Mapping[str, Region]) -> Artifact:
+    if MANIFEST not in members and "mod.json" in members:
+        raise ArtifactError("it is a package of TVM 0.19's tvmc. Compile the source model again")
+    text = _member(members, MANIFEST).read()
+    fields, library = read_fields(text), _member(members, LIBRARY)
+    checksum = _digest(library.chunks())
+    if _member(members, CHECKSUMS).read() != _checksums(text, checksum):
+        raise ArtifactError("its checksum does not match, so it is damaged. Copy or compile it again")
+    manifest, code, weights = parse_manifest(fields), library, None
+    if manifest.format_version > 1:
+        end = library.size - _FOOTER.size
+        start, magic = _FOOTER.unpack(library.part(end, _FOOTER.size).read()) if end >= 0 else (0, b"")
+        if magic != _MAGIC or not 0 <= start <= end:
+            raise ArtifactError(
+                f"its {LIBRARY} has no weights at its end. Compile the model again, and do not strip it"
+            )
+        code, weights = library.part(0, start), library.part(start, end - start)
+    if code.size > _MAX_CODE:
+        raise ArtifactError(f"its {LIBRARY} has code over the limit of {_MAX_CODE:,} bytes")
+    return Artifact(manifest, code.read(), weights, checksum)
+
+
+def _digest(chunks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _checksums(manifest: bytes, library_checksum: str) -> bytes:
     """In the format of `sha256sum`."""
-    lines = (
-        f"{hashlib.sha256(_member(members, name)).hexdigest()}  {name}\n" for name in (MANIFEST, LIBRARY)
-    )
-    return "".join(lines).encode()
+    return f"{_digest([manifest])}  {MANIFEST}\n{library_checksum}  {LIBRARY}\n".encode()
 
 
-def _member(members: dict[str, bytes], name: str) -> bytes:
+def _member(members: Mapping[str, Region], name: str) -> Region:
     if name not in members:
         raise ArtifactError(f"it holds no {name}, so it is damaged or was not made by `tvmc compile`")
     return members[name]
-
-
-def _members(path: str | os.PathLike[str]) -> dict[str, bytes]:
-    """The expected members' bytes. Other members are listed as empty, and never read."""
-    members = {}
-    try:
-        with tarfile.open(path) as tar:
-            for _, entry in zip(range(_MAX_MEMBERS), tar, strict=False):
-                name = entry.name.removeprefix("./")
-                members[name] = b""
-                if name in _MAX_BYTES and entry.isreg() and (file := tar.extractfile(entry)):
-                    if entry.size > _MAX_BYTES[name]:
-                        raise ArtifactError(f"its {name} is over the limit of {_MAX_BYTES[name]:,} bytes")
-                    members[name] = file.read()
-    except OSError as error:
-        raise ArtifactError(str(error.strerror or error)) from None
-    except (tarfile.TarError, EOFError, zlib.error):
-        raise ArtifactError(
-            "it is truncated, damaged or not a tar file. `tvmc compile` makes an artifact from a model"
-        ) from None
-    return members

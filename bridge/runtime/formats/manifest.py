@@ -13,7 +13,8 @@ from bridge.runtime.formats.structure import assembler
 from bridge.targets.launch import Launch
 
 FORMAT = "tvm-qnn-bridge"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The one that is written. Every earlier one is read too."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,15 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.name!r} {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The model as it was compiled for one target."""
+
+    target: str
+    cpu_features: tuple[str, ...]
+    launches: tuple[Launch, ...]
 
 
 @dataclass(frozen=True)
@@ -41,9 +51,22 @@ class Manifest:
     launches: tuple[Launch, ...]
     arguments: Any = None
     """How the source took the flat inputs, in the notation of `bridge.runtime.signature`, if in another way."""
+    format_version: int = 1
+    alternatives: tuple[Variant, ...] = ()
+    """The artifact's other targets, the best first."""
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        return Variant(self.target, self.cpu_features, self.launches), *self.alternatives
+
+    def led_by(self, number: int) -> "Manifest":
+        """With one of the `variants` as its own target."""
+        others = list(self.variants)
+        leader = others.pop(number)
+        return dataclasses.replace(self, alternatives=tuple(others), **vars(leader))
 
     def to_json(self) -> bytes:
-        fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        fields = {"format": FORMAT, "format_version": self.format_version, **dataclasses.asdict(self)}
         return json.dumps(fields, indent=1).encode()
 
 
@@ -56,9 +79,9 @@ def read_fields(text: bytes) -> dict[str, Any]:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise ArtifactError(f"its manifest was not written by {FORMAT}")
     version = fields.get("format_version")
-    if type(version) is not int or version != FORMAT_VERSION:
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise ArtifactError(
-            f"it has format version {version!r}, and this release reads version {FORMAT_VERSION}. "
+            f"it has format version {version!r}, and this release reads 1 to {FORMAT_VERSION}. "
             f"Upgrade {FORMAT}, or compile the model again"
         )
     return fields

@@ -43,9 +43,10 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         return buffer, Pointer(self.code, buffer)
 
     def constant(self, array: np.ndarray) -> Pointer:
-        if not self.pool_views:
-            self.pool_views["uint8"] = byte_buffer(2**40, "pool")
-        return Pointer(self.code, self.pool_views["uint8"], self.pool.offset_of(array))
+        pool = self.pool_for(array)
+        if not pool.views:
+            pool.views["uint8"] = byte_buffer(2**40, "pool")
+        return Pointer(self.code, pool.views["uint8"], pool.offset_of(array))
 
     def finish(self, description: str) -> Kernel:
         return super().finish(f"{description}, {self.isa.name}")
@@ -59,7 +60,8 @@ class CpuWriter(KernelWriter[Code, Pointer]):
 
     @contextmanager
     def tasks(self, *extents: int) -> Iterator[list[Index]]:
-        with self.code.loop(math.prod(extents), "task", parallel=self._threaded) as task:
+        count = math.prod(extents)
+        with self.code.claimed(count) if self._threaded else self.code.loop(count, "task") as task:
             yield self.code.digits(task, *extents)
 
     def scratch(self, size: int) -> Pointer:

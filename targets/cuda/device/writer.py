@@ -49,10 +49,10 @@ class CudaWriter(KernelWriter[Grid, Pointer]):
         return buffer, Pointer(self.code, buffer)
 
     def constant(self, array: np.ndarray) -> Pointer:
-        dtype = _stored_as(array.dtype.name)
-        if dtype not in self.pool_views:
-            self.pool_views[dtype] = flat_buffer(MAX_ELEMENTS, dtype, f"{dtype}_constants")
-        return Pointer(self.code, self.pool_views[dtype], self.pool.offset_of(array) // array.itemsize)
+        dtype, pool = _stored_as(array.dtype.name), self.pool_for(array)
+        if dtype not in pool.views:
+            pool.views[dtype] = flat_buffer(MAX_ELEMENTS, dtype, f"{dtype}_constants")
+        return Pointer(self.code, pool.views[dtype], pool.offset_of(array) // array.itemsize)
 
     def scalar(self, value: float, dtype: str) -> Expr:
         return self.code.let(self.constant(np.array(value, dtype))[0])

@@ -1,6 +1,8 @@
 """The shim in a process of its own, since TVM binds to a driver once, when it is imported."""
 
+import contextlib
 import ctypes
+import math
 import pickle
 import re
 import subprocess
@@ -74,7 +76,6 @@ def serve(folder):
 
 def _run(driver, folder, artifact, inputs, arch, mutation):
     import tvm_ffi
-    from tvm.runtime.vm import VMInstrumentReturnKind
 
     from bridge.runtime.model import CompiledModel
 
@@ -84,21 +85,17 @@ def _run(driver, folder, artifact, inputs, arch, mutation):
             assert count, f"the source has no {mutation[0]!r}"
         return compile_for_host(source, folder)
 
-    def declare(_function, symbol, before, _result, *tensors):
+    def declare(tensors, count, outputs):
         driver.shim_forget_tensors()
-        for tensor in tensors if before and not symbol.startswith("vm.builtin.") else ():
-            size = ctypes.c_long(tensor.numel() * tensor.dtype.itemsize)
-            is_output = tensor is tensors[-1]
-            if is_output or symbol in ours:  # TVM's own kernels may have several outputs.
-                driver.shim_declare_tensor(ctypes.c_void_p(tensor.data_ptr()), size, is_output)
-        return int(VMInstrumentReturnKind.NO_OP)
+        for number, tensor in enumerate(tensors[:count] if count else ()):
+            size = ctypes.c_long(math.prod(tensor.shape[: tensor.ndim]) * tensor.bits // 8)
+            driver.shim_declare_tensor(ctypes.c_void_p(tensor.data), size, number >= count - outputs)
 
-    ours = {launch.symbol for launch in artifact.manifest.launches if "TVM" not in launch.kernel}
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", assemble, override=True)
     driver.shim_set_arch(arch)
     driver.shim_take_bank_conflicts()
     model = CompiledModel(artifact)
-    machine = model.new_machine()
-    machine.set_instrument(declare)
-    outputs = model.run_flat(inputs, machine["main"])
+    library = model._load().library  # Format 1 has none, and is held only to its allocations.
+    with library.observed(declare) if library else contextlib.nullcontext():
+        outputs = model.run_flat(inputs)
     return Run([output.copy() for output in outputs], driver.shim_take_bank_conflicts())

@@ -35,7 +35,7 @@ long shim_take_bank_conflicts() {
   const long count = bank_conflicts;
   return bank_conflicts = 0, count;
 }
-// Allocations are pooled and reused, so the caller says how large the next launches' tensors really are.
+// An allocation holds many tensors, so the caller says how large the next launches' tensors really are.
 void shim_forget_tensors() { tensors.clear(); }
 void shim_declare_tensor(char* start, long size, int is_output) {
   if (is_output) memset(start, 0xA5, size);
@@ -83,8 +83,11 @@ int cuLaunchKernelEx(const Launch* launch, Kernel* kernel, void** parameters) {
   arguments.clear();
   for (int number = 0; number < kernel->pointers; ++number) {
     char* start = *static_cast<char**>(parameters[number]);
-    if (!allocations.count(start)) return failed("an argument is not memory of the card");
-    arguments.push_back(tensors.count(start) ? tensors[start] : allocations[start]);
+    const auto after = allocations.upper_bound(start);
+    if (after == allocations.begin() || !std::prev(after)->second.holds(start, 0)) {
+      return failed("an argument is not memory of the card");
+    }
+    arguments.push_back(tensors.count(start) ? tensors[start] : std::prev(after)->second);
   }
   const std::string fault = run_grid(kernel->entry, parameters, grid, block, launch->dynamic_shared);
   return fault.empty() ? 0 : failed(fault);

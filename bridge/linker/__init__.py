@@ -1,0 +1,65 @@
+"""Link the kernels of each target, the tables that order them and the code that runs those into one library."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tvm_ffi import libinfo
+
+from bridge import runtime
+from bridge.linker import toolchain
+from bridge.linker.build import Build
+from bridge.linker.tables import tables
+from bridge.linker.wrapper import wrapper
+from bridge.runtime.formats.manifest import Manifest
+from bridge.targets.weights import in_temporary_folder
+
+_SOURCES = Path(runtime.__file__).with_name("c") / "library"
+_ROOM_FOR_KERNEL, _ROOM_FOR_CALL = 2**18, 2**12
+"""Bytes allowed for object code."""
+
+
+def link(manifest: Manifest, builds: Sequence[Build], linker: Sequence[str], options: Sequence[str]) -> bytes:
+    """The library's code. Its weights are not in it."""
+    room = sum(
+        len(build.lowered.mod.functions) * _ROOM_FOR_KERNEL + len(build.memory.calls) * _ROOM_FOR_CALL
+        for build in builds
+    )
+    with (
+        in_temporary_folder(f"{room // 2**20 + 1} MiB of code"),
+        tempfile.TemporaryDirectory(prefix="bridge-") as folder,
+    ):
+        with tempfile.TemporaryFile(dir=folder) as trial:  # LLVM ends the process if a write fails.
+            os.posix_fallocate(trial.fileno(), 0, room)
+        source, runner, library = (Path(folder, name) for name in ("tables.c", "runner.o", "library.so"))
+        source.write_text(tables(manifest, builds))
+        runner.write_bytes(_runner(tuple(linker), tuple(options)))
+
+        def run(output: str, files: list[str], **_: Any) -> None:
+            objects = [name for name in files if name.endswith(".o")]  # TVM adds an empty C file.
+            # The library's own symbols must not give way to those of another model in the process.
+            linking = ["-shared", "-Wl,-Bsymbolic,--as-needed", "-o", output, str(runner), *objects]
+            toolchain.run(linker, [*_compiling(source), *linking, *options, "-lm", "-lpthread", "-ldl"])
+
+        wrapper(manifest, builds).export_library(str(library), fcompile=run, workspace_dir=folder)
+        return library.read_bytes()
+
+
+@functools.cache
+def _runner(linker: tuple[str, ...], options: tuple[str, ...]) -> bytes:
+    """The object code that is the same in every library."""
+    with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
+        source, compiled = Path(folder, "runner.c"), Path(folder, "runner.o")
+        source.write_text("".join(f'#include "{path.name}"\n' for path in sorted(_SOURCES.glob("*.c"))))
+        toolchain.run(linker, [*_compiling(source), "-O2", "-c", "-o", str(compiled), *options])
+        return compiled.read_bytes()
+
+
+def _compiling(source: Path) -> list[str]:
+    """The linker may be a C++ compiler, so the language is named."""
+    folders = (_SOURCES, libinfo.find_include_path(), libinfo.find_dlpack_include_path())
+    flags = ["-fPIC", "-fvisibility=hidden", "-D_GNU_SOURCE", *(f"-I{folder}" for folder in folders)]
+    return [*flags, "-x", "c", str(source), "-x", "none"]

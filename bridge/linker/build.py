@@ -1,0 +1,19 @@
+"""What the compiler hands to the linker, for each target."""
+
+from dataclasses import dataclass
+
+import tvm
+from tvm.target import Target
+
+from bridge.targets.passes.legalize import Lowered
+from bridge.targets.passes.plan_memory import MemoryPlan
+
+
+@dataclass(frozen=True)
+class Build:
+    target: Target
+    lowered: Lowered
+    memory: MemoryPlan
+    code: tvm.runtime.Module
+    prefix: str
+    """What the symbols in `code` have before the names that `memory` calls."""

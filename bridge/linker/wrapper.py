@@ -1,0 +1,36 @@
+"""A Relax executable of one call, through which TVM's virtual machine runs the library."""
+
+from collections.abc import Sequence
+
+import tvm
+from tvm import relax
+
+from bridge.linker.build import Build
+from bridge.runtime.formats.manifest import Manifest
+
+
+def wrapper(manifest: Manifest, builds: Sequence[Build]) -> tvm.runtime.Executable:
+    """It checks the inputs, allocates the outputs and the arena, and calls runtime/c/library/tvm_host.c."""
+    inputs = [relax.Var(spec.name, relax.TensorType(spec.shape, spec.dtype)) for spec in manifest.inputs]
+    builder = relax.BlockBuilder()
+
+    def allocate(shape: Sequence[int], dtype: str) -> relax.Var:
+        return builder.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(list(shape)), dtype, 0))
+
+    with builder.function("main", inputs, pure=False):
+        outputs = [allocate(spec.shape, spec.dtype) for spec in manifest.outputs]
+        arena = allocate([max(1, *(build.memory.arena_size for build in builds))], "uint8")
+        arguments = [*inputs, *outputs, arena]
+        builder.emit(relax.Call(relax.ExternFunc("bridge_run"), arguments, ty_args=[relax.TupleType([])]))
+        returns_tuple = isinstance(builds[0].lowered.mod["main"].ret_ty, relax.TupleType)
+        builder.emit_func_output(relax.Tuple(outputs) if returns_tuple else outputs[0])
+    passes = [
+        relax.transform.LowerAllocTensor(),
+        relax.transform.KillAfterLastUse(),
+        relax.transform.LowerRuntimeBuiltin(),
+        relax.transform.VMShapeLower(),
+    ]
+    executable = relax.build(builder.get(), builds[0].target, relax_pipeline=tvm.transform.Sequential(passes))
+    for build in builds:
+        executable.mod.import_module(build.code)
+    return executable

@@ -1,0 +1,71 @@
+// What the library of a format 2 artifact exports. Stored artifacts depend on it: add to it, and change nothing.
+// Programs use api/bridge.h; this is for that loader and for bridge/runtime/native.py.
+#ifndef BRIDGE_FORMAT2_H_
+#define BRIDGE_FORMAT2_H_
+
+#include <dlpack/dlpack.h>
+#include <stdint.h>
+
+// model.so is the ELF file, then the weights, then this.
+#define FOOTER_MAGIC "tvmqnn02"
+typedef struct {
+  int64_t weights_offset;
+  char magic[8];
+} Footer;
+
+typedef enum { RUN_DONE, RUN_BAD_VALUE, RUN_FAILED, RUN_FILE_CHANGED, RUN_NO_MEMORY } RunStatus;
+
+typedef struct {
+  const char* name;
+  DLDataType dtype;
+  int32_t ndim;
+  const int64_t* shape;
+} Port;
+
+typedef struct {
+  int32_t device_type, inputs, outputs;
+  const Port* ports;  // The inputs, then the outputs.
+} Interface;
+
+// The body of a parallel loop, and the function that runs one, as TVM declares them.
+typedef struct {
+  void* unused;
+  int32_t count;
+} Group;
+typedef int (*Lambda)(int number, Group* group, void* closure);
+typedef int (*Launcher)(Lambda lambda, void* closure, int count);
+
+typedef struct {
+  // Calls `lambda` for number 0, and for as many of the others as there are free workers to take them in time.
+  Launcher launch;
+  // Around a whole call. Callers and workers together keep no more than `cores` busy.
+  void (*enter)(int cores);
+  void (*leave)(void);
+} Pool;
+
+// Called before each launch, and once more after the last, with no arguments. The outputs come last.
+typedef void (*Observer)(const DLTensor* arguments, int count, int outputs);
+
+typedef struct Instance Instance;
+
+#pragma GCC visibility push(default)
+extern const Interface bridge_library_interface;
+// Every library has a pool. A loader keeps the first library loaded, and gives that one's pool to all.
+extern const Pool bridge_library_pool;
+
+// The best variant that this CPU runs, or -1.
+int bridge_library_choose(void);
+// Maps the weights. Returns NULL if it cannot.
+Instance* bridge_library_open(int variant, int file, int64_t offset, int64_t size, const Pool* pool, int cores);
+// From now on, a run fails if the file has another size or another time of modification, in nanoseconds.
+void bridge_library_watch(Instance* instance, int file, int64_t size, int64_t modified);
+// `tensors` has the data of each port. Any number of threads may run one instance at once.
+RunStatus bridge_library_run(Instance* instance, int threads, void* const* tensors);
+void bridge_library_close(Instance* instance);
+
+// These two are the calling thread's.
+const char* bridge_library_error(void);
+void bridge_library_observe(Observer observer);
+#pragma GCC visibility pop
+
+#endif

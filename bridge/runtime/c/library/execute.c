@@ -1,0 +1,142 @@
+// Load the weights, and make a model's launches in order.
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "library.h"
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+// The memory of one call in flight. It is kept for the next, whichever thread makes that.
+typedef struct Workspace {
+  char* arena;
+  size_t arena_size;
+  int threads;
+  Seat seats[];
+} Workspace;
+
+static _Thread_local Observer observer;
+
+void bridge_library_observe(Observer chosen) { observer = chosen; }
+
+static void free_workspace(Workspace* space) {
+  if (!space) return;
+  for (int i = 0; i < space->threads; ++i) free_scratch(&space->seats[i]);
+  if (space->arena_size) munmap(space->arena, space->arena_size);
+  free(space);
+}
+
+static Workspace* new_workspace(size_t arena_size, int threads) {
+  const size_t size = sizeof(Workspace) + threads * sizeof(Seat);
+  Workspace* space = aligned_alloc(CACHE_LINE, size);
+  if (!space) return NULL;
+  memset(space, 0, size);
+  space->threads = threads;
+  if (!arena_size) return space;
+  space->arena = mmap(NULL, arena_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (space->arena == MAP_FAILED) return free(space), NULL;
+  space->arena_size = arena_size;
+  madvise(space->arena, arena_size, MADV_HUGEPAGE);
+  return space;
+}
+
+// No lock guards the idle ones: a fork could leave it held.
+static Workspace* take_workspace(Instance* instance, size_t arena_size, int threads) {
+  for (size_t i = 0; i < COUNT(instance->idle); ++i) {
+    Workspace* space = instance->idle[i] ? atomic_exchange(&instance->idle[i], NULL) : NULL;
+    if (space && space->threads >= threads && space->arena_size >= arena_size) return space;
+    free_workspace(space);
+  }
+  return new_workspace(arena_size, threads);
+}
+
+static void keep_workspace(Instance* instance, Workspace* space) {
+  for (size_t i = 0; i < COUNT(instance->idle); ++i) {
+    Workspace* none = NULL;
+    if (atomic_compare_exchange_strong(&instance->idle[i], &none, space)) return;
+  }
+  free_workspace(space);
+}
+
+static int make_launch(const Launch* launch, const Call* call, char* arena, Observer watching) {
+  DLTensor tensors[launch->count];
+  TVMFFIAny values[launch->count], result = {0};
+  for (int i = 0; i < launch->count; ++i) {
+    const Argument* each = &launch->arguments[i];
+    char* start = each->memory == WEIGHTS ? call->weights
+                  : each->memory == ARENA ? arena
+                                          : call->ports[each->memory - PORTS];
+    tensors[i] = (DLTensor){start + each->offset, call->device, each->ndim, each->dtype, (int64_t*)each->shape, 0, 0};
+    values[i] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[i]};
+  }
+  if (watching) watching(tensors, launch->count, launch->outputs);
+  return launch->kernel(NULL, values, launch->count, &result);
+}
+
+RunStatus execute(Instance* instance, const Call* call) {
+  const size_t arena_size = call->arena ? 0 : instance->variant->arena_size;
+  Workspace* space = take_workspace(instance, arena_size, call->threads);
+  if (!space) return fail("MemoryError", "There is not enough memory for %zu bytes of activations", arena_size);
+  const Team team = {call->launch, call->threads, space->seats};
+  const Observer watching = observer;
+  int failed = 0;
+  error_kind = NULL;
+  use_team(&team);
+  for (const Launch* launch = instance->variant->launches; launch->kernel && !failed; ++launch) {
+    failed = make_launch(launch, call, call->arena ? call->arena : space->arena, watching);
+  }
+  use_team(NULL);
+  if (watching) watching(NULL, 0, 0);
+  // A kernel that fails does not give its scratch memory back.
+  for (int i = 0; failed && i < space->threads; ++i) free_scratch(&space->seats[i]);
+  keep_workspace(instance, space);
+  return failed ? status_of_error() : RUN_DONE;
+}
+
+Instance* bridge_library_open(int variant, int file, int64_t offset, int64_t size, const Pool* pool, int cores) {
+  Instance* instance = calloc(1, sizeof *instance);
+  if (!instance) return fail("MemoryError", "There is not enough memory"), NULL;
+  instance->variant = &variants[variant], instance->pool = pool, instance->cores = cores, instance->file = -1;
+  if (!size) return instance;
+  const int64_t skipped = offset % sysconf(_SC_PAGESIZE);
+  instance->mapped = skipped + size;
+  instance->mapping = mmap(NULL, instance->mapped, PROT_READ, MAP_PRIVATE, file, offset - skipped);
+  if (instance->mapping == MAP_FAILED) {
+    fail("OSError", "Cannot map the model's weights: %s", strerror(errno));
+    return free(instance), NULL;
+  }
+  instance->weights = (char*)instance->mapping + skipped;
+  return instance;
+}
+
+void bridge_library_watch(Instance* instance, int file, int64_t size, int64_t modified) {
+  instance->file_size = size;
+  instance->file_modified = modified;
+  instance->file = file;
+}
+
+// A mapping follows its file, so writing over an artifact would change a running model's weights.
+static bool file_changed(const Instance* instance) {
+  struct stat now;
+  if (instance->file < 0) return false;
+  return fstat(instance->file, &now) || now.st_size != instance->file_size ||
+         now.st_mtim.tv_sec * INT64_C(1000000000) + now.st_mtim.tv_nsec != instance->file_modified;
+}
+
+RunStatus bridge_library_run(Instance* instance, int threads, void* const* tensors) {
+  if (file_changed(instance)) return RUN_FILE_CHANGED;
+  const Call call = {{kDLCPU, 0}, instance->weights, NULL, tensors, instance->pool->launch, threads};
+  instance->pool->enter(threads > instance->cores ? threads : instance->cores);
+  const RunStatus status = execute(instance, &call);
+  instance->pool->leave();
+  return file_changed(instance) ? RUN_FILE_CHANGED : status;
+}
+
+void bridge_library_close(Instance* instance) {
+  for (size_t i = 0; i < COUNT(instance->idle); ++i) free_workspace(instance->idle[i]);
+  if (instance->mapped) munmap(instance->mapping, instance->mapped);
+  free(instance);
+}

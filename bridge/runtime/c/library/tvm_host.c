@@ -1,0 +1,144 @@
+// The one function that the library's Relax VM executable calls, for hosts that load model.so with TVM: C++
+// programs, RPC servers, and Python for a CUDA model. Loops then run on TVM's threads, as the host set them up.
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "library.h"
+
+// These stay NULL where there is no TVM, and then nothing here is called.
+#pragma weak TVMFFIErrorSetRaisedFromCStr
+#pragma weak TVMFFIFunctionCall
+#pragma weak TVMFFIFunctionGetGlobal
+#pragma weak TVMFFIObjectDecRef
+__attribute__((weak, visibility("default"))) int TVMBackendParallelLaunch(Lambda, void*, int);
+
+#define MOST_CARDS 64
+
+static Instance* instance;
+static int64_t weights_size;
+static char problem[1024] = "model.so has no weights at its end. It must not be stripped: extract it again";
+static TVMFFIObjectHandle weights_on_cards[MOST_CARDS];
+static atomic_int calls;
+static atomic_bool is_unloading;
+
+// The file may be gone by the first call. Our own loaders copy out the code alone, which leaves nothing to do here.
+__attribute__((constructor)) static void map_own_weights(void) {
+  Dl_info self;
+  Footer footer;
+  const int file = dladdr(&instance, &self) ? open(self.dli_fname, O_RDONLY | O_CLOEXEC) : -1;
+  if (file < 0) return;
+  const off_t end = lseek(file, -(off_t)sizeof footer, SEEK_END);
+  if (read(file, &footer, sizeof footer) == sizeof footer && !memcmp(footer.magic, FOOTER_MAGIC, sizeof footer.magic)) {
+    const int variant = bridge_library_choose();
+    weights_size = end - footer.weights_offset;
+    if (variant >= 0) instance = bridge_library_open(variant, file, footer.weights_offset, weights_size, NULL, 0);
+    if (!instance) strncpy(problem, bridge_library_error(), sizeof problem - 1);
+  }
+  close(file);
+}
+
+// This also runs at exit, when other threads may still be calling.
+__attribute__((destructor)) static void release_weights(void) {
+  is_unloading = true;
+  if (!instance || calls) return;
+  for (int card = 0; card < MOST_CARDS; ++card) {
+    if (weights_on_cards[card]) TVMFFIObjectDecRef(weights_on_cards[card]);
+  }
+  bridge_library_close(instance);
+}
+
+static int raise_error(const char* kind, const char* message) {
+  TVMFFIErrorSetRaisedFromCStr(kind, message);
+  return -1;
+}
+
+static DLTensor* tensor_in(void* object) { return (DLTensor*)((TVMFFIObject*)object + 1); }
+
+static const DLTensor* tensor_of(TVMFFIAny value) {
+  return value.type_index == kTVMFFIDLTensorPtr ? value.v_ptr : tensor_in(value.v_obj);
+}
+
+static int call_global(const char* name, TVMFFIAny* arguments, int count, TVMFFIAny* result) {
+  TVMFFIObjectHandle function = NULL;
+  if (TVMFFIFunctionGetGlobal(&(TVMFFIByteArray){name, strlen(name)}, &function)) return -1;
+  if (!function) return raise_error("AttributeError", name);
+  const int status = TVMFFIFunctionCall(function, arguments, count, result);
+  TVMFFIObjectDecRef(function);
+  return status;
+}
+
+static int upload_weights(DLDevice card, TVMFFIObjectHandle* uploaded) {
+  const TVMFFIAny size = {.type_index = kTVMFFIInt, .v_int64 = weights_size};
+  TVMFFIAny shape = {0}, tensor = {0}, nothing = {0};
+  if (call_global("ffi.Shape", (TVMFFIAny[]){size}, 1, &shape)) return -1;
+  TVMFFIAny described[] = {shape,
+                           {.type_index = kTVMFFIDataType, .v_dtype = {kDLUInt, 8, 1}},
+                           {.type_index = kTVMFFIDevice, .v_device = card},
+                           nothing};
+  const int status = call_global("runtime.TVMTensorAllocWithScope", described, 4, &tensor);
+  TVMFFIObjectDecRef(shape.v_obj);
+  if (status) return -1;
+  TVMFFIAny copied[] = {tensor, {.type_index = kTVMFFIOpaquePtr, .v_ptr = instance->weights}, size};
+  if (call_global("runtime.TVMTensorCopyFromBytes", copied, 3, &nothing)) return TVMFFIObjectDecRef(tensor.v_obj), -1;
+  *uploaded = tensor.v_obj;
+  return 0;
+}
+
+static int find_weights(DLDevice device, char** weights) {
+  static pthread_mutex_t uploading = PTHREAD_MUTEX_INITIALIZER;
+  *weights = instance->weights;
+  if (device.device_type == kDLCPU || !weights_size) return 0;
+  if (device.device_id >= MOST_CARDS) return raise_error("ValueError", "Only the first 64 cards can be used");
+  TVMFFIObjectHandle* uploaded = &weights_on_cards[device.device_id];
+  pthread_mutex_lock(&uploading);
+  const int status = *uploaded ? 0 : upload_weights(device, uploaded);
+  pthread_mutex_unlock(&uploading);
+  if (!status) *weights = tensor_in(*uploaded)->data;
+  return status;
+}
+
+static bool is_contiguous(const DLTensor* tensor) {
+  int64_t size = 1;
+  bool is_in_order = true;
+  for (int axis = tensor->ndim; tensor->strides && axis--; size *= tensor->shape[axis]) {
+    is_in_order &= tensor->shape[axis] == 1 || tensor->strides[axis] == size;
+  }
+  return is_in_order || !size;
+}
+
+static int count_threads(int number, Group* group, void* count) {
+  if (!number) *(int*)count = group->count;
+  return 0;
+}
+
+static int run(const TVMFFIAny* arguments, int count) {
+  if (!instance) return raise_error("RuntimeError", problem);
+  const DLTensor* arena = tensor_of(arguments[count - 1]);
+  void* ports[count];
+  for (int i = 0; i < count; ++i) {
+    const DLTensor* tensor = tensor_of(arguments[i]);
+    if ((int)tensor->device.device_type != bridge_library_interface.device_type ||
+        tensor->device.device_id != arena->device.device_id || !is_contiguous(tensor)) {
+      return raise_error("ValueError", "Each input must be contiguous, and on the device that the model is for");
+    }
+    ports[i] = (char*)tensor->data + tensor->byte_offset;
+  }
+  Call call = {arena->device, NULL, ports[count - 1], ports, TVMBackendParallelLaunch, 1};
+  if (find_weights(call.device, &call.weights)) return -1;
+  if (call.device.device_type == kDLCPU && call.launch && call.launch(count_threads, &call.threads, 0)) return -1;
+  if (execute(instance, &call) == RUN_DONE) return 0;
+  // An error with no kind came from TVM, which has it already.
+  return error_kind ? raise_error(error_kind, bridge_library_error()) : -1;
+}
+
+// Takes the inputs, whose types the executable has checked, then the outputs, then the arena.
+__attribute__((visibility("default"))) int __tvm_ffi_bridge_run(void* unused, const TVMFFIAny* arguments,
+                                                                int32_t count, TVMFFIAny* result) {
+  ++calls;
+  const int status = is_unloading ? raise_error("RuntimeError", "The process is ending") : run(arguments, count);
+  --calls;
+  return status;
+}

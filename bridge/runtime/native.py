@@ -1,0 +1,79 @@
+"""Run a CPU artifact of format 2 by its own library, on the process's one pool of threads."""
+
+import enum
+import math
+import struct
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bridge.relay_ops.errors import ArtifactError, InputError
+from bridge.runtime.arrays import Port
+from bridge.runtime.formats.artifact import Artifact
+from bridge.runtime.library import Library, check_cpu, extracted
+from bridge.targets import host
+
+_CACHE_LINE = 64
+
+
+class _Status(enum.IntEnum):
+    """`RunStatus` of c/format2.h."""
+
+    DONE = 0
+    BAD_VALUE = 1
+    FAILED = 2
+    FILE_CHANGED = 3
+    NO_MEMORY = 4
+
+
+class NativeEngine:
+    """It holds no lock, so a fork can come at any time."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        manifest, weights = artifact.manifest, artifact.weights
+        variant = check_cpu(manifest)
+        assert weights is not None
+        with extracted([artifact.library]) as path:
+            self.library = Library(path)
+        self._artifact, self._file = artifact, weights.file.descriptor
+        self._instance = self.library.open(
+            variant, self._file, weights.offset, weights.size, self.library.pool, host.physical_cores()
+        )
+        if not self._instance:
+            raise ArtifactError(
+                f"{self.library.error()}. Free some memory, or copy the artifact to a local disk."
+            )
+        weakref.finalize(self, self.library.close, self._instance).atexit = False
+        if artifact.checksum:
+            self.library.watch(self._instance, self._file, *weights.file.known_stamp)
+        self._inputs = [Port(spec) for spec in manifest.inputs]
+        self._outputs = [
+            (
+                spec.shape,
+                np.dtype(spec.dtype),
+                math.prod(spec.shape) * np.dtype(spec.dtype).itemsize + _CACHE_LINE,
+            )
+            for spec in manifest.outputs
+        ]
+        self._pack = struct.Struct(f"{len(self._inputs) + len(self._outputs)}P").pack
+
+    def run(self, values: Sequence[Any], threads: int) -> list[Any]:
+        inputs = [port.on_host(value) for port, value in zip(self._inputs, values, strict=True)]
+        addresses = [each.ctypes.data if type(each) is np.ndarray else each.data_ptr() for each in inputs]
+        outputs = []
+        for shape, dtype, size in self._outputs:
+            memory = np.empty(size, np.uint8)
+            skipped = -(start := memory.ctypes.data) % _CACHE_LINE
+            outputs.append(np.ndarray(shape, dtype, memory, skipped))
+            addresses.append(start + skipped)
+        while status := self.library.run(self._instance, threads, self._pack(*addresses)):
+            if status != _Status.FILE_CHANGED:
+                kind = {_Status.BAD_VALUE: InputError, _Status.NO_MEMORY: MemoryError}.get(
+                    status, RuntimeError
+                )
+                raise kind(self.library.error())
+            # The file may only have been touched.
+            self.library.watch(self._instance, self._file, *self._artifact.verify())
+        return outputs
