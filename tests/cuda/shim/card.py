@@ -75,7 +75,7 @@ def serve(folder):
 
 
 def _run(driver, folder, artifact, inputs, arch, mutation):
-    import tvm_ffi
+    import tvm
 
     from bridge.runtime.model import CompiledModel
 
@@ -91,7 +91,7 @@ def _run(driver, folder, artifact, inputs, arch, mutation):
             size = ctypes.c_long(math.prod(tensor.shape[: tensor.ndim]) * tensor.bits // 8)
             driver.shim_declare_tensor(ctypes.c_void_p(tensor.data), size, number >= count - outputs)
 
-    tvm_ffi.register_global_func("tvm_callback_cuda_compile", assemble, override=True)
+    tvm.register_global_func("tvm_callback_cuda_compile", assemble, override=True)
     driver.shim_set_arch(arch)
     driver.shim_take_bank_conflicts()
     model = CompiledModel(artifact)

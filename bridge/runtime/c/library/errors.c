@@ -26,8 +26,8 @@ RunStatus status_of_error(void) {
 const char* bridge_library_error(void) { return message; }
 
 // A kernel raises by this name. It is hidden, so that the library neither needs TVM's function nor displaces it.
-void raise_from_kernel(const char* kind, const char** parts, int32_t count) __asm__(
-    "TVMFFIErrorSetRaisedFromCStrParts");
+void raise_from_kernel(const char* kind, const char** parts,
+                       int32_t count) __asm__("TVMFFIErrorSetRaisedFromCStrParts");
 void raise_from_kernel(const char* kind, const char** parts, int32_t count) {
   error_kind = kind, message[0] = 0;
   for (int i = 0; i < count; ++i) {

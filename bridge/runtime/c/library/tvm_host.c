@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "../tensors.h"
 #include "library.h"
 
 // These stay NULL where there is no TVM, and then nothing here is called.
@@ -100,15 +101,6 @@ static int find_weights(DLDevice device, char** weights) {
   return status;
 }
 
-static bool is_contiguous(const DLTensor* tensor) {
-  int64_t size = 1;
-  bool is_in_order = true;
-  for (int axis = tensor->ndim; tensor->strides && axis--; size *= tensor->shape[axis]) {
-    is_in_order &= tensor->shape[axis] == 1 || tensor->strides[axis] == size;
-  }
-  return is_in_order || !size;
-}
-
 static int count_threads(int number, Group* group, void* count) {
   if (!number) *(int*)count = group->count;
   return 0;
@@ -135,8 +127,8 @@ static int run(const TVMFFIAny* arguments, int count) {
 }
 
 // Takes the inputs, whose types the executable has checked, then the outputs, then the arena.
-__attribute__((visibility("default"))) int __tvm_ffi_bridge_run(void* unused, const TVMFFIAny* arguments,
-                                                                int32_t count, TVMFFIAny* result) {
+__attribute__((visibility("default"))) int __tvm_ffi_bridge_run(void* unused, const TVMFFIAny* arguments, int32_t count,
+                                                                TVMFFIAny* result) {
   ++calls;
   const int status = is_unloading ? raise_error("RuntimeError", "The process is ending") : run(arguments, count);
   --calls;

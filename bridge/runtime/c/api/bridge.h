@@ -1,0 +1,81 @@
+// Run a tvm-qnn-bridge artifact from C or C++, on Linux, with neither Python nor TVM.
+//
+// Compile the .c files of this folder into your program. They need DLPack's header and OpenSSL's libcrypto:
+//
+//   cc -O2 main.c $API/*.c -I$API -I$DLPACK/include -lcrypto -lpthread -ldl
+//
+// They run the artifacts that are compiled for a CPU, in format 2. An artifact is machine code: open only those
+// that you trust. tutorials/c has a whole program.
+#ifndef BRIDGE_H_
+#define BRIDGE_H_
+
+#include <dlpack/dlpack.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+  BRIDGE_OK = 0,
+  BRIDGE_INPUT_ERROR = 1,     // An argument or a tensor has the wrong name, shape, type or value.
+  BRIDGE_ARTIFACT_ERROR = 2,  // The file cannot be read or loaded, is damaged, or has been written over.
+  BRIDGE_TARGET_ERROR = 3,    // The model was not compiled for this machine.
+  BRIDGE_MEMORY_ERROR = 4,
+} BridgeStatus;
+
+// The cause and the remedy of the calling thread's last failure. The text is valid until its next.
+const char* bridge_error(void);
+
+typedef struct BridgeModel BridgeModel;
+
+// Verifies the artifact's checksums, takes the best of its targets that this CPU runs, and maps its weights.
+// `*model` is NULL after a failure.
+//
+// One call uses up to `threads` threads. 0 takes TVM_NUM_THREADS, else OMP_NUM_THREADS, else the physical cores
+// within the process's CPU quota. All models share one pool of workers.
+//
+// The weights are read from the file for as long as the model is open. It may be deleted, or replaced by a rename.
+// It must not be written over.
+BridgeStatus bridge_open(const char* path, int threads, BridgeModel** model);
+
+// No call of the model may be in flight. NULL is allowed.
+void bridge_close(BridgeModel* model);
+
+// How many threads a call uses at most.
+int bridge_threads(const BridgeModel* model);
+
+// An input or an output. It is valid until the model is closed.
+typedef struct {
+  const char* name;  // In UTF-8. The outputs are output_0, output_1, ...
+  DLDataType dtype;
+  int32_t ndim;
+  const int64_t* shape;
+} BridgePort;
+
+int bridge_input_count(const BridgeModel* model);
+int bridge_output_count(const BridgeModel* model);
+// These two give NULL for an index out of range.
+const BridgePort* bridge_input(const BridgeModel* model, int index);
+const BridgePort* bridge_output(const BridgeModel* model, int index);
+
+typedef struct {
+  const char* name;
+  const DLTensor* tensor;
+} BridgeArgument;
+
+// Reads the inputs and fills the outputs. All the memory is the caller's, and is used where it lies.
+//
+// Give every input and every output once, in any order, with its port's dtype and shape. Each tensor must be on
+// kDLCPU, contiguous, and aligned to its element's size; 64 bytes is faster. No output may overlap another tensor.
+// After a failure, the outputs hold no result, and the model can be run again.
+//
+// Any number of threads may run one model at once, and so may a forked child.
+BridgeStatus bridge_run(BridgeModel* model, const BridgeArgument* inputs, int input_count,
+                        const BridgeArgument* outputs, int output_count);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
