@@ -10,6 +10,9 @@ import bridge
 
 warnings.filterwarnings("ignore", ".*(deprecated|reduce_range)")  # PyTorch is retiring torch.ao.
 
+# Seven bits, as PyTorch's own observers choose. With eight, its Linear saturates on a CPU without VNNI.
+SCALE, ZERO_POINT = 1 / 63, 64
+
 library = torch.library.Library("tutorial", "FRAGMENT")
 library.define("wave(Tensor x, float pace) -> Tensor")
 library.impl("wave", lambda x, pace: torch.cos(pace * x), "CPU")
@@ -18,7 +21,7 @@ library.impl("wave", lambda x, pace: torch.cos(pace * x), "CPU")
 def quantized_wave(x, pace):
     """The op's kernel, which could as well be C++: the compiler cannot see into it."""
     y = torch.from_numpy(pace * x.dequantize().numpy()).cos()
-    return torch.quantize_per_tensor(y, 1 / 127, 128, torch.quint8)
+    return torch.quantize_per_tensor(y, SCALE, ZERO_POINT, torch.quint8)
 
 
 library.impl("wave", quantized_wave, "QuantizedCPU")
@@ -52,7 +55,7 @@ except bridge.UnsupportedModelError as error:
 
 def wave(x, pace):
     """What the op computes, in PyTorch's own ops. The import checks this against the kernel."""
-    return torch.quantize_per_tensor(torch.cos(pace * x.dequantize()), 1 / 127, 128, torch.quint8)
+    return torch.quantize_per_tensor(torch.cos(pace * x.dequantize()), SCALE, ZERO_POINT, torch.quint8)
 
 
 bridge.register_op("tutorial::wave", wave)

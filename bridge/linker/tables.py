@@ -58,8 +58,9 @@ def _type(dtype: str, shape: Sequence[int]) -> str:
 
 
 def _array(kind: str, items: Iterable[str]) -> str:
-    """With an entry of zeros at its end."""
-    return f"(const {kind}[]){{{', '.join([*items, '{0}'])}}}"
+    """With an entry of zeros at its end. The names of structs have a capital."""
+    zeros = "{0}" if kind.istitle() else "0"
+    return f"(const {kind}[]){{{', '.join([*items, zeros])}}}"
 
 
 def _text(text: str) -> str:

@@ -6,7 +6,14 @@ import itertools
 import numpy as np
 from tvm import relax
 
-from bridge.passes.operands import Dynamic, activations, dequantize_accumulators, dynamic, weights
+from bridge.passes.operands import (
+    Dynamic,
+    activations,
+    dequantize_accumulators,
+    dynamic,
+    transposed_weights,
+    weights,
+)
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
 from bridge.relay_ops.ir.views import slice_axis
@@ -18,15 +25,19 @@ _WIDE = 2**15 - 1
 
 def form_dense(node: Node, builder: Builder) -> relax.Expr | None:
     """qnn.dense takes matrices, so the input is reshaped before it and the result after it."""
-    if node.op != "matmul" or len(node.inputs[1].shape) != 2 or (weight := weights(node.inputs[1])) is None:
+    if node.op != "matmul" or len(node.inputs[1].shape) != 2:
         return None
-    data, parameters = node.inputs[0], weight.parameters
+    if weight := transposed_weights(node.inputs[1]):
+        codes, parameters = weight.codes, weight.parameters.permuted((1, 0))
+    elif weight := weights(node.inputs[1]):
+        codes, parameters = builder.emit(weight.codes.data.T), weight.parameters
+    else:
+        return None
+    data = node.inputs[0]
     as_rows = (data.size // data.shape[-1], data.shape[-1])
     by_input = parameters.axis == 0
     zero_point = parameters.zero_point.reshape((1, -1) if by_input else (-1, 1))
-    layer = _Layer(
-        builder, weight.codes.data.T, parameters.zero_point if parameters.per_tensor else zero_point
-    )
+    layer = _Layer(builder, codes, parameters.zero_point if parameters.per_tensor else zero_point)
 
     if (static := activations(data)) and not by_input:
         rows = relax.op.reshape(static.codes.expr, as_rows)
@@ -39,9 +50,9 @@ def form_dense(node: Node, builder: Builder) -> relax.Expr | None:
 
 
 class _Layer:
-    def __init__(self, builder: Builder, codes: np.ndarray, zero_point: np.ndarray) -> None:
+    def __init__(self, builder: Builder, codes: Node, zero_point: np.ndarray) -> None:
         self.builder, self.codes, self.zero_point = builder, codes, zero_point
-        self.centered = qnn.Dense(0, zero_point).centered_weights(codes)
+        self.centered = qnn.Dense(0, zero_point).centered_weights(codes.data)
 
     def is_exact(self, input_reach: int, part: slice = slice(None)) -> bool:
         return heaviest_filter(self.centered[:, part]) * input_reach <= INT32_MAX
@@ -57,12 +68,14 @@ class _Layer:
         for part in parts:
             zero_point = self.zero_point[:, part] if self.zero_point.shape == (1, k) else self.zero_point
             dense = qnn.Dense(int(given.zero_point), zero_point)
-            accumulator = dense(slice_axis(data, 1, part.start, part.stop), qnn.constant(self.codes[:, part]))
+            accumulator = dense(
+                slice_axis(data, 1, part.start, part.stop), slice_axis(self.codes, 1, part.start, part.stop)
+            )
             results.append(dequantize_accumulators(accumulator, given.scale * weight_scale, 1))
         return functools.reduce(relax.op.add, results)
 
     def apply_dynamic(self, rows: relax.Expr, given: Dynamic, weight_scale: np.ndarray) -> relax.Expr:
-        accumulator = qnn.Dense(0, self.zero_point)(rows, qnn.constant(self.codes))
+        accumulator = qnn.Dense(0, self.zero_point)(rows, self.codes.expr)
         accumulator = given.uncenter(accumulator, qnn.constant(self.centered.sum(1, dtype="int32")))
         return relax.op.multiply(dequantize_accumulators(accumulator, weight_scale, 1), given.scale.expr)
 

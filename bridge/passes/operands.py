@@ -42,6 +42,11 @@ def weights(node: Node) -> Quantized | None:
     return found if found and found.codes.is_constant else None
 
 
+def transposed_weights(node: Node) -> Quantized | None:
+    """A matrix of weights as it was before this node transposed it, which is how a Linear reads its own."""
+    return weights(node.inputs[0]) if node.op == "permute_dims" and len(node.shape) == 2 else None
+
+
 @dataclass(frozen=True)
 class Dynamic:
     """A float value that is dequantized codes, with one scale and zero point that are known only on the call."""

@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes.fold_constants import scalar_value
+from bridge.passes.operands import transposed_weights
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
 from bridge.relay_ops.ir.views import order_of, ranges_of, reshape_groups
@@ -21,10 +22,16 @@ def only_selects(node: Node) -> bool:
 
 
 def sink_dequantize(node: Node, builder: Builder) -> relax.Expr | None:
+    # qnn.dense takes transposed weights as they lie, so only another reader has them copied.
+    copied = [each for each in node.inputs[: 1 if node.op == "matmul" else None] if transposed_weights(each)]
+    if copied:
+        return node.on(*(_sink(each) if each in copied else each.expr for each in node.inputs))
     if node.op in ("multiply", "divide"):
         return _absorb_gain(node)
-    if not node.inputs:
-        return None
+    return _sink(node) if node.inputs and not transposed_weights(node) else None
+
+
+def _sink(node: Node) -> relax.Expr | None:
     source, *others = node.inputs
     if isinstance(source.qnn, qnn.DynamicDequantize) and node.has(Trait.STRIDED):
         codes, scale, zero_point = source.inputs

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from bridge.passes.form_epilogue import byte_output, clamp_bounds
 from bridge.passes.form_layer_norm import normalization
-from bridge.passes.operands import activations
+from bridge.passes.operands import activations, transposed_weights
 from bridge.passes.sink_dequantize import only_selects
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.attributes import DECLINED
@@ -43,7 +43,7 @@ def _is_other_reshape(node: Node) -> bool:
 
 
 def _selects_dequantized(node: Node) -> bool:
-    return only_selects(node) and activations(node.inputs[0]) is not None
+    return only_selects(node) and activations(node.inputs[0]) is not None and not transposed_weights(node)
 
 
 def _quantizes_a_clamp(node: Node) -> bool:

@@ -80,9 +80,9 @@ def simplify_views(node: Node, builder: Builder) -> Node | relax.Expr | np.ndarr
         return _simplify_permute(node, source)
     if node.op == "strided_slice":
         ranges = ranges_of(node)
-        if source.is_constant:
-            return source.data[np.ix_(*ranges)]
-        return source if ranges == [range(extent) for extent in source.shape] else None
+        if ranges == [range(extent) for extent in source.shape]:
+            return source
+        return source.data[np.ix_(*ranges)] if source.is_constant else None
     if node.size != source.size:
         return None
     if node.shape == source.shape:

@@ -37,7 +37,7 @@ def test_layers_in_integers_and_in_float(tvmc, source, monkeypatch):
 def test_an_artifact(tvmc):
     printed = tvmc("inspect model.tar").out
     assert "'x' float32[2, 9, 16]" in printed and "body.2" in printed
-    assert json.loads(tvmc("inspect model.tar --json").out)["format_version"] == 1
+    assert json.loads(tvmc("inspect model.tar --json").out)["format_version"] == 2
 
 
 def test_names_stay_text_in_tables():

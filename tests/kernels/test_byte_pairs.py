@@ -76,5 +76,7 @@ def test_a_dynamic_range_of_7_bits_takes_bytes(high, element):
             qnn.DynamicQuantize("uint8", 0, 255)(x, *params), qnn.constant(weight)
         )
 
-    assert build_for("avx2", module(network, data)).launches[-1].kernel.startswith(f"dense in {element}")
+    assert (
+        build_for("avx2", module(network, data)).lowered.launches[-1].kernel.startswith(f"dense in {element}")
+    )
     check_exact("avx2", network, data)

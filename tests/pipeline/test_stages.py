@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import tvm
 from tvm import relax
 
 import bridge
@@ -15,6 +16,7 @@ from bridge.relay_ops.quantization import Quantization
 from bridge.targets.passes.legalize import Lowered
 from bridge.targets.registry import backend_for
 from bridge.targets.spec import parse_target
+from bridge.targets.weights import WeightStore
 from tests.cli.conftest import source, tvmc  # noqa: F401
 from tests.harness import module
 from tests.passes.graphs import number, rounded, weights
@@ -113,9 +115,13 @@ def test_the_rules_of_later_stages_can_fail():
         fused, HASWELL, lambda space: dataclasses.replace(space.default, rows=99)
     )
     assert list(rules.admitted_tilings(too_tall))
-    written = pipeline.WRITE_KERNELS(planned, HASWELL)
+    written = pipeline.WRITE_KERNELS(planned, HASWELL, WeightStore())
     assert list(rules.traceable_calls(dataclasses.replace(written, origins={})))
-    assert list(rules.only_calls(Lowered(mod, ()))) and list(rules.explicit_buffers(written.mod))
+    assert list(rules.only_calls(Lowered(mod, ())))
+    memory = pipeline.PLAN_MEMORY(written.mod, written.weights)
+    assert list(rules.disjoint_buffers(dataclasses.replace(memory, arena_size=1)))
+    assert list(rules.disjoint_buffers(dataclasses.replace(memory, calls=memory.calls[:1] * 2)))
+    assert list(rules.machine_code(tvm.compile(mod, "llvm").mod))
     assert list(rules.shared_library(b"!<arch>"))
     assert list(rules.static_shapes(module(lambda x: op.nonzero(x), IMAGE)))
 

@@ -112,7 +112,9 @@ def test_files_that_are_not_our_artifacts(saved, tmp_path):
         tmp_path / "library": "Cannot load the model's library",
         write_tar(tmp_path / "old", {"./mod.json": b"{}", "./mod.so": b""}): "TVM 0.19",
         write_tar(tmp_path / "newer", {"manifest.json": newer}): "format version 3",
-        write_tar(tmp_path / "part", {"manifest.json": good["manifest.json"]}): "holds no SHA256SUMS",
+        write_tar(
+            tmp_path / "part", {name: good[name] for name in ("manifest.json", "model.so")}
+        ): "holds no SHA256SUMS",
         write_tar(tmp_path / "cut", {**good, "model.so": good["model.so"][:-1]}): "checksum",
     }
     for path, message in cases.items():

@@ -15,7 +15,9 @@ NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 torch.set_grad_enabled(False)
 model = torch.ao.quantization.quantize_dynamic(AutoModelForSequenceClassification.from_pretrained(NAME))
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-example = tokenizer("Dull.", padding="max_length", max_length=64, return_token_type_ids=False, return_tensors="pt")
+example = tokenizer(
+    "Dull.", padding="max_length", max_length=64, return_token_type_ids=False, return_tensors="pt"
+)
 
 # Each machine takes the better of the two that it can run.
 targets = ["llvm -mcpu=haswell", "llvm -mcpu=cascadelake"]

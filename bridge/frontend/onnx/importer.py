@@ -1,5 +1,6 @@
 """TVM's ONNX importer, made to give static straight-line dataflow, and to refuse what it would get wrong."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from bridge.frontend.onnx import schemas
 from bridge.frontend.onnx.context import Attributes, NodeContext, Value, require, type_of
 from bridge.frontend.onnx.converters import CONVERTERS, FROM_TVM
 from bridge.frontend.onnx.inputs import dtype_name, input_types
-from bridge.frontend.onnx.reading import needed_nodes, standard_opset
+from bridge.frontend.onnx.reading import needed_nodes, spent_weights, standard_opset
 from bridge.refusals import Refusal, reason_for, refuse_all
 from bridge.relay_ops import qnn
 from bridge.relay_ops.dtypes import DTYPES
@@ -80,15 +81,16 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         }
         self.scope: Scope = {name: self._as_value(var) for name, var in self._inputs.items()}
         self.layers: dict[relax.Var, str] = dict.fromkeys(self._inputs.values(), "")
-        self._constants: dict[int, tuple[np.ndarray, relax.Expr]] = {}
+        self._constants: dict[int, relax.Expr] = {}
         self._refusals: list[Refusal] = []
 
     def emit(self, value: Value) -> relax.Expr:
         if isinstance(value, np.ndarray):
             require(str(value.dtype) in DTYPES, f"{value.dtype} tensors are not supported")
             if id(value) not in self._constants:  # Weights that the file shares stay shared.
-                self._constants[id(value)] = value, qnn.constant(value)
-            return self._constants[id(value)][1]
+                self._constants[id(value)] = qnn.constant(value)
+                weakref.finalize(value, self._constants.pop, id(value))
+            return self._constants[id(value)]
         require(value is not None, "an input is missing")
         return self.bb.emit(value) if isinstance(value, relax.Call | relax.TupleGetItem) else value
 
@@ -118,7 +120,11 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         self.scope |= _weights(graph)
         with self.bb.function("main", list(self._inputs.values())):
             with self.bb.dataflow():
-                self._run(needed_nodes(graph), self.scope, opset)
+                nodes = needed_nodes(graph)
+                for node, spent in zip(nodes, spent_weights(graph, nodes), strict=True):
+                    self._run([node], self.scope, opset)
+                    for name in spent:  # The module has its own copy by now.
+                        del self.scope[name]
                 outputs = [self._output(output) for output in graph.output if not self._refusals]
                 is_one = len(outputs) == 1 and not self._refusals
                 result = self.bb.emit_output(outputs[0] if is_one else [] if self._refusals else outputs)

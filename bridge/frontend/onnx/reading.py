@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import onnx
@@ -113,10 +113,7 @@ def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
 
     def sources(node: onnx.NodeProto) -> list[int]:
-        inner = [
-            name for part in _subgraphs(node) for inner_node in _all_nodes(part) for name in inner_node.input
-        ]
-        return [producers[name] for name in (*node.input, *inner) if name in producers]
+        return [producers[name] for name in _names_read(node) if name in producers]
 
     order, seen = [], set()
     pending = [
@@ -131,6 +128,26 @@ def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             pending += [(index, True), *((source, False) for source in reversed(sources(graph.node[index])))]
     is_sorted = all(source < index for index in order for source in sources(graph.node[index]))
     return [graph.node[index] for index in (sorted(order) if is_sorted else order)]
+
+
+def spent_weights(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> list[list[str]]:
+    """For each node, the initializers that nothing reads after it."""
+    weights = {tensor.name for tensor in graph.initializer} - {output.name for output in graph.output}
+    last_readers = {
+        name: index for index, node in enumerate(nodes) for name in _names_read(node) if name in weights
+    }
+    spent: list[list[str]] = [[] for _ in nodes]
+    for name, index in last_readers.items():
+        spent[index].append(name)
+    return spent
+
+
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for part in _subgraphs(node):
+        yield from (output.name for output in part.output)
+        for inner in part.node:
+            yield from _names_read(inner)
 
 
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

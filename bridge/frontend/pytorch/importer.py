@@ -120,9 +120,10 @@ class _Importer(ExportedProgramImporter):
         return self._builder.finish([self._builder.emit(self.env[node]) for node in self._outputs])
 
     def _load_constants(self, nodes: Iterable[fx.Node]) -> None:
+        """They are capture's own copies, so the module can share their memory."""
         for node in nodes:
             if node not in self.env:
-                self.env[node] = qnn.constant(getattr(self._module, node.target).numpy())
+                self.env[node] = relax.const(tvm.runtime.from_dlpack(getattr(self._module, node.target)))
 
     def _any_convolution(self, node: fx.Node) -> relax.Expr:
         data, weight, bias, strides, padding, dilation, transposed, extra, groups = self.retrieve_args(node)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
@@ -102,7 +103,8 @@ class Memory:
         # Compare the bits, because a write through NumPy does not reach the dispatcher.
         if region not in known or not (tensor.is_quantized or same_bits(tensor, known[region].example)):
             known[region] = self._constant(tensor)
-        return known[region]
+        # A copy, so that the dequantized elements are not kept for as long as the tensor is.
+        return replace(known[region]) if tensor.is_quantized else known[region]
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
         region, storage = Region.of(tensor), tensor.untyped_storage()

@@ -101,6 +101,8 @@ class Tape:
         self.source_op: SourceOp = ("", 0)
         self.unpacked: dict[int, Any] = {}
         """Packed weights by their hash, so that a layer called twice has one copy."""
+        self.owned: WeakSet[torch.UntypedStorage] = WeakSet()
+        """The storages that the model cannot reach, which need no copy to be constants."""
         self._numbers = itertools.count()
         self._computed: dict[Hashable, tuple[Value, ...]] = {}
         self._constants_by_sample: dict[Hashable, list[Value]] = {}
@@ -170,11 +172,7 @@ class Tape:
     @unrecorded
     def emit(self, op: torch._ops.OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Run an op on values and record it. Gives a value, or a tuple of them."""
-
-        def run() -> Any:
-            examples, options = map_each(Value, lambda value: value.example, (args, kwargs))
-            return ON_EXAMPLES.get(op, op)(*examples, **options)
-
+        run = partial(_run, op, args, kwargs)
         # repr tells 1 from 1.0 and 0.0 from -0.0, and makes NaN equal to itself.
         key = op, repr(map_each(Value, lambda value: f"#{value.number}", (args, kwargs)))
         earlier = self._computed.get(key)
@@ -234,7 +232,10 @@ class Tape:
                 return candidate
         node = self.graph.get_attr(f"constant_{len(self.constants)}")
         node.meta.update(val=_like(tensor), origin=origin)
-        self.constants[node.target] = tensor.clone(memory_format=torch.contiguous_format)
+        is_owned = tensor.untyped_storage() in self.owned
+        self.constants[node.target] = (
+            tensor if is_owned else tensor.clone(memory_format=torch.contiguous_format)
+        )
         candidates.append(self._new(node, self.constants[node.target], varies=False))
         return candidates[-1]
 
@@ -243,17 +244,28 @@ class Tape:
             raise UnsupportedModelError(f"{tensor.dtype} weights are not supported; quantize to 8 bits")
         if tensor.qscheme() == torch.per_channel_affine_float_qparams:
             return self._constant(tensor.dequantize())
-        codes, dtype = self._constant(tensor.int_repr()), CODE_DTYPES[tensor.dtype]
-        limits = (torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype)
+        dtype = CODE_DTYPES[tensor.dtype]
+        # int_repr() would copy them.
+        codes = torch.empty(0, dtype=dtype).set_(
+            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+        op, arguments = decomposed.dequantize_per_tensor.default, [self._constant(codes)]
         if tensor.qscheme() == torch.per_tensor_affine:
-            parameters: tuple[Any, ...] = (tensor.q_scale(), tensor.q_zero_point())
-            return self.emit(decomposed.dequantize_per_tensor.default, codes, *parameters, *limits)
-        scales = self._constant(tensor.q_per_channel_scales().float())
-        parameters = (scales, self._constant(tensor.q_per_channel_zero_points()), tensor.q_per_channel_axis())
-        return self.emit(decomposed.dequantize_per_channel.default, codes, *parameters, *limits)
+            arguments += [tensor.q_scale(), tensor.q_zero_point()]
+        else:
+            op = decomposed.dequantize_per_channel.default
+            scales, zeros = tensor.q_per_channel_scales().float(), tensor.q_per_channel_zero_points()
+            arguments += [self._constant(scales), self._constant(zeros), tensor.q_per_channel_axis()]
+        arguments += [torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype]
+        return replace(self.emit(op, *arguments), compute=partial(_run, op, arguments, {}))
 
 
 ACTIVE: ContextVar[Tape] = ContextVar("tape")
+
+
+def _run(op: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    examples, options = map_each(Value, lambda value: value.example, (args, kwargs))
+    return ON_EXAMPLES.get(op, op)(*examples, **options)
 
 
 def without_example(value: Value) -> Value:

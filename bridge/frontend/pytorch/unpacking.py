@@ -49,7 +49,12 @@ def unpack(packed: Any) -> Unpacked:
             raise UnsupportedModelError(
                 f"PyTorch cannot unpack its weights ({cause}); {_WORKAROUND}"
             ) from error
-        known[hash(packed)] = Unpacked(packed, *parts)
+        weight, bias = (
+            parts[0].clone(memory_format=torch.contiguous_format),
+            parts[1],
+        )  # Some engines give their own.
+        ACTIVE.get().owned.add(weight.untyped_storage())
+        known[hash(packed)] = Unpacked(packed, weight, bias)
     return known[hash(packed)]
 
 

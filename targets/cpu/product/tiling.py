@@ -77,10 +77,11 @@ class Tiling:
 
 
 def default_tiling(shape: ProductShape) -> Tiling:
-    if shape.rows <= 2:
+    """The width of a panel of weights does not depend on the rows, so products of any height can share them."""
+    usual, packs_rhs = 4 if shape.dot.isa.registers > 16 else 2, shape.algorithm is Algorithm.MATMUL
+    if packs_rhs and shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent accumulators to hide the dot's latency.
     else:
-        usual, packs_rhs = 4 if shape.dot.isa.registers > 16 else 2, shape.algorithm is Algorithm.MATMUL
         widest = shape.microkernel.widest_tile(usual, shape.words, shape.vectors, packs_rhs)
     vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
     most = max(shape.microkernel.default_rows(_most_rows(shape.dot, vectors)), 1)

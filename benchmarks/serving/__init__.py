@@ -1,0 +1,1 @@
+"""What a model costs a server: memory, loading, and calls on a busy machine."""
