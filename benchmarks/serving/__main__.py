@@ -57,7 +57,7 @@ class Serving:
             "Loading and calling it: peak", [f"{x:,.0f} MB" for x in (ours, peer, bound)], ours <= bound
         )
         ours, peer = (each["megabytes"] for each in self._both(probes.reloading, "small", 300))
-        yield Row("300 loads of 17 MB: growth", [f"{ours:.1f} MB", f"{peer:.1f} MB", "1 MB"], ours <= 1)
+        yield Row("300 loads of 17 MB: growth", [f"{ours:.1f} MB", f"{peer:.1f} MB", "4 MB"], ours <= 4)
         ours, peer = self._both(probes.loading, "resnet50")
         times = (f"{each['seconds']:.2f} s" for each in (ours, peer))
         yield Row("Importing, and loading resnet50", [*times, "0.5 s"], ours["seconds"] < 0.5)

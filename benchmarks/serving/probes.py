@@ -125,17 +125,19 @@ def forking(path: str, forks: int) -> Figures:
     """Another thread keeps calling. Each child calls, checks the result, and exits as a program does."""
 
     def keep_calling() -> None:
-        while True:
+        while not done.is_set():
             call()
 
     call, failures, made = _open(path), 0, 0
-    expected = call()
-    threading.Thread(target=keep_calling, daemon=True).start()
+    expected, done, caller = call(), threading.Event(), threading.Thread(target=keep_calling)
+    caller.start()
     while made < forks and failures < _ENOUGH_FAILURES:
         if not (child := os.fork()):
             signal.alarm(_HANG_SECONDS)
             sys.exit(not (call() == expected).all())
         made, failures = made + 1, failures + bool(os.waitpid(child, 0)[1])
+    done.set()
+    caller.join()
     return {"forks": made, "failures": failures}
 
 

@@ -21,8 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def chosen_pool(args: argparse.Namespace, *local_only: str) -> "Pool | None":
     """`local_only` names the flags that need the model in this process."""
-    from bridge.runtime.pool import Pool
-
+    if args.rpc_tracker is None and args.rpc_key is None:
+        return None
+    try:
+        from bridge.runtime.pool import Pool
+    except ImportError as error:
+        raise InputError(f"RPC needs TVM ({error}). Install tvm-qnn-bridge with its `rpc` extra.") from None
     pool = Pool.named(args.rpc_tracker, args.rpc_key)
     for name in local_only:
         if pool and getattr(args, name):

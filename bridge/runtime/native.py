@@ -5,6 +5,7 @@ import math
 import struct
 import weakref
 from collections.abc import Sequence
+from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from bridge.runtime.library import Library, check_cpu, extracted
 from bridge.targets import host
 
 _CACHE_LINE = 64
+_start_of: Any = (c_char * 0).from_buffer  # Four times as fast as an array's own `ctypes`.
 
 
 class _Status(enum.IntEnum):
@@ -60,12 +62,13 @@ class NativeEngine:
         self._pack = struct.Struct(f"{len(self._inputs) + len(self._outputs)}P").pack
 
     def run(self, values: Sequence[Any], threads: int) -> list[Any]:
-        inputs = [port.on_host(value) for port, value in zip(self._inputs, values, strict=True)]
-        addresses = [each.ctypes.data if type(each) is np.ndarray else each.data_ptr() for each in inputs]
-        outputs = []
+        inputs, outputs, addresses = [], [], []  # The inputs may be copies, which must last the call.
+        for port, value in zip(self._inputs, values, strict=True):
+            inputs.append(given := port.on_host(value))
+            addresses.append(addressof(_start_of(given)) if type(given) is np.ndarray else given.data_ptr())
         for shape, dtype, size in self._outputs:
             memory = np.empty(size, np.uint8)
-            skipped = -(start := memory.ctypes.data) % _CACHE_LINE
+            skipped = -(start := addressof(_start_of(memory))) % _CACHE_LINE
             outputs.append(np.ndarray(shape, dtype, memory, skipped))
             addresses.append(start + skipped)
         while status := self.library.run(self._instance, threads, self._pack(*addresses)):

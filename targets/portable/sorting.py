@@ -11,6 +11,9 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.targets.kernel.code import Code, Expr, Index, index
 from bridge.targets.portable.loops import WORTH_THREADS
 
+_INFINITY = 0x7FF << 52
+"""As the bits of a float64."""
+
 
 class _Heap:
     def __init__(
@@ -30,15 +33,14 @@ class _Heap:
     def at(self, position: Index) -> list[Expr]:
         return [index(part) for part in (*self.row[0], position, *self.row[1])]
 
-    def key(self, position: Index) -> Expr:
+    def element(self, position: Index) -> Expr:
         return self.code.let(tirx.BufferLoad(self.data, self.at(position)))
 
     def precedes(self, first: Index, second: Index) -> Expr:
-        """NaN is the largest, and equal elements keep their order."""
-        a, b = self.key(first), self.key(second)
-        low, high = (b, a) if self.descending else (a, b)
+        """Equal elements keep their order."""
+        a, b = (self.code.let(_rank(self.element(position))) for position in (first, second))
         return tirx.any(
-            _is_less(low, high), tirx.all(tirx.Not(_is_less(high, low)), index(first) < index(second))
+            a > b if self.descending else a < b, tirx.all(tirx.EQ(a, b), index(first) < index(second))
         )
 
     def sink(self, position: Index, start: Index, size: Index) -> None:
@@ -72,11 +74,13 @@ class _Heap:
             self.sink(position, 0, last)
 
 
-def _is_less(a: Expr, b: Expr) -> Expr:
-    if not str(a.ty).startswith("float"):
-        return a.astype("int8") < b.astype("int8") if str(a.ty) == "bool" else a < b
-    a, b = a.astype("float64"), b.astype("float64")
-    return tirx.any(a < b, tirx.all(tirx.isnan(b), tirx.Not(tirx.isnan(a))))
+def _rank(element: Expr) -> Expr:
+    """An integer in the same order, with NaN the largest. TVM rewrites comparisons as if there were no NaN."""
+    if not str(element.ty).startswith("float"):
+        return element.astype("int8") if str(element.ty) == "bool" else element
+    bits = tirx.reinterpret("int64", element.astype("float64"))
+    size = bits & index(2**63 - 1)
+    return tirx.Select(size > index(_INFINITY), index(_INFINITY + 1), tirx.Select(bits < 0, -size, size))
 
 
 def sort(node: Node) -> tirx.PrimFunc:
@@ -102,7 +106,9 @@ def sort(node: Node) -> tirx.PrimFunc:
             with code.loop(shape[axis], "place") as place:
                 for kind, result in results.items():
                     value = (
-                        heap.key(heap[place]) if kind == "values" else heap[place].astype(str(result.dtype))
+                        heap.element(heap[place])
+                        if kind == "values"
+                        else heap[place].astype(str(result.dtype))
                     )
                     code.add(tirx.BufferStore(result, value, heap.at(place)))
     return tirx.PrimFunc([data, *results.values()], code.close())

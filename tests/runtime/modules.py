@@ -53,3 +53,27 @@ def pair():
     inputs = {"a b": ((3,), "float32"), "self": ((3,), "float32")}
     structure = {"dict": {"less": 0, "more": {"list": [None, {"namedtuple": {"product": 1}}]}}}
     return bridge.compile(module(inputs, lambda a, b: (a - b, a * b), structure))
+
+
+LARGE = (np.arange(256 * 512).reshape(256, 512) ** 2 % 251 - 125).astype("int8")
+ROWS = ((np.arange(96 * 512).reshape(96, 512) * 7 % 64 - 32) / 16).astype("float32")
+
+
+def large_layer(x, scale=1 / 64):
+    """It has enough work for threads, and weights that are most of an artifact."""
+    codes = Quantization.of(1 / 16, 64)
+    weights = qnn.Dequantize(Quantization.of(scale, 0, "int8"))(qnn.constant(LARGE))
+    return relax.op.matmul(qnn.Dequantize(codes)(qnn.Quantize(codes)(x)), relax.op.permute_dims(weights))
+
+
+def large_module():
+    return to_qnn(module({"x": (ROWS.shape, "float32")}, large_layer))
+
+
+def large_answer(x):
+    return (np.asarray(x, "float64") @ LARGE.T / 64).astype("float32")
+
+
+@functools.cache
+def large():
+    return bridge.compile(large_module())

@@ -4,26 +4,44 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from bridge.targets import host
 from tests.runtime.modules import X, dense, dense_answer
 
 ROOT = Path(__file__).parents[2]
 
 RUNTIME_ONLY = """
 import sys
-sys.modules.update(torch=None, onnx=None)
+sys.modules.update(dict.fromkeys(sys.argv[3:]))
 from bridge.cli import main
-assert main(["run", "model.tar", "-i", "x.npy", "-o", "y.npz", "--profile"]) == 0
+assert main(["run", sys.argv[1], "-i", "x.npy", "-o", "y.npz", "--profile"]) == int(sys.argv[2])
+assert main(["inspect", sys.argv[1]]) == 0
 assert "libtvm_compiler" not in open("/proc/self/maps").read()
-assert main(["compile", "model.tar", "--model-format", "pytorch"]) == 4
+assert main(["compile", sys.argv[1], "--model-format", "pytorch"]) == 4
 """
+FORMAT_1 = Path(__file__).with_name("format-1.tar")
 
 
-def test_an_artifact_runs_with_no_torch_no_onnx_and_no_compiler(tmp_path):
-    dense().save(tmp_path / "model.tar")
-    np.save(tmp_path / "x.npy", X)
+def deployed(folder, artifact, status, *missing):
+    np.save(folder / "x.npy", X)
     environment = {**os.environ, "TVM_USE_RUNTIME_LIB": "1", "PYTHONPATH": str(ROOT), "PATH": ""}
-    subprocess.run([sys.executable, "-c", RUNTIME_ONLY], cwd=tmp_path, env=environment, check=True)
+    command = [sys.executable, "-c", RUNTIME_ONLY, artifact, str(status), "torch", "onnx", *missing]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def test_an_artifact_runs_with_no_tvm_at_all(tmp_path):
+    dense().save(tmp_path / "model.tar")
+    deployed(tmp_path, "model.tar", 0, "tvm", "tvm_ffi")
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["output_0"], dense_answer(X))
+
+
+@pytest.mark.skipif(host.architecture() != "x86_64", reason="needs an x86 CPU")
+def test_format_1_needs_tvms_runtime_and_no_compiler(tmp_path):
+    assert "This needs TVM 0.27" in deployed(tmp_path, FORMAT_1, 4, "tvm", "tvm_ffi")
+    deployed(tmp_path, FORMAT_1, 0)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["output_0"], dense_answer(X))
 
 

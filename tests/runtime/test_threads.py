@@ -8,10 +8,12 @@ import pytest
 import tvm
 
 import bridge
+from bridge.runtime.native import NativeEngine
 from bridge.runtime.threads import thread_count
 from bridge.runtime.tvm_threads import run_on
 from bridge.targets import host
-from tests.runtime.modules import X, dense, dense_answer, module
+from tests.harness import artifact_of, build_for
+from tests.runtime.modules import ROWS, X, dense, dense_answer, large, large_answer, large_module, module
 
 two_cpus = pytest.mark.skipif(len(host.allowed_cpus()) < 2, reason="needs two CPUs")
 
@@ -26,7 +28,8 @@ def threads_seen(*counts):
 
 
 def test_the_default_is_the_physical_cores_or_the_environments(monkeypatch):
-    monkeypatch.delenv("TVM_NUM_THREADS", raising=False)
+    for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
     assert thread_count(None) == host.physical_cores()
     monkeypatch.setenv("TVM_NUM_THREADS", "1")
     assert thread_count(None) == 1
@@ -101,3 +104,32 @@ def test_a_forked_child_does_not_wait_for_its_parents_workers():
     process.start()
     process.join(120)
     assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("count", [2, 3, 7, 32])
+@pytest.mark.parametrize("isa", ["avx2", "portable"])
+def test_the_pool_of_a_larger_machine(isa, count):
+    """With more threads than cores, workers come late or never, and are descheduled in mid-task."""
+
+    def many_calls(index):
+        x = np.roll(ROWS, index)
+        expected = large_answer(x)
+        return all(np.array_equal(engine.run([x], count)[0], expected) for _ in range(20))
+
+    engine = NativeEngine(artifact_of(build_for(isa, large_module())))
+    with ThreadPoolExecutor(3) as threads:
+        assert many_calls(0) and all(threads.map(many_calls, range(3)))
+
+
+@two_cpus
+def test_a_tvm_host_lends_its_own_threads():
+    def workers_started():
+        machine = large().new_machine()
+        before = len(os.listdir("/proc/self/task"))
+        result = machine["main"](tvm.runtime.tensor(ROWS))
+        np.testing.assert_array_equal(result.numpy(), large_answer(ROWS))
+        return len(os.listdir("/proc/self/task")) - before
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TVM_NUM_THREADS", "2")
+        assert in_new_thread(workers_started) == 1
