@@ -13,12 +13,12 @@ from bridge.relay_ops.errors import InputError, UnsupportedModelError
 from bridge.relay_ops.ir import attributes
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.runtime.formats.artifact import Artifact
-from bridge.runtime.formats.manifest import FORMAT_VERSION, Manifest, TensorSpec, Variant
+from bridge.runtime.formats.manifest import FORMAT_VERSION, Manifest, TargetBuild, TensorSpec
 from bridge.runtime.model import CompiledModel
 from bridge.targets import spec
 from bridge.targets.registry import backend_for
 from bridge.targets.spec import TargetLike
-from bridge.targets.tuning.apply import RecordedTilings, for_target
+from bridge.targets.tuning.apply import RecordedTilings, for_targets
 from bridge.targets.tuning.records import Record
 from bridge.targets.tuning.result import Records, records_in
 from bridge.targets.weights import WeightStore
@@ -52,9 +52,10 @@ def build_model(
     """The best target comes first. With records, `report` is told how many layers they cover."""
     backends = [backend_for(target) for target in targets]
     backends.sort(key=lambda each: (each.rank, len(_features(each.target))), reverse=True)
+    own_records = for_targets(records or (), [backend.target for backend in backends])
     builds, weights = [], WeightStore()
     for number, backend in enumerate(backends):
-        tilings = None if records is None else RecordedTilings(for_target(records, backend.target))
+        tilings = None if records is None else RecordedTilings(own_records[number])
         lowered = pipeline.lower(mod, backend, tilings, weights)
         if tilings is not None:
             report(f"{spec.describe(backend.target)}: " * (len(targets) > 1) + tilings.coverage)
@@ -82,7 +83,7 @@ def _describe(mod: tvm.IRModule, builds: Sequence[Build]) -> Manifest:
     graph, target = Graph(mod), builds[0].target
     flat = {"tuple": list(range(len(graph.outputs)))} if graph.returns_tuple else 0
     best, *others = (
-        Variant(spec.describe(build.target), _features(build.target), build.lowered.launches)
+        TargetBuild(spec.describe(build.target), _features(build.target), build.lowered.launches)
         for build in builds
     )
     return Manifest(

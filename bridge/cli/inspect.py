@@ -75,10 +75,10 @@ def _print_artifact(path: str, as_json: bool) -> None:
         ("inputs", ", ".join(map(str, manifest.inputs))),
         ("outputs", ", ".join(map(str, manifest.outputs))),
     ]
-    for variant in manifest.variants:
+    for build in manifest.builds:
         facts += [
-            ("target", variant.target),
-            ("CPU needs", " ".join([manifest.architecture, *variant.cpu_features])),
+            ("target", build.target),
+            ("CPU needs", " ".join([manifest.architecture, *build.cpu_features])),
         ]
     for name, value in [*facts, ("format", str(manifest.format_version)), ("TVM", manifest.tvm_version)]:
         print(wrapped(f"{name:<11}{value}", indent=11))

@@ -18,6 +18,8 @@ from bridge.runtime.formats.manifest import Manifest
 from bridge.targets.weights import in_temporary_folder
 
 _SOURCES = Path(runtime.__file__).with_name("c") / "library"
+_STANDARD = "-std=gnu11"
+"""It comes after the user's options, which may name a standard of C++."""
 _ROOM_FOR_KERNEL, _ROOM_FOR_CALL = 2**18, 2**12
 """Bytes allowed for object code."""
 
@@ -42,7 +44,9 @@ def link(manifest: Manifest, builds: Sequence[Build], linker: Sequence[str], opt
             objects = [name for name in files if name.endswith(".o")]  # TVM adds an empty C file.
             # The library's own symbols must not give way to those of another model in the process.
             linking = ["-shared", "-Wl,-Bsymbolic,--as-needed", "-o", output, str(runner), *objects]
-            toolchain.run(linker, [*_compiling(source), *linking, *options, "-lm", "-lpthread", "-ldl"])
+            toolchain.run(
+                linker, [*_compiling(source), *linking, *options, _STANDARD, "-lm", "-lpthread", "-ldl"]
+            )
 
         wrapper(manifest, builds).export_library(str(library), fcompile=run, workspace_dir=folder)
         return library.read_bytes()
@@ -54,7 +58,7 @@ def _runner(linker: tuple[str, ...], options: tuple[str, ...]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
         source, compiled = Path(folder, "runner.c"), Path(folder, "runner.o")
         source.write_text("".join(f'#include "{path.name}"\n' for path in sorted(_SOURCES.glob("*.c"))))
-        toolchain.run(linker, [*_compiling(source), "-O2", "-c", "-o", str(compiled), *options])
+        toolchain.run(linker, [*_compiling(source), "-O2", "-c", "-o", str(compiled), *options, _STANDARD])
         return compiled.read_bytes()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import tvm_ffi
 
 from bridge.linker.build import Build
-from bridge.runtime.formats.manifest import Manifest, Variant
+from bridge.runtime.formats.manifest import Manifest, TargetBuild
 from bridge.targets.passes.plan_memory import Argument, Call
 
 _CPU, _CUDA = 1, 2  # DLPack's device types
@@ -24,17 +24,17 @@ def tables(manifest: Manifest, builds: Sequence[Build]) -> str:
             '#include "library.h"',
             *(f"Kernel {symbol};" for symbol in symbols),
             f"const Interface bridge_library_interface = {{{interface}}};",
-            "const Variant variants[] = {",
-            *map(_variant, manifest.variants, builds),
+            "const TargetBuild builds[] = {",
+            *map(_build, manifest.builds, builds),
             "{0}};\n",
         ]
     )
 
 
-def _variant(variant: Variant, build: Build) -> str:
-    features = _array("char* const", map(_text, variant.cpu_features))
+def _build(described: TargetBuild, build: Build) -> str:
+    features = _array("char* const", map(_text, described.cpu_features))
     launches = _array("Launch", (_launch(call, build) for call in build.memory.calls))
-    return f"{{{_text(variant.target)}, {features}, {build.memory.arena_size}, {launches}}},"
+    return f"{{{_text(described.target)}, {features}, {build.memory.arena_size}, {launches}}},"
 
 
 def _launch(call: Call, build: Build) -> str:

@@ -46,21 +46,21 @@ def require_compiler() -> None:
     )
 
 
-def best_variant(manifest: Manifest) -> int | None:
-    """The number of the first of `variants` that this CPU can run."""
-    numbers = enumerate(manifest.variants if manifest.architecture == host.architecture() else ())
+def best_build(manifest: Manifest) -> int | None:
+    """The number of the first of `builds` that this CPU can run."""
+    numbers = enumerate(manifest.builds if manifest.architecture == host.architecture() else ())
     return next((number for number, each in numbers if host.features().issuperset(each.cpu_features)), None)
 
 
 def check_cpu(manifest: Manifest) -> int:
-    if (number := best_variant(manifest)) is not None:
+    if (number := best_build(manifest)) is not None:
         return number
     if manifest.architecture != host.architecture():
         raise TargetError(
             f"The model was compiled for {manifest.architecture}, and this machine is "
             f'{host.architecture()}. Compile it here, with the target "llvm".'
         )
-    oldest = manifest.variants[-1]
+    oldest = manifest.builds[-1]
     missing = [feature for feature in oldest.cpu_features if feature not in host.features()]
     raise TargetError(
         f'The model was compiled for "{oldest.target}"{" and later CPUs" * bool(manifest.alternatives)}, and this '

@@ -11,7 +11,7 @@ from bridge.runtime import arrays, timing
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import Manifest, TensorSpec
 from bridge.runtime.formats.structure import assembler
-from bridge.runtime.library import best_variant
+from bridge.runtime.library import best_build
 from bridge.runtime.native import NativeEngine
 from bridge.runtime.signature import Signature, call_problem
 from bridge.runtime.threads import thread_count
@@ -29,7 +29,7 @@ class CompiledModel:
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         self._artifact = artifact
-        self.manifest: Manifest = artifact.manifest.led_by(best_variant(artifact.manifest) or 0)
+        self.manifest: Manifest = artifact.manifest.led_by(best_build(artifact.manifest) or 0)
         """Its own target is the one that this machine runs."""
         self._threads = thread_count(threads)
         self._assemble = assembler(self.manifest.structure, len(self.outputs))

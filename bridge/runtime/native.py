@@ -35,13 +35,13 @@ class NativeEngine:
 
     def __init__(self, artifact: Artifact) -> None:
         manifest, weights = artifact.manifest, artifact.weights
-        variant = check_cpu(manifest)
+        build = check_cpu(manifest)
         assert weights is not None
         with extracted([artifact.library]) as path:
             self.library = Library(path)
         self._artifact, self._file = artifact, weights.file.descriptor
         self._instance = self.library.open(
-            variant, self._file, weights.offset, weights.size, self.library.pool, host.physical_cores()
+            build, self._file, weights.offset, weights.size, self.library.pool, host.physical_cores()
         )
         if not self._instance:
             raise ArtifactError(

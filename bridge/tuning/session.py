@@ -22,7 +22,7 @@ from bridge.targets import host, spec
 from bridge.targets.backend import Backend
 from bridge.targets.kernel.search_space import summary
 from bridge.targets.registry import backend_for
-from bridge.targets.tuning.apply import for_target
+from bridge.targets.tuning.apply import for_targets
 from bridge.targets.tuning.records import FAILED
 from bridge.targets.tuning.result import Records, TaskResult, TuningResult, records_in
 from bridge.targets.tuning.search import is_clearly_ahead, median_ratio
@@ -68,7 +68,7 @@ def tune(
     parsed = spec.parse_target(target)
     backend = tunable_backend(parsed)
     _check_measurable(parsed, pool)
-    earlier = for_target(() if tuning_records is None else records_in(tuning_records), parsed)
+    [earlier] = for_targets(() if tuning_records is None else records_in(tuning_records), [parsed])
     with terminal.progress() as status, contextlib.closing(Worker()) as worker:
         show = progress or status
         show("Finding the layers to tune")

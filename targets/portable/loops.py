@@ -6,6 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.code import Code
@@ -15,6 +16,7 @@ WORTH_THREADS = 2**14
 
 
 def schedule_for_cpu(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    _refuse_runtime_calls(function)
     # TVM's scatters leave a pragma that its own code generator warns of.
     function = tvm_ffi.structural_map(
         function,
@@ -29,6 +31,17 @@ def schedule_for_cpu(function: tirx.PrimFunc) -> tirx.PrimFunc:
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
         _thread(schedule, block)
     return _unaligned(schedule.mod["main"])
+
+
+def _refuse_runtime_calls(function: tirx.PrimFunc) -> None:
+    calls: list[tvm.ir.Call] = []
+    tvm_ffi.structural_walk(function, (tvm.ir.Call, lambda call: calls.append(call)))
+    for call in calls:
+        if getattr(call.op, "name", "") == "tirx.tvm_call_packed":
+            raise UnsupportedModelError(
+                f"an op calls {call.args[0].value} in TVM's runtime, which an artifact does without; compute it "
+                "outside the model"
+            )
 
 
 def _thread(schedule: s_tir.Schedule, block: object) -> None:

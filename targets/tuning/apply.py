@@ -13,14 +13,14 @@ from bridge.targets.kernel.search_space import AnyTiling, SearchSpace, summary
 from bridge.targets.tuning.records import Record, key, standing
 
 
-def for_target(records: Sequence[Record], target: Target) -> list[Record]:
-    """One file may serve several targets, so the others' records deserve a warning only if ours has none."""
-    name = spec.describe(target)
-    ours = [record for record in records if record.target == name]
-    if records and not ours:
+def for_targets(records: Sequence[Record], targets: Sequence[Target]) -> list[list[Record]]:
+    """One file may serve several targets, so the others' records deserve a warning only if ours have none."""
+    names = list(map(spec.describe, targets))
+    ours = [[record for record in records if record.target == name] for name in names]
+    if records and not any(ours):
         warnings.warn(
-            f"the tuning records are for another target, {records[-1].target!r:.300}, and not for {name!r}; "
-            "they are ignored. Give that target, or tune for this one",
+            f"the tuning records are for another target, {records[-1].target!r:.300}, and not for "
+            f"{' or '.join(map(repr, names))}; they are ignored. Give that target, or tune for this one",
             stacklevel=2,
         )
     return ours

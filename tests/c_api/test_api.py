@@ -1,4 +1,3 @@
-import ctypes
 import os
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from tvm import relax
 import bridge
 from bridge.relay_ops import qnn
 from bridge.targets import host
-from tests.c_api.binding import API, ARTIFACT_ERROR, INPUT_ERROR, TARGET_ERROR, CallError, Model, cc, tensor
+from tests.c_api.binding import ARTIFACT_ERROR, INPUT_ERROR, TARGET_ERROR, CallError, Model, tensor
 from tests.runtime.modules import ROWS, dense_module, large, large_answer, module
 from tests.runtime.test_artifact import members, write_tar
 
@@ -29,13 +28,6 @@ def text_model(ids_name="input_ids", has_extra=False):
         return (logits, relax.op.equal(ids, mask)) if has_extra else logits
 
     return bridge.compile(module(dict.fromkeys([ids_name, "attention_mask"], ((1, 6), "int64")), body))
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    path = tmp_path_factory.mktemp("api") / "libbridge.so"
-    cc("-shared", "-fPIC", *API, "-o", path)
-    return ctypes.CDLL(str(path))
 
 
 @pytest.fixture(scope="module")

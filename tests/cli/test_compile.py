@@ -93,6 +93,17 @@ def test_target_flags_and_dumps(tvmc):
     assert "zmm" not in Path("a.tar.asm").read_text()
 
 
+@pytest.mark.skipif(host.architecture() != "x86_64", reason="names x86 CPUs")
+def test_a_repeated_target(tvmc):
+    tvmc("compile model.pt2 --target 'llvm -mcpu=haswell' --target 'llvm -mcpu=cascadelake' --dump-code asm")
+    assert all(word in Path("module.tar.asm").read_text() for word in ("vpdpbusd", "vpmaddubsw"))
+    targets = [
+        line.split()[-1] for line in tvmc("inspect module.tar").out.splitlines() if line.startswith("target")
+    ]
+    assert targets == ["-mcpu=cascadelake", "-mcpu=haswell"]
+    assert "one architecture" in tvmc("compile model.pt2 --target llvm --target 'cuda -arch=sm_90'", 4)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_cuda_artifact_is_built_without_a_card(tvmc):
     tvmc("compile model.pt2 --target cuda --target-cuda-arch sm_80 --dump-code cuda")

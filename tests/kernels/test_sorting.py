@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from tvm import te, topi
 from tvm.relax import op
 
-from tests.harness import module, run
+from bridge import UnsupportedModelError
+from tests.harness import backend_of, module, run
 
 
 def order(x, axis, descending):
@@ -39,3 +41,9 @@ def test_every_sort(shape, axis, k, dtype, descending):
     expected = [values, indices.astype("int32"), *(whole.take(range(k), axis) for whole in (values, indices))]
     for found, wanted in zip(run("avx2", module(sorts, x), x), expected, strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+def test_a_call_into_tvms_runtime_is_refused():
+    data = te.placeholder((4, 5))
+    with pytest.raises(UnsupportedModelError, match=r"tvm\.contrib\.sort\.argsort"):
+        backend_of("avx2").schedule(te.create_prim_func([data, topi.argsort(data)]))

@@ -1,4 +1,4 @@
-"""The modules behind the pinned files. Release cf4b4f2 wrote those files: never write them again."""
+"""The modules behind the pinned files. Never write those files again."""
 
 import numpy as np
 from tvm import relax

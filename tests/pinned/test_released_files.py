@@ -13,6 +13,8 @@ import pytest
 import bridge
 from bridge.runtime.formats.artifact import Artifact
 from bridge.targets import host
+from tests.c_api.binding import Model
+from tests.c_api.conftest import api  # noqa: F401
 from tests.cuda.conftest import card, shim  # noqa: F401
 from tests.harness import reference
 from tests.pinned.models import IMAGE, network, small_images
@@ -34,8 +36,25 @@ def test_an_artifact_with_avx2_kernels(threads):
     check(loaded(IMAGE))
 
 
-def test_an_artifact_with_cuda_kernels(card):  # noqa: F811
-    artifact = Artifact.read(HERE / "cuda-1.tar")
+@needs_avx2
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_artifact_of_format_2_for_several_cpus(threads):
+    loaded = bridge.load(HERE / "fleet-2.tar", threads)
+    assert {build.target.split("=")[1] for build in loaded.manifest.builds} == {"haswell", "cascadelake"}
+    check(loaded(IMAGE))
+    check(loaded.run_flat([IMAGE], loaded.new_machine()["main"])[0])
+
+
+@needs_avx2
+def test_the_c_api_opens_it_too(api):  # noqa: F811
+    result = np.zeros((16, 16), "float32")
+    Model(api, HERE / "fleet-2.tar").run([("x0", IMAGE)], [("output_0", result)])
+    check(result)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_artifact_with_cuda_kernels(card, version):  # noqa: F811
+    artifact = Artifact.read(HERE / f"cuda-{version}.tar")
     assert sum("by mma" in launch.kernel for launch in artifact.manifest.launches) == 4
     check(card.run(artifact, [IMAGE]).outputs[0])
 

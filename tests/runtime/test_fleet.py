@@ -60,7 +60,7 @@ def test_a_cpu_that_runs_none_is_told_of_the_oldest(fleet, monkeypatch):
 
 def test_targets_that_pack_alike_share_their_weights():
     model = bridge.compile(large_module(), (AVX2, "llvm -mcpu=znver3", "llvm -mcpu=alderlake"))
-    assert len(model.manifest.variants) == 3 and model._artifact.weights.size < 1.5 * LARGE.nbytes
+    assert len(model.manifest.builds) == 3 and model._artifact.weights.size < 1.5 * LARGE.nbytes
 
 
 def test_the_helpers_that_targets_share_suit_the_oldest(tmp_path):

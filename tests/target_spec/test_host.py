@@ -20,7 +20,7 @@ int main(void) {
 """
 FEATURES = """
 #include "library/cpu.c"
-const Variant variants[1];
+const TargetBuild builds[1];
 int main(void) {
   for (size_t i = 0; i < sizeof FEATURES / sizeof *FEATURES; ++i)
     printf("%s %d\\n", FEATURES[i].name, has(FEATURES[i].name));

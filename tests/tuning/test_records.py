@@ -229,3 +229,15 @@ def test_other_files_are_refused(tmp_path, content, reason):
         (tmp_path / "log").write_bytes(content)
     with pytest.raises(bridge.ArtifactError, match=reason):
         bridge.compile(chain(), tuning_records=tmp_path / "log")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_each_target_of_a_list_takes_its_own_records():
+    tuned, untuned, said = "llvm -mcpu=haswell", "llvm -mcpu=cascadelake", []
+    task = tasks_of(chain(), tuned)[0]
+    record = record_for(task, vars(task.candidates()[-1]), tuned)
+    build_model(chain(), [parse_target(tuned), parse_target(untuned)], [record], said.append)
+    assert [line.partition(" of ")[0] for line in said] == [
+        f"{untuned}: Tuning records cover 0",
+        f"{tuned}: Tuning records cover 3",
+    ]

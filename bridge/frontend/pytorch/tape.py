@@ -232,7 +232,7 @@ class Tape:
                 return candidate
         node = self.graph.get_attr(f"constant_{len(self.constants)}")
         node.meta.update(val=_like(tensor), origin=origin)
-        is_owned = tensor.untyped_storage() in self.owned
+        is_owned = tensor.untyped_storage() in self.owned and not tensor.storage_offset()
         self.constants[node.target] = (
             tensor if is_owned else tensor.clone(memory_format=torch.contiguous_format)
         )

@@ -53,10 +53,10 @@ extern const Interface bridge_library_interface;
 // Every library has a pool. A loader keeps the first library loaded, and gives that one's pool to all.
 extern const Pool bridge_library_pool;
 
-// The best variant that this CPU runs, or -1.
+// The best build that this CPU runs, or -1.
 int bridge_library_choose(void);
 // Maps the weights. Returns NULL if it cannot.
-Instance* bridge_library_open(int variant, int file, int64_t offset, int64_t size, const Pool* pool, int cores);
+Instance* bridge_library_open(int build, int file, int64_t offset, int64_t size, const Pool* pool, int cores);
 // From now on, a run fails if the file has another size or another time of modification, in nanoseconds.
 void bridge_library_watch(Instance* instance, int file, int64_t size, int64_t modified);
 // `tensors` has the data of each port. Any number of threads may run one instance at once.

@@ -28,7 +28,7 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Variant:
+class TargetBuild:
     """The model as it was compiled for one target."""
 
     target: str
@@ -52,16 +52,16 @@ class Manifest:
     arguments: Any = None
     """How the source took the flat inputs, in the notation of `bridge.runtime.signature`, if in another way."""
     format_version: int = 1
-    alternatives: tuple[Variant, ...] = ()
+    alternatives: tuple[TargetBuild, ...] = ()
     """The artifact's other targets, the best first."""
 
     @property
-    def variants(self) -> tuple[Variant, ...]:
-        return Variant(self.target, self.cpu_features, self.launches), *self.alternatives
+    def builds(self) -> tuple[TargetBuild, ...]:
+        return TargetBuild(self.target, self.cpu_features, self.launches), *self.alternatives
 
     def led_by(self, number: int) -> "Manifest":
-        """With one of the `variants` as its own target."""
-        others = list(self.variants)
+        """With one of the `builds` as its own target."""
+        others = list(self.builds)
         leader = others.pop(number)
         return dataclasses.replace(self, alternatives=tuple(others), **vars(leader))
 

@@ -70,10 +70,10 @@ static BridgeStatus start(BridgeModel* model) {
                        "The model was compiled for a CUDA card, and the C API runs those for a "
                        "CPU. Compile it with the target \"llvm\", or run it through TVM.");
   }
-  const int variant = EXPORTED(model, choose)();
-  if (variant < 0) return bridge_fail(BRIDGE_TARGET_ERROR, "%s.", model->error());
+  const int build = EXPORTED(model, choose)();
+  if (build < 0) return bridge_fail(BRIDGE_TARGET_ERROR, "%s.", model->error());
   const Span weights = model->archive.weights;
-  model->instance = EXPORTED(model, open)(variant, model->archive.file, weights.offset, weights.size,
+  model->instance = EXPORTED(model, open)(build, model->archive.file, weights.offset, weights.size,
                                           shared_pool(model), bridge_physical_cores());
   if (!model->instance) return bridge_fail(BRIDGE_ARTIFACT_ERROR, "%s.", model->error());
   bridge_watch_file(model, &model->archive.status);

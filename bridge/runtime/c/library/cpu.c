@@ -1,4 +1,4 @@
-// Choose the variant for this CPU. The names are those of targets/host.py.
+// Choose the build for this CPU. The names are those of targets/host.py.
 #include <stdio.h>
 #include <string.h>
 
@@ -84,16 +84,16 @@ static bool has(const char* name) {
 }
 
 int bridge_library_choose(void) {
-  for (int number = 0; variants[number].target; ++number) {
+  for (int number = 0; builds[number].target; ++number) {
     char missing[512] = "";
-    for (const char* const* name = variants[number].features; *name; ++name) {
+    for (const char* const* name = builds[number].features; *name; ++name) {
       const size_t used = strlen(missing);
       if (!has(*name)) snprintf(missing + used, sizeof missing - used, "%s%s", used ? ", " : "", *name);
     }
     if (!*missing) return number;
     fail("RuntimeError",
          "The model was compiled for \"%s\", and this CPU lacks %s. Compile it with a target for this CPU too",
-         variants[number].target, missing);
+         builds[number].target, missing);
   }
   return -1;
 }

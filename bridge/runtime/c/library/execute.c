@@ -77,7 +77,7 @@ static int make_launch(const Launch* launch, const Call* call, char* arena, Obse
 }
 
 RunStatus execute(Instance* instance, const Call* call) {
-  const size_t arena_size = call->arena ? 0 : instance->variant->arena_size;
+  const size_t arena_size = call->arena ? 0 : instance->build->arena_size;
   Workspace* space = take_workspace(instance, arena_size, call->threads);
   if (!space) return fail("MemoryError", "There is not enough memory for %zu bytes of activations", arena_size);
   const Team team = {call->launch, call->threads, space->seats};
@@ -85,7 +85,7 @@ RunStatus execute(Instance* instance, const Call* call) {
   int failed = 0;
   error_kind = NULL;
   use_team(&team);
-  for (const Launch* launch = instance->variant->launches; launch->kernel && !failed; ++launch) {
+  for (const Launch* launch = instance->build->launches; launch->kernel && !failed; ++launch) {
     failed = make_launch(launch, call, call->arena ? call->arena : space->arena, watching);
   }
   use_team(NULL);
@@ -96,10 +96,10 @@ RunStatus execute(Instance* instance, const Call* call) {
   return failed ? status_of_error() : RUN_DONE;
 }
 
-Instance* bridge_library_open(int variant, int file, int64_t offset, int64_t size, const Pool* pool, int cores) {
+Instance* bridge_library_open(int build, int file, int64_t offset, int64_t size, const Pool* pool, int cores) {
   Instance* instance = calloc(1, sizeof *instance);
   if (!instance) return fail("MemoryError", "There is not enough memory"), NULL;
-  instance->variant = &variants[variant], instance->pool = pool, instance->cores = cores, instance->file = -1;
+  instance->build = &builds[build], instance->pool = pool, instance->cores = cores, instance->file = -1;
   if (!size) return instance;
   const int64_t skipped = offset % sysconf(_SC_PAGESIZE);
   instance->mapped = skipped + size;

@@ -35,10 +35,10 @@ typedef struct {
   const char* const* features;  // By LLVM's names, up to a NULL.
   int64_t arena_size;
   const Launch* launches;  // Up to one with no kernel.
-} Variant;
+} TargetBuild;
 
 // The best first, up to one with no target.
-extern const Variant variants[];
+extern const TargetBuild builds[];
 
 // One thread's part in a call.
 typedef struct {
@@ -66,7 +66,7 @@ typedef struct {
 } Call;
 
 struct Instance {
-  const Variant* variant;
+  const TargetBuild* build;
   const Pool* pool;
   int cores;
   void* mapping;

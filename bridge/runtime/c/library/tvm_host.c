@@ -33,9 +33,9 @@ __attribute__((constructor)) static void map_own_weights(void) {
   if (file < 0) return;
   const off_t end = lseek(file, -(off_t)sizeof footer, SEEK_END);
   if (read(file, &footer, sizeof footer) == sizeof footer && !memcmp(footer.magic, FOOTER_MAGIC, sizeof footer.magic)) {
-    const int variant = bridge_library_choose();
+    const int build = bridge_library_choose();
     weights_size = end - footer.weights_offset;
-    if (variant >= 0) instance = bridge_library_open(variant, file, footer.weights_offset, weights_size, NULL, 0);
+    if (build >= 0) instance = bridge_library_open(build, file, footer.weights_offset, weights_size, NULL, 0);
     if (!instance) strncpy(problem, bridge_library_error(), sizeof problem - 1);
   }
   close(file);
