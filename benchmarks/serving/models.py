@@ -45,9 +45,8 @@ def pytorch_stack(layers: int) -> Any:
 
     model = torch.nn.Sequential()
     for layer in range(layers):
-        model.append(
-            Linear(1, 1, bias_=False)
-        )  # Blank weights of the full size would leave holes in the heap.
+        # Blank weights of the full size would leave holes in the heap.
+        model.append(Linear(1, 1, bias_=False))
         model[-1].in_features = model[-1].out_features = WIDTH
         weight = torch._make_per_tensor_quantized_tensor(torch.from_numpy(_codes(layer)), 1 / 1536, 0)
         model[-1].set_weight_bias(weight, None)

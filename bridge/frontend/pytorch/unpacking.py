@@ -43,16 +43,14 @@ def unpack(packed: Any) -> Unpacked:
     if hash(packed) not in known:
         try:
             is_table = _kind(packed) == "Embedding"
-            parts = (quantized.embedding_bag_unpack(packed), None) if is_table else packed.unpack()
+            weight, bias = (quantized.embedding_bag_unpack(packed), None) if is_table else packed.unpack()
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[0].rstrip(".")
             raise UnsupportedModelError(
                 f"PyTorch cannot unpack its weights ({cause}); {_WORKAROUND}"
             ) from error
-        weight, bias = (
-            parts[0].clone(memory_format=torch.contiguous_format),
-            parts[1],
-        )  # Some engines give their own.
+        if not is_table:  # Some engines give the very tensor that they compute with.
+            weight = weight.clone(memory_format=torch.contiguous_format)
         ACTIVE.get().owned.add(weight.untyped_storage())
         known[hash(packed)] = Unpacked(packed, weight, bias)
     return known[hash(packed)]
