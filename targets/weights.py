@@ -32,8 +32,7 @@ class OpenFile:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self.known_stamp = self.stamp()
-        """As it was opened, or as we last wrote to it."""
+        self.first_stamp = self.stamp()
 
     def stamp(self) -> Stamp:
         status = os.fstat(self.descriptor)
@@ -74,7 +73,8 @@ def spooled(chunks: Iterable[bytes]) -> Region:
     store = WeightStore()
     for chunk in chunks:
         store.append(chunk)
-    return store.region
+    # Opened again, so that its first stamp is the whole file's.
+    return Region(OpenFile(store.region.file.descriptor), 0, store.region.size)
 
 
 class WeightStore:
@@ -100,4 +100,3 @@ class WeightStore:
         with in_temporary_folder("the model's weights"), open(descriptor, "wb", closefd=False) as file:
             file.write(data)
         self.region = self.region.part(0, self.region.size + len(data))
-        self.region.file.known_stamp = self.region.file.stamp()

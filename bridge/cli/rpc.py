@@ -29,6 +29,6 @@ def chosen_pool(args: argparse.Namespace, *local_only: str) -> "Pool | None":
         raise InputError(f"RPC needs TVM ({error}). Install tvm-qnn-bridge with its `rpc` extra.") from None
     pool = Pool.named(args.rpc_tracker, args.rpc_key)
     for name in local_only:
-        if pool and getattr(args, name):
+        if getattr(args, name):
             raise InputError(f"--{name.replace('_', '-')} does not work over RPC. Run tvmc on that machine.")
     return pool

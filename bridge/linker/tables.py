@@ -8,8 +8,6 @@ from bridge.linker.build import Build
 from bridge.runtime.formats.manifest import Manifest, TargetBuild
 from bridge.targets.passes.plan_memory import Argument, Call
 
-_CPU, _CUDA = 1, 2  # DLPack's device types
-
 
 def tables(manifest: Manifest, builds: Sequence[Build]) -> str:
     symbols = {_symbol(call, build): None for build in builds for call in build.memory.calls}
@@ -17,7 +15,7 @@ def tables(manifest: Manifest, builds: Sequence[Build]) -> str:
         f"{{{_text(spec.name)}, {_type(spec.dtype, spec.shape)}}}"
         for spec in (*manifest.inputs, *manifest.outputs)
     ]
-    device = _CUDA if manifest.cuda_arch else _CPU
+    device = "kDLCUDA" if manifest.cuda_arch else "kDLCPU"
     interface = f"{device}, {len(manifest.inputs)}, {len(manifest.outputs)}, {_array('Port', ports)}"
     return "\n".join(
         [

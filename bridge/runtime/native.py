@@ -30,6 +30,9 @@ class _Status(enum.IntEnum):
     NO_MEMORY = 4
 
 
+_ERRORS = {_Status.BAD_VALUE: InputError, _Status.NO_MEMORY: MemoryError}
+
+
 class NativeEngine:
     """It holds no lock, so a fork can come at any time."""
 
@@ -49,7 +52,7 @@ class NativeEngine:
             )
         weakref.finalize(self, self.library.close, self._instance).atexit = False
         if artifact.checksum:
-            self.library.watch(self._instance, self._file, *weights.file.known_stamp)
+            self.library.watch(self._instance, self._file, *weights.file.first_stamp)
         self._inputs = [Port(spec) for spec in manifest.inputs]
         self._outputs = [
             (
@@ -73,10 +76,7 @@ class NativeEngine:
             addresses.append(start + skipped)
         while status := self.library.run(self._instance, threads, self._pack(*addresses)):
             if status != _Status.FILE_CHANGED:
-                kind = {_Status.BAD_VALUE: InputError, _Status.NO_MEMORY: MemoryError}.get(
-                    status, RuntimeError
-                )
-                raise kind(self.library.error())
+                raise _ERRORS.get(status, RuntimeError)(self.library.error())
             # The file may only have been touched.
             self.library.watch(self._instance, self._file, *self._artifact.verify())
         return outputs

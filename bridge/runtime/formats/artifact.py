@@ -64,7 +64,8 @@ class Artifact:
 
     def members(self) -> dict[str, bytes]:
         manifest, library = self.manifest.to_json(), b"".join(self.library_chunks())
-        return {MANIFEST: manifest, LIBRARY: library, CHECKSUMS: _checksums(manifest, _digest([library]))}
+        checksums = _checksums(manifest, self.checksum or _digest([library]))
+        return {MANIFEST: manifest, LIBRARY: library, CHECKSUMS: checksums}
 
     @staticmethod
     def from_members(members: Mapping[str, bytes]) -> "Artifact":
