@@ -10,7 +10,7 @@ from tvm.target import Target
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.backend import KernelBackend, Plan
 from bridge.targets.cuda.device.writer import CudaWriter
-from bridge.targets.cuda.kernels import elementwise, normalize, pool
+from bridge.targets.cuda.kernels import elementwise, normalize, pool, scan
 from bridge.targets.cuda.kernels.loops import index_check_on_gpu, schedule_for_gpu
 from bridge.targets.cuda.product import algorithms
 from bridge.targets.cuda.product.depthwise import is_depthwise, write_depthwise
@@ -28,6 +28,7 @@ _KERNELS = {
     Pattern.CHOOSE_PARAMS: normalize.write_choose_params,
     Pattern.ROW_REDUCTION: normalize.write_row_reduction,
     Pattern.POOL: pool.write_pool,
+    Pattern.SCAN: scan.write_scan,
     Pattern.CONCAT: elementwise.write_concat,
     Pattern.TAKE: elementwise.write_take,
 }

@@ -25,6 +25,7 @@ class Pattern(enum.Enum):
     CHOOSE_PARAMS = enum.auto()
     POOL = enum.auto()
     ROW_REDUCTION = enum.auto()
+    SCAN = enum.auto()
     CONCAT = enum.auto()
     TAKE = enum.auto()
 
@@ -82,6 +83,10 @@ def _is_take(node: Node) -> bool:
     return node.op == "take" and node.attrs.axis is not None and node.attrs.mode in ("fast", "clip")
 
 
+def _is_scan(node: Node) -> bool:
+    return node.op == "cumsum" and node.dtype != "bool"
+
+
 def _is_pool(node: Node) -> bool:
     if not node.has(Trait.POOL) or node.attrs.layout[-1] != "C":
         return False
@@ -109,6 +114,7 @@ _MATCHERS: tuple[tuple[Pattern, Callable[[Node], bool]], ...] = (
     (Pattern.POOL, _is_pool),
     (Pattern.ROW_REDUCTION, _is_row_reduction),
     (Pattern.POOL, _is_reduction),
+    (Pattern.SCAN, _is_scan),
     (Pattern.CONCAT, lambda node: node.op == "concat"),
     (Pattern.TAKE, _is_take),
 )

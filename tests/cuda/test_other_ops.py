@@ -24,7 +24,6 @@ CASES = {
     "argmax": lambda x: op.argmax(x, 1),
     "argmax of all": lambda x: op.argmax(x),
     "vector product": lambda x: op.matmul(op.reshape(x, [90, 6]), GAIN),
-    "cumsum": lambda x: op.cumsum(x, 2),
     "sort": lambda x: op.sort(x, 3),
     "top k": lambda x: op.topk(x, 2, 3, "values"),
     "gather": lambda x: op.gather_elements(x, KEYS, 3),
@@ -32,7 +31,7 @@ CASES = {
     "triangle": lambda x: op.tril(x),
     "tile": lambda x: op.tile(x, [1, 2, 1, 1]),
 }
-BY_NUMPY = {"sort": np.sort, "top k": lambda x: -np.sort(-x)[..., :2], "cumsum": lambda x: x.cumsum(2)}
+BY_NUMPY = {"sort": np.sort, "top k": lambda x: -np.sort(-x)[..., :2]}
 
 
 @pytest.mark.parametrize("name", CASES)

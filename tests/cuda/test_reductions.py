@@ -33,3 +33,26 @@ def test_max_pool_on_codes(card, dtype, channels):
     data = random_codes(np.random.default_rng(0), (1, channels, 8, 9), dtype)
     (result,) = run(card, lambda x: nn.max_pool2d(x, (3, 3), (2, 2), (1, 1)), data)
     np.testing.assert_array_equal(result, F.max_pool2d(torch.tensor(data).float(), 3, 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype", "exclusive"),
+    [
+        ((3, 77), 1, "float32", False),
+        ((5, 6), -1, "int64", True),
+        ((2, 9, 35), 1, "float64", True),
+        ((4, 40), 1, "int8", False),
+        ((7, 11), None, "int32", False),
+        ((70_000, 1), 1, "int32", False),  # More rows than a grid has on its second axis.
+    ],
+)
+def test_cumulative_sums(card, shape, axis, dtype, exclusive):
+    data = np.random.default_rng(0).integers(-99, 99, shape).astype(dtype)
+    (result,) = run(card, lambda x: relax.op.cumsum(x, axis, exclusive=exclusive), data)
+    expected = data.cumsum(axis, dtype)
+    np.testing.assert_array_equal(result, expected - exclusive * data.reshape(expected.shape), strict=True)
+
+
+def test_an_infinity_does_not_reach_the_sums_before_it(card):
+    data = np.float32([[1, 2, np.inf, 3, 4], [1, 2, 3, 4, np.nan]])
+    np.testing.assert_array_equal(run(card, lambda x: relax.op.cumsum(x, 1), data)[0], data.cumsum(1))
