@@ -1,6 +1,6 @@
 """From a QNN module to an artifact: build it, link it and describe it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tvm
 from tvm.target import Target
@@ -8,14 +8,17 @@ from tvm.target import Target
 from bridge import pipeline, terminal
 from bridge.linker.build import Build
 from bridge.linker.toolchain import find_linker
+from bridge.relay_ops import sizes
 from bridge.relay_ops.dtypes import DTYPES
 from bridge.relay_ops.errors import InputError, UnsupportedModelError
 from bridge.relay_ops.ir import attributes
+from bridge.relay_ops.ir.axes import conditions_of, example_sizes
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import FORMAT_VERSION, Manifest, TargetBuild, TensorSpec
 from bridge.runtime.model import CompiledModel
 from bridge.targets import spec
+from bridge.targets.passes.write_kernels import SIZE_LIMIT
 from bridge.targets.registry import backend_for
 from bridge.targets.spec import TargetLike
 from bridge.targets.tuning.apply import RecordedTilings, for_targets
@@ -80,15 +83,18 @@ def package(
 
 
 def _describe(mod: tvm.IRModule, builds: Sequence[Build]) -> Manifest:
-    graph, target = Graph(mod), builds[0].target
+    mod = (
+        builds[0].lowered.mod if example_sizes(mod) else mod
+    )  # Lowering may add conditions, or fix the axes.
+    graph, target, examples = Graph(mod), builds[0].target, example_sizes(mod)
     flat = {"tuple": list(range(len(graph.outputs)))} if graph.returns_tuple else 0
     best, *others = (
         TargetBuild(spec.describe(build.target), _features(build.target), build.lowered.launches)
         for build in builds
     )
     return Manifest(
-        inputs=tuple(_spec(node.layer, node) for node in graph.parameters),
-        outputs=tuple(_spec(f"output_{index}", node) for index, node in enumerate(graph.outputs)),
+        inputs=tuple(_spec(node.layer, node, examples) for node in graph.parameters),
+        outputs=tuple(_spec(f"output_{index}", node, examples) for index, node in enumerate(graph.outputs)),
         structure=attributes.OUTPUTS.get(mod, flat),
         architecture=spec.architecture(target.host or target),
         cuda_arch=int(target.attrs["arch"].removeprefix("sm_")) if target.kind.name == "cuda" else 0,
@@ -96,6 +102,7 @@ def _describe(mod: tvm.IRModule, builds: Sequence[Build]) -> Manifest:
         arguments=attributes.ARGUMENTS.get(mod),
         format_version=FORMAT_VERSION,
         alternatives=tuple(others),
+        conditions=tuple(each.text for each in conditions_of(mod) if each.reason != SIZE_LIMIT),
         **vars(best),
     )
 
@@ -104,9 +111,11 @@ def _features(target: Target) -> tuple[str, ...]:
     return tuple(spec.required_features(target.host or target))
 
 
-def _spec(name: str, node: Node) -> TensorSpec:
+def _spec(name: str, node: Node, examples: Mapping[str, int]) -> TensorSpec:
     if node.dtype not in DTYPES:
         raise UnsupportedModelError(
             f"{name!r} has the dtype {node.dtype}. A model's inputs and outputs may be {', '.join(DTYPES)}."
         )
-    return TensorSpec(name, node.shape, node.dtype)
+    shape = tuple(max(sizes.substitute(extent, examples), 0) for extent in node.shape)
+    axes = tuple(str(extent) if sizes.is_open(extent) else "" for extent in node.shape)
+    return TensorSpec(name, shape, node.dtype, axes if any(axes) else ())

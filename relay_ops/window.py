@@ -8,6 +8,8 @@ from typing import Any
 
 from tvm import relax
 
+from bridge.relay_ops.sizes import Shape
+
 
 @dataclass(frozen=True)
 class Window:
@@ -31,11 +33,17 @@ class Window:
         """How far one window reaches, gaps included."""
         return tuple((taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilation, strict=True))
 
-    def output(self, image: tuple[int, ...]) -> tuple[int, ...]:
+    def output(self, image: Shape) -> Shape:
         axes = zip(image, self.before, self.after, self.spans, self.strides, strict=True)
         return tuple(
             (size + before + after - span) // stride + 1 for size, before, after, span, stride in axes
         )
+
+    def rounding_up(self) -> Window:
+        """A pool's `ceil_mode` as more padding at the end, but never so much that a window starts in it."""
+        axes = zip(self.after, self.strides, self.spans, strict=True)
+        after = (max(min(amount + stride, span) - 1, amount) for amount, stride, span in axes)
+        return Window(self.kernel, self.strides, (*self.before, *after), self.dilation)
 
     def widened(self, rank: int) -> Window:
         """The same window on an image with more leading axes, each of extent 1."""

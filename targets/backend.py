@@ -42,6 +42,7 @@ class Backend(ABC):
     wants_channels_last: ClassVar[bool] = False
     wants_2d_convolutions: ClassVar[bool] = False
     is_tunable: ClassVar[bool] = False
+    takes_open_axes: ClassVar[bool] = True
     rank: tuple[int, ...] = ()
     """Of an artifact's targets that a machine can run, it takes the one that ranks highest."""
 
@@ -114,7 +115,7 @@ class KernelBackend(Backend, Generic[AnyWriter]):
         return pattern_of(node) in (Pattern.PRODUCT, *self.kernels)
 
     def inlines(self, node: Node) -> bool:
-        return node.size > 0 if node.has(Trait.STRIDED) else is_elementwise(node)
+        return node.size != 0 if node.has(Trait.STRIDED) else is_elementwise(node)
 
     def reads(self, anchor: Node, position: int, operand: Term) -> bool:
         if not anchor.has(Trait.PRODUCT):

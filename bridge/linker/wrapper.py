@@ -6,22 +6,27 @@ import tvm
 from tvm import relax
 
 from bridge.linker.build import Build
-from bridge.runtime.formats.manifest import Manifest
+from bridge.runtime.formats.manifest import Manifest, TensorSpec
 
 
 def wrapper(manifest: Manifest, builds: Sequence[Build]) -> tvm.runtime.Executable:
-    """It checks the inputs, allocates the outputs and the arena, and calls runtime/c/library/tvm_host.c."""
-    inputs = [relax.Var(spec.name, relax.TensorType(spec.shape, spec.dtype)) for spec in manifest.inputs]
+    """It calls runtime/c/library/tvm_host.c. With fixed shapes, it first allocates the outputs and the arena."""
+    inputs = [relax.Var(spec.name, _type(spec)) for spec in manifest.inputs]
     builder = relax.BlockBuilder()
 
     def allocate(shape: Sequence[int], dtype: str) -> relax.Var:
         return builder.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(list(shape)), dtype, 0))
 
     with builder.function("main", inputs, pure=False):
-        outputs = [allocate(spec.shape, spec.dtype) for spec in manifest.outputs]
-        arena = allocate([max(1, *(build.memory.arena_size for build in builds))], "uint8")
-        arguments = [*inputs, *outputs, arena]
-        builder.emit(relax.Call(relax.ExternFunc("bridge_run"), arguments, ty_args=[relax.TupleType([])]))
+        if manifest.has_open_axes:
+            kind = relax.TupleType(list(map(_type, manifest.outputs)))
+            results = builder.emit(relax.Call(relax.ExternFunc("bridge_run_shaped"), inputs, ty_args=[kind]))
+            outputs = [builder.emit(results[number]) for number in range(len(manifest.outputs))]
+        else:
+            outputs = [allocate(spec.shape, spec.dtype) for spec in manifest.outputs]
+            arena = allocate([max(1, *(build.memory.arena_size for build in builds))], "uint8")
+            arguments = [*inputs, *outputs, arena]
+            builder.emit(relax.Call(relax.ExternFunc("bridge_run"), arguments, ty_args=[relax.TupleType([])]))
         returns_tuple = isinstance(builds[0].lowered.mod["main"].ret_ty, relax.TupleType)
         builder.emit_func_output(relax.Tuple(outputs) if returns_tuple else outputs[0])
     passes = [
@@ -34,3 +39,9 @@ def wrapper(manifest: Manifest, builds: Sequence[Build]) -> tvm.runtime.Executab
     for build in builds:
         executable.mod.import_module(build.code)
     return executable
+
+
+def _type(spec: TensorSpec) -> relax.TensorType:
+    if spec.axes:
+        return relax.TensorType(dtype=spec.dtype, ndim=len(spec.shape))
+    return relax.TensorType(spec.shape, spec.dtype)

@@ -1,10 +1,13 @@
 """Compute at import what depends on no input. Quantized weights stay codes while a product may want them."""
 
 import numpy as np
+from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import evaluate, is_pointwise
 from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.views import filled
+from bridge.relay_ops.sizes import from_tir, is_open
 
 
 def constant_value(node: Node) -> np.ndarray | None:
@@ -22,11 +25,13 @@ def scalar_value(node: Node) -> np.ndarray | None:
     return np.asarray(value.flat[0])
 
 
-def fold_constants(node: Node, builder: Builder) -> np.ndarray | None:
+def fold_constants(node: Node, builder: Builder) -> np.ndarray | relax.Expr | None:
     if node.op == "full" and node.inputs[0].is_constant:
-        return np.full(node.shape, node.inputs[0].data, node.dtype)
+        return filled(node.shape, node.inputs[0].data.astype(node.dtype))
     if node.op in ("zeros", "ones", "zeros_like", "ones_like"):
-        return np.full(node.shape, node.op.startswith("ones"), node.dtype)
+        return filled(node.shape, np.array(node.op.startswith("ones"), node.dtype))
+    if node.op == "arange" and not is_open(*(bounds := list(map(from_tir, node.call.args)))):
+        return np.arange(*bounds, dtype=node.dtype)
     if not node.inputs or not all(operand.is_constant for operand in node.inputs):
         return None
     if node.op == "concat":

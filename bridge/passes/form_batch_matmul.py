@@ -14,8 +14,12 @@ from bridge.passes.operands import (
     unquantized_operands,
 )
 from bridge.relay_ops import qnn
+from bridge.relay_ops.conditions import at_least
 from bridge.relay_ops.ir.graph import Builder, Declined, Node
+from bridge.relay_ops.ir.views import filled
+from bridge.relay_ops.qnn.accumulation import INT32_MAX
 from bridge.relay_ops.quantization import reach
+from bridge.relay_ops.sizes import is_open
 
 
 @dataclass(frozen=True)
@@ -52,18 +56,21 @@ def form_batch_matmul(node: Node, builder: Builder) -> relax.Expr | Declined | N
         )
     k = lhs.codes.shape[-1]
     reaches = [255 if side.rest else reach(side.codes.dtype, side.zero_point) for side in (lhs, rhs)]
-    require_exact(node, k * reaches[0] * reaches[1])
+    if is_open(k):
+        builder.require(at_least(INT32_MAX // (reaches[0] * reaches[1]), k))
+    else:
+        require_exact(node, k * reaches[0] * reaches[1])
     product = qnn.BatchMatmul(lhs.zero_point, rhs.zero_point)
 
     def times_rhs(left: relax.Expr) -> relax.Expr:
         accumulator = product(left, rhs.codes.expr)
         if rhs.rest is None:
             return accumulator
-        return rhs.rest.uncenter(accumulator, product(left, qnn.constant(np.ones((k, 1), "uint8"))))
+        return rhs.rest.uncenter(accumulator, product(left, filled((k, 1), np.uint8(1))))
 
     accumulator = times_rhs(lhs.codes.expr)
     if lhs.rest:
-        accumulator = lhs.rest.uncenter(accumulator, times_rhs(qnn.constant(np.ones((1, k), "uint8"))))
+        accumulator = lhs.rest.uncenter(accumulator, times_rhs(filled((1, k), np.uint8(1))))
     result = dequantize_accumulators(accumulator, lhs.scale * rhs.scale, len(node.shape) - 1 - lhs.scale.ndim)
     for side in (lhs, rhs):
         if side.rest:

@@ -9,15 +9,14 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes.fold_constants import scalar_value
-from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
-from bridge.relay_ops.ir.views import axes_of
+from bridge.relay_ops.ir.views import axes_of, filled
 
 
 def form_layer_norm(node: Node, builder: Builder) -> relax.Expr | None:
     if found := normalization(node):
         data, epsilon = found
-        gamma, beta = (qnn.constant(np.full(data.shape[-1], value, "float32")) for value in (1, 0))
+        gamma, beta = (filled(data.shape[-1:], np.float32(value)) for value in (1, 0))
         return relax.op.nn.layer_norm(data.expr, gamma, beta, [-1], epsilon)
     return _absorb_affine(node)
 

@@ -7,6 +7,8 @@ from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import relax_formula
 from bridge.relay_ops.ir.graph import MAX_REWRITES, Builder, Node
 from bridge.relay_ops.ir.views import inverse, order_of, ranges_of, reshape_groups, with_rank
+from bridge.relay_ops.ranges import Range
+from bridge.relay_ops.sizes import is_open, typical
 
 
 def hoist_pointwise(node: Node, builder: Builder) -> relax.Expr | None:
@@ -49,7 +51,9 @@ def _before(view: Node, values: np.ndarray) -> relax.Expr | None:
         return qnn.constant(values.transpose(inverse(order_of(view))))
     if view.op == "strided_slice":
         axes = zip(values.shape, ranges_of(view), source, strict=True)
-        return qnn.constant(values) if all(n == 1 or kept == range(size) for n, kept, size in axes) else None
+        return (
+            qnn.constant(values) if all(n == 1 or kept == Range(0, size) for n, kept, size in axes) else None
+        )
     spread, shape = list(values.shape), [1] * len(source)
     for before, after in reshape_groups(source, view.shape):
         if any(values.shape[axis] > 1 for axis in after):
@@ -57,6 +61,6 @@ def _before(view: Node, values: np.ndarray) -> relax.Expr | None:
                 shape[axis] = source[axis]
             for axis in after:
                 spread[axis] = view.shape[axis]
-    if np.prod(shape) > max(*source, values.size):
+    if is_open(*shape, *spread) or np.prod(shape) > max(*map(typical, source), values.size):
         return None
     return qnn.constant(np.broadcast_to(values, spread).reshape(shape))

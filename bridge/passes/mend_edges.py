@@ -5,7 +5,8 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
-from bridge.relay_ops.quantization import along
+from bridge.relay_ops.ir.views import counting, scalar_of
+from bridge.relay_ops.sizes import is_open
 
 op = relax.op
 _EXACT_IN_FLOAT32 = 2**24
@@ -36,14 +37,15 @@ def _position_of_extreme(node: Node, builder: Builder) -> relax.Expr:
     is_float, length = data.dtype.startswith("float"), data.shape[axis]
     if np.dtype(data.dtype).itemsize <= 2:  # Reductions of float32 have kernels.
         data = builder.emit(op.astype(data.expr, "float32"))
-    dtype = "float32" if length < _EXACT_IN_FLOAT32 else "int64"
-    positions = along(np.arange(length, dtype=dtype), axis, len(data.shape))
+    dtype = "int64" if is_open(length) or length >= _EXACT_IN_FLOAT32 else "float32"
+    line = (length, *[1] * (len(data.shape) - axis - 1))
     extreme = (op.max if node.op == "argmax" else op.min)(data.expr, [axis], keepdims=True)
-    ranks = op.where(op.equal(data.expr, extreme), qnn.constant(positions), _number(length - 1, dtype))
+    positions = op.reshape(counting(length, dtype), line)
+    ranks = op.where(op.equal(data.expr, extreme), positions, scalar_of(length - 1, dtype))
     if is_float:
-        ranks = op.where(op.isnan(data.expr), qnn.constant(positions - length), ranks)
+        ranks = op.where(op.isnan(data.expr), op.reshape(counting(length, dtype, -length), line), ranks)
     first = builder.emit(op.min(ranks, [axis])).expr
-    first = op.where(op.less(first, _number(0, dtype)), op.add(first, _number(length, dtype)), first)
+    first = op.where(op.less(first, _number(0, dtype)), op.add(first, scalar_of(length, dtype)), first)
     return op.reshape(op.astype(first, node.dtype), node.shape)
 
 

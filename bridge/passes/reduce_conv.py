@@ -9,8 +9,8 @@ from bridge.passes.fold_constants import constant_value
 from bridge.passes.operands import weights
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
-from bridge.relay_ops.ir.views import take_ranges
 from bridge.relay_ops.quantization import Quantization, along
+from bridge.relay_ops.ranges import Range, take_ranges
 from bridge.relay_ops.window import Window, window_of
 
 _TRANSPOSED = ("nn.conv1d_transpose", "nn.conv2d_transpose", "nn.conv3d_transpose")
@@ -47,7 +47,7 @@ def _interleave_phases(node: Node) -> relax.Expr | None:
         before.append(count - 1 - first)
         after.append(last - (size - 1))
         lengths.append(last - first + 1)
-        crops.append(range(skipped - first * stride, skipped - first * stride + wanted))
+        crops.append(Range(skipped - first * stride, wanted))
 
     rank, (batch, channels) = len(taps), node.shape[:2]
     conv = getattr(relax.op.nn, f"conv{rank}d")(data.expr, weight, padding=before + after, groups=groups)
@@ -56,7 +56,7 @@ def _interleave_phases(node: Node) -> relax.Expr | None:
     interleaved = relax.op.permute_dims(phases, [0, 1, 2 + rank, *pixels])
     image = [length * stride for length, stride in zip(lengths, window.strides, strict=True)]
     whole = relax.op.reshape(interleaved, (batch, channels, *image))
-    return take_ranges(whole, [range(batch), range(channels), *crops])
+    return take_ranges(whole, [Range(0, batch), Range(0, channels), *crops])
 
 
 def _phase_weights(node: Node, window: Window, taps: list[int], groups: int) -> relax.Expr | None:

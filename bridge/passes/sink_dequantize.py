@@ -11,6 +11,7 @@ from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
 from bridge.relay_ops.ir.views import order_of, ranges_of, reshape_groups
 from bridge.relay_ops.quantization import Quantization
+from bridge.relay_ops.sizes import is_open
 from bridge.relay_ops.traits import Trait
 
 
@@ -73,8 +74,8 @@ def _sink_per_channel(node: Node, codes: Node, parameters: Quantization) -> rela
     assert parameters.axis is not None
     if node.op == "permute_dims":
         return qnn.Dequantize(parameters.permuted(order_of(node)))(node.on(codes.expr))
-    if node.op == "strided_slice":
-        kept = list(ranges_of(node)[parameters.axis])
+    if node.op == "strided_slice" and not is_open(*(taken := ranges_of(node)[parameters.axis])):
+        kept = list(taken.positions)
         sliced = replace(parameters, scale=parameters.scale[kept], zero_point=parameters.zero_point[kept])
         return qnn.Dequantize(sliced)(node.on(codes.expr))
     if node.op == "reshape":

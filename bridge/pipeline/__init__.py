@@ -1,6 +1,6 @@
 """The whole compiler, as a list of named stages. The API, `tvmc`, `compare` and `tune` all run these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import tvm
 from tvm import relax
@@ -21,6 +21,7 @@ from bridge.passes.reduce_conv import reduce_conv
 from bridge.passes.sink_dequantize import sink_dequantize
 from bridge.pipeline import rules
 from bridge.pipeline.stage import Stage
+from bridge.relay_ops.ir.axes import example_sizes, require_optional_axes, with_own_variables, with_sizes
 from bridge.relay_ops.ir.graph import Rule, rewrite
 from bridge.relay_ops.ir.views import simplify_views
 from bridge.targets.backend import Backend, Plan
@@ -52,7 +53,7 @@ def _flatten_conv3d(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 # For every target: from float ops between quantize and dequantize to qnn ops.
-IMPORT = Stage("import", _read, rules.static_shapes, task="import this model")
+IMPORT = Stage("import", _read, rules.known_shapes, task="import this model")
 TO_QNN = (
     Stage("canonicalize", _sweep(canonicalize, mend_edges), rules.canonical),
     Stage("form_layer_norm", _sweep(form_layer_norm), rules.whole_layer_norms),
@@ -94,7 +95,23 @@ def to_qnn(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
+def fix_sizes(mod: tvm.IRModule, sizes: Mapping[str, int]) -> tvm.IRModule:
+    """With what then depends on no input folded."""
+    return TO_QNN[0](with_sizes(mod, sizes))
+
+
+def fixed(mod: tvm.IRModule, task: str) -> tvm.IRModule:
+    """For a task that takes no open axes."""
+    require_optional_axes(mod, task)
+    return fix_sizes(mod, sizes) if (sizes := example_sizes(mod)) else mod
+
+
 def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None) -> Partition[Plan]:
+    mod = (
+        with_own_variables(mod)
+        if backend.takes_open_axes
+        else fixed(mod, f"A {backend.target.kind.name} target")
+    )
     if backend.wants_channels_last:
         mod = PUT_CHANNELS_LAST(mod)
     if backend.wants_2d_convolutions:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import tvm
-from tvm import tirx
+from tvm import relax
 
 from bridge.passes.form_epilogue import byte_output, clamp_bounds
 from bridge.passes.form_layer_norm import normalization
@@ -33,9 +33,8 @@ def _forbidding(what: str, is_faulty: Callable[[Node], object], *earlier: GraphR
     return rule
 
 
-def _has_symbolic_shape(node: Node) -> bool:
-    shape = node.expr.ty.shape if node.is_tensor else ()
-    return shape is None or not all(isinstance(extent, tirx.IntImm) for extent in shape)
+def _has_unknown_shape(node: Node) -> bool:
+    return node.is_tensor and not isinstance(node.expr.ty.shape, relax.ShapeExpr)
 
 
 def _is_other_reshape(node: Node) -> bool:
@@ -60,8 +59,8 @@ def _has_channels_first(node: Node) -> bool:
     return isinstance(node.qnn, qnn.Conv) and not node.qnn.channels_last
 
 
-static_shapes = _forbidding("a shape that is not fixed", _has_symbolic_shape)
-canonical = _forbidding("a reshape by another name", _is_other_reshape, static_shapes)
+known_shapes = _forbidding("a shape that is not known", _has_unknown_shape)
+canonical = _forbidding("a reshape by another name", _is_other_reshape, known_shapes)
 whole_layer_norms = _forbidding("a spelled-out layer norm", normalization, canonical)
 selections_on_codes = _forbidding("a selection of dequantized values", _selects_dequantized, canonical)
 clamps_in_epilogues = _forbidding("a clamp before a quantize", _quantizes_a_clamp, canonical)

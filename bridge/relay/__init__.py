@@ -2,13 +2,16 @@
 
 import tvm
 
+from bridge.passes.fold_constants import fold_constants
 from bridge.refusals import Refusal, refuse_all
 from bridge.relay import elementwise, products, quantized, tensors  # noqa: F401  (They fill WRITERS.)
 from bridge.relay.program import Expr, constant
 from bridge.relay.text import program_text
 from bridge.relay.writing import WRITERS, NoRelayFormError, RelayWriter
 from bridge.relay_ops.errors import InputError
-from bridge.relay_ops.ir.graph import Graph
+from bridge.relay_ops.ir.axes import example_sizes, require_optional_axes, with_sizes
+from bridge.relay_ops.ir.graph import Graph, rewrite
+from bridge.relay_ops.ir.views import simplify_views
 
 __all__ = ["to_relay"]
 
@@ -20,6 +23,9 @@ def to_relay(mod: tvm.IRModule) -> str:
             "bridge.to_relay takes the IRModule that from_pytorch_quantized or from_onnx_quantized returns, "
             f"not this {type(mod).__name__}."
         )
+    require_optional_axes(mod, "Relay export")
+    if sizes := example_sizes(mod):
+        mod = rewrite(with_sizes(mod, sizes), simplify_views, fold_constants)
     graph = Graph(mod)
     writer, refused = RelayWriter(graph), []
     writer.values |= {node: constant(node.data) for node in graph.users if node.is_constant}

@@ -51,7 +51,7 @@ def _sliced(data: Expr, ranges: list[range]) -> Expr:
 def _slice(node: Node, writer: RelayWriter) -> Expr:
     if not node.size:
         raise NoRelayFormError("its result is empty")
-    return _sliced(_data(node, writer), ranges_of(node))
+    return _sliced(_data(node, writer), [kept.positions for kept in ranges_of(node)])
 
 
 @writes("flip")

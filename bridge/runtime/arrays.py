@@ -12,11 +12,19 @@ from bridge.runtime.formats.manifest import TensorSpec
 _CUDA = 2  # DLPack's device type
 
 
+class _AnySize:
+    """An open axis. The library checks its size."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
 class Port:
     """One input of a model. It checks a value and gives a contiguous NumPy array or torch tensor."""
 
     def __init__(self, spec: TensorSpec) -> None:
-        self.spec, self.shape, self.dtype = spec, spec.shape, np.dtype(spec.dtype)
+        self.spec, self.dtype = spec, np.dtype(spec.dtype)
+        self.shape = tuple(_AnySize() if isinstance(extent, str) else extent for extent in spec.extents)
         torch = sys.modules.get("torch")
         self._torch_type = getattr(torch, "Tensor", None)
         self._torch_dtype = getattr(torch, spec.dtype, None)
@@ -73,7 +81,7 @@ class Port:
         if tuple(shape) != self.shape:
             raise InputError(
                 f"Input {name!r} has the shape {list(shape)}, and the model was compiled for "
-                f"{list(self.shape)}. Shapes are static: compile the model again for another."
+                f"{self.spec.extents}. Compile the model again, for that shape or with the axis left open."
             )
         if dtype != self.spec.dtype:
             raise InputError(

@@ -104,6 +104,9 @@ class Library:
         self.open = function("open", c_void_p, c_int, c_int, c_int64, c_int64, c_void_p, c_int)
         self.watch = function("watch", None, c_void_p, c_int, c_int64, c_int64)
         self.run = function("run", c_int, c_void_p, c_int, c_char_p)
+        if hasattr(library, "bridge_library_shapes"):
+            self.shapes = function("shapes", c_int, c_void_p)
+            self.run_shaped = function("run_shaped", c_int, c_void_p, c_int, c_char_p, c_void_p)
         self._close = function("close", None, c_void_p)
         self._error = function("error", c_char_p)
         self._observe = function("observe", None, c_void_p)

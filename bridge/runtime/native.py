@@ -1,11 +1,13 @@
 """Run a CPU artifact of format 2 by its own library, on the process's one pool of threads."""
 
 import enum
+import functools
+import itertools
 import math
 import struct
 import weakref
 from collections.abc import Sequence
-from ctypes import addressof, c_char
+from ctypes import addressof, c_char, c_int64
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,12 @@ import numpy as np
 from bridge.relay_ops.errors import ArtifactError, InputError
 from bridge.runtime.arrays import Port
 from bridge.runtime.formats.artifact import Artifact
+from bridge.runtime.formats.manifest import TensorSpec
 from bridge.runtime.library import Library, check_cpu, extracted
 from bridge.targets import host
 
 _CACHE_LINE = 64
+_SHAPES_KEPT = 256
 _start_of: Any = (c_char * 0).from_buffer  # Four times as fast as an array's own `ctypes`.
 
 
@@ -31,6 +35,27 @@ class _Status(enum.IntEnum):
 
 
 _ERRORS = {_Status.BAD_VALUE: InputError, _Status.NO_MEMORY: MemoryError}
+
+
+_Layout = tuple[tuple[int, ...], np.dtype, int]
+"""An output's shape, its dtype, and the bytes to allocate for it."""
+
+
+def _layouts(outputs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> list[_Layout]:
+    pairs = zip(shapes, (np.dtype(spec.dtype) for spec in outputs), strict=True)
+    return [(shape, dtype, math.prod(shape) * dtype.itemsize + _CACHE_LINE) for shape, dtype in pairs]
+
+
+def _shaped(
+    library: Library, outputs: Sequence[TensorSpec], *given: Sequence[int]
+) -> tuple[list[_Layout], Any]:
+    """The outputs for inputs of these shapes, and the extents of them all."""
+    known = list(itertools.chain(*given))
+    extents = (c_int64 * (len(known) + sum(len(spec.shape) for spec in outputs)))(*known)
+    if library.shapes(extents):
+        raise InputError(f"{library.error()}.")
+    found = iter(extents[len(known) :])
+    return _layouts(outputs, [tuple(itertools.islice(found, len(spec.shape))) for spec in outputs]), extents
 
 
 class NativeEngine:
@@ -54,14 +79,12 @@ class NativeEngine:
         if artifact.checksum:
             self.library.watch(self._instance, self._file, *weights.file.first_stamp)
         self._inputs = [Port(spec) for spec in manifest.inputs]
-        self._outputs = [
-            (
-                spec.shape,
-                np.dtype(spec.dtype),
-                math.prod(spec.shape) * np.dtype(spec.dtype).itemsize + _CACHE_LINE,
+        self._outputs = _layouts(manifest.outputs, [spec.shape for spec in manifest.outputs])
+        self._shaped = None
+        if manifest.has_open_axes:
+            self._shaped = functools.lru_cache(_SHAPES_KEPT)(
+                functools.partial(_shaped, self.library, manifest.outputs)
             )
-            for spec in manifest.outputs
-        ]
         self._pack = struct.Struct(f"{len(self._inputs) + len(self._outputs)}P").pack
 
     def run(self, values: Sequence[Any], threads: int) -> list[Any]:
@@ -69,12 +92,19 @@ class NativeEngine:
         for port, value in zip(self._inputs, values, strict=True):
             inputs.append(given := port.on_host(value))
             addresses.append(addressof(_start_of(given)) if type(given) is np.ndarray else given.data_ptr())
-        for shape, dtype, size in self._outputs:
+        run, layouts = self.library.run, self._outputs
+        extents: Sequence[Any] = ()
+        if self._shaped is not None:
+            run, (layouts, *extents) = (
+                self.library.run_shaped,
+                self._shaped(*[given.shape for given in inputs]),
+            )
+        for shape, dtype, size in layouts:
             memory = np.empty(size, np.uint8)
             skipped = -(start := addressof(_start_of(memory))) % _CACHE_LINE
             outputs.append(np.ndarray(shape, dtype, memory, skipped))
             addresses.append(start + skipped)
-        while status := self.library.run(self._instance, threads, self._pack(*addresses)):
+        while status := run(self._instance, threads, self._pack(*addresses), *extents):
             if status != _Status.FILE_CHANGED:
                 raise _ERRORS.get(status, RuntimeError)(self.library.error())
             # The file may only have been touched.

@@ -25,5 +25,11 @@ OUTPUTS = Attribute("bridge.outputs")
 """How the source nests its outputs: the `structure` of docs/formats.md."""
 ARGUMENTS = Attribute("bridge.arguments")
 """How the source takes its inputs: the `arguments` of docs/formats.md."""
+AXES = Attribute("bridge.axes")
+"""By name, the example size of each open axis."""
+CONDITIONS = Attribute("bridge.conditions")
+"""What the model requires of those sizes."""
+MAY_FIX_AXES = Attribute("bridge.may_fix_axes")
+"""The axes that the caller did not insist on. Whatever needs them fixed may take their example sizes."""
 DECLINED = Attribute("bridge.declined")
 """By layer, why a product in it stays float."""

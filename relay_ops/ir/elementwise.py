@@ -18,6 +18,7 @@ from bridge.relay_ops import qnn
 from bridge.relay_ops.formula import Formula, Step
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.scalar import in_numpy, numpy_function
+from bridge.relay_ops.sizes import broadcast_shapes
 
 
 class _NotElementwiseError(Exception):
@@ -51,7 +52,7 @@ def relax_formula(node: Node) -> Formula | None:
 
 def _broadcasts(node: Node) -> bool:
     try:
-        return np.broadcast_shapes(*(operand.shape for operand in node.inputs)) == node.shape
+        return broadcast_shapes(*(operand.shape for operand in node.inputs)) == node.shape
     except ValueError:
         return False
 

@@ -1,4 +1,4 @@
-"""Read and rewrite the `main` function of a Relax module: straight-line dataflow with static shapes.
+"""Read and rewrite the `main` function of a Relax module: straight-line dataflow, whose shapes are known.
 
 A `Node` is a cached view of one Relax value. A binding's variable is named after the layer that it
 came from, and whatever replaces the binding inherits that name.
@@ -17,8 +17,11 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.attributes import DECLINED
+from bridge.relay_ops import conditions, qnn, sizes
+from bridge.relay_ops.conditions import Condition
+from bridge.relay_ops.ir.agreement import agreed, broadcast_together
+from bridge.relay_ops.ir.attributes import AXES, CONDITIONS, DECLINED, MAY_FIX_AXES
+from bridge.relay_ops.sizes import Extent, OpenSizeError, Shape
 from bridge.relay_ops.traits import TRAITS, Trait
 
 Fact = TypeVar("Fact")
@@ -74,7 +77,7 @@ class Node:
         return isinstance(self.expr.ty, relax.TensorType)
 
     @cached_property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return qnn.Type.of(self.expr).shape
 
     @cached_property
@@ -82,7 +85,7 @@ class Node:
         return str(self.expr.ty.dtype)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Extent:
         return math.prod(self.shape)
 
     @property
@@ -237,6 +240,10 @@ class Builder:
         self.layer = ""
         """The name that new bindings get."""
         self.declined: dict[Node, Declined] = {}
+        self.is_open = AXES.get(source.mod) is not None
+        self._may_fix = MAY_FIX_AXES.get(source.mod, [])
+        stated = map(Condition.from_json, CONDITIONS.get(source.mod, []))
+        self._conditions = {condition.violation: condition for condition in stated}
         self._types = relax.BlockBuilder()
         self._depth = 0
         self._nodes: list[Node] = []
@@ -255,10 +262,26 @@ class Builder:
         outer, self.layer = self.layer, self.layer if layer is None else layer
         try:
             inputs: list[Node] = []
-            value = self._types.normalize(self._flatten(value, inputs))
-            return self._bind(value, inputs)
+            value = self._flatten(value, inputs)
+            if self.is_open and not (other := self._agreed(value)).same_as(value):
+                return self.emit(other)
+            return self._bind(self._typed(value), inputs)
         finally:
             self.layer = outer
+
+    def require(self, condition: Condition) -> None:
+        """Have every call checked for this."""
+        if condition.violation == 0 or condition.violation in self._conditions:
+            return
+        if not sizes.is_open(condition.violation):
+            raise OpenSizeError(f"it needs {condition.text}, which never holds")
+        if condition.fixed_axis not in (None, *self._may_fix):
+            raise OpenSizeError(
+                f"it needs {condition.text}, so {condition.fixed_axis!r} cannot be open; fix its size"
+            )
+        self._conditions[condition.violation] = condition._replace(
+            reason=condition.reason or f"layer {self.layer!r}"
+        )
 
     def copy(self, node: Node, inputs: Sequence[Node]) -> Node:
         """Emit a node of the source graph on the given inputs."""
@@ -267,7 +290,7 @@ class Builder:
         value = (
             node.call
             if same
-            else self._types.normalize(self._flatten(node.on(*(tensor.expr for tensor in inputs)), []))
+            else self._typed(self._flatten(node.on(*(tensor.expr for tensor in inputs)), []))
         )
         return self._bind(value, inputs, node)
 
@@ -286,7 +309,45 @@ class Builder:
         mod["main"] = relax.Function(old.params, body, result.ty, attrs=old.attrs)
         if reasons := {node.layer: answer.reason for node, answer in self.declined.items() if node in live}:
             DECLINED.set(mod, DECLINED.get(mod, {}) | reasons)
+        if self._conditions:
+            CONDITIONS.set(mod, [condition.to_json() for condition in self._conditions.values()])
         return mod
+
+    def _agreed(self, call: relax.Expr) -> relax.Expr:
+        if not isinstance(call, relax.Call):
+            return call
+        found = agreed(call, self.require)
+        if (
+            found.same_as(call)
+            and len(call.args) > 1
+            and all(isinstance(arg.ty, relax.TensorType) for arg in call.args)
+        ):
+            kind = self._types.normalize(relax.Call(call.op, call.args, call.attrs, call.ty_args)).ty
+            if isinstance(kind, relax.TensorType) and kind.shape is None:
+                return broadcast_together(call, self.require)
+        return found
+
+    def _typed(self, value: relax.Expr) -> relax.Expr:
+        """With its type, in which open extents have their one spelling."""
+        value = self._types.normalize(value)
+        if not self.is_open or not isinstance(value, relax.Call):
+            return value
+        name = str(getattr(value.op, "name", "")).removeprefix("relax.")
+        has_window = bool(TRAITS.get(name, Trait.NONE) & (Trait.CONVOLUTION | Trait.POOL))
+
+        def respelled(kind: tvm.ir.Type) -> tvm.ir.Type:
+            if isinstance(kind, relax.TupleType):
+                return relax.TupleType(list(map(respelled, kind.fields)))
+            if not isinstance(getattr(kind, "shape", None), relax.ShapeExpr):
+                raise OpenSizeError(
+                    "its result's shape cannot be found from open axes; give them fixed sizes"
+                )
+            shape = list(map(sizes.from_tir, kind.shape))
+            for axis, extent in enumerate(shape):
+                self.require(conditions.at_least(extent, int(has_window and axis > 0)))
+            return relax.TensorType(shape, kind.dtype)
+
+        return relax.Call(value.op, value.args, value.attrs, value.ty_args, ret_ty=respelled(value.ty))
 
     def _flatten(self, value: relax.Expr, inputs: list[Node]) -> relax.Expr:
         def operand(arg: relax.Expr) -> relax.Expr:
@@ -329,6 +390,14 @@ class Builder:
                 result.uses = node.uses if is_new else result.uses + node.uses - 1
                 return result
         return node
+
+
+def empty_module(parameters: Sequence[relax.Var], *, returns_tuple: bool, attrs: Any = None) -> tvm.IRModule:
+    """What a `Builder` starts from, where there is no module to rewrite."""
+    body = relax.BlockBuilder().normalize(relax.Tuple([]) if returns_tuple else qnn.constant(np.float32(0)))
+    return tvm.IRModule(
+        {"main": relax.Function(parameters, body, attrs=attrs).with_attr("global_symbol", "main")}
+    )
 
 
 def rewrite(mod: tvm.IRModule, *rules: Rule) -> tvm.IRModule:

@@ -27,7 +27,7 @@ def _apply(node: Node, *arrays: np.ndarray) -> np.ndarray:
         case "permute_dims":
             return arrays[0].transpose(views.order_of(node))
         case "strided_slice":
-            return arrays[0][np.ix_(*views.ranges_of(node))]
+            return views.picked(arrays[0], views.ranges_of(node))
         case "broadcast_to":
             return np.broadcast_to(arrays[0], node.shape)
         case "concat":

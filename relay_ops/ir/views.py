@@ -8,7 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import relax
 
+from bridge.relay_ops import qnn, sizes
 from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ranges import Range, whole
+from bridge.relay_ops.sizes import Extent, Shape
 from bridge.relay_ops.traits import Trait
 
 
@@ -26,27 +29,50 @@ def axes_of(reduction: Node) -> tuple[int, ...]:
     return tuple(range(rank)) if axes is None else tuple(sorted(int(axis) % rank for axis in axes))
 
 
-def ranges_of(strided_slice: Node) -> list[range]:
+def ranges_of(strided_slice: Node) -> list[Range]:
     """The source positions that a slice takes, on every axis."""
-    ranges = [range(extent) for extent in strided_slice.inputs[0].shape]
-    axes, *bounds = ([int(field) for field in arg.fields] for arg in strided_slice.call.args[1:])
-    for axis, *bound in zip(axes, *bounds, strict=True):
-        ranges[axis] = ranges[axis][slice(*bound)]
+    shape, is_inside = strided_slice.inputs[0].shape, strided_slice.attrs.assume_inbound
+    ranges = whole(shape)
+    fields = (map(sizes.from_tir, arg.fields) for arg in strided_slice.call.args[1:])
+    for axis, start, stop, *step in zip(*fields, strict=True):
+        if is_inside:
+            ranges[axis] = Range(start, strided_slice.shape[axis], *step)
+        else:
+            ranges[axis] = Range.sliced(shape[axis], start, stop, *step)
     return ranges
 
 
-def take_ranges(data: relax.Expr, ranges: Sequence[range]) -> relax.Expr:
-    # A descending range that reaches position 0 stops at -1, which a slice would count from the end.
-    stops = [span.stop if span.stop >= 0 else -(2**62) for span in ranges]
-    starts, steps = [span.start for span in ranges], [span.step for span in ranges]
-    return relax.op.strided_slice(data, list(range(len(ranges))), starts, stops, steps)
+def picked(array: np.ndarray, ranges: Sequence[Range]) -> np.ndarray:
+    return array[np.ix_(*(kept.positions for kept in ranges))]
+
+
+def counting(count: Extent, dtype: str, start: Extent = 0) -> relax.Expr:
+    """`count` whole numbers from `start`. It is a constant unless one of the two is open."""
+    if not sizes.is_open(count, start):
+        return qnn.constant(np.arange(start, start + count, dtype=dtype))
+    numbers = relax.op.arange(start, start + count, 1, "int64")
+    return numbers if dtype == "int64" else relax.op.astype(numbers, dtype)
+
+
+def scalar_of(extent: Extent, dtype: str) -> relax.Expr:
+    """An extent as a tensor with no axes."""
+    if not sizes.is_open(extent):
+        return qnn.constant(np.array(extent, dtype))
+    return relax.op.reshape(counting(1, dtype, extent), [])
+
+
+def filled(shape: Shape, value: np.ndarray | np.generic) -> relax.Expr:
+    """A constant, unless the shape is open."""
+    if sizes.is_open(*shape):
+        return relax.op.broadcast_to(qnn.constant(value), shape)
+    return qnn.constant(np.full(shape, value))
 
 
 def slice_axis(data: Node, axis: int, start: int, stop: int) -> relax.Expr:
     return relax.op.strided_slice(data.expr, [axis], [start], [stop])
 
 
-def reshape_groups(source: Sequence[int], result: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+def reshape_groups(source: Sequence[Extent], result: Sequence[Extent]) -> list[tuple[list[int], list[int]]]:
     """Pair up the shortest runs of axes that hold the same elements. Axes of extent 1 are left out."""
     ours, theirs = ([axis for axis, extent in enumerate(shape) if extent != 1] for shape in (source, result))
     groups: list[tuple[list[int], list[int]]] = []
@@ -54,7 +80,7 @@ def reshape_groups(source: Sequence[int], result: Sequence[int]) -> list[tuple[l
     while ours or theirs:
         if before == after:
             groups.append(([], []))
-        if before <= after and ours:
+        if ours and (not theirs or sizes.typical(before) <= sizes.typical(after)):
             groups[-1][0].append(ours.pop(0))
             before *= source[groups[-1][0][-1]]
         else:
@@ -80,9 +106,10 @@ def simplify_views(node: Node, builder: Builder) -> Node | relax.Expr | np.ndarr
         return _simplify_permute(node, source)
     if node.op == "strided_slice":
         ranges = ranges_of(node)
-        if ranges == [range(extent) for extent in source.shape]:
+        if node.shape == source.shape and all(kept.length in (0, 1) or kept.step == 1 for kept in ranges):
             return source
-        return source.data[np.ix_(*ranges)] if source.is_constant else None
+        is_fixed = not sizes.is_open(*(part for kept in ranges for part in kept))
+        return picked(source.data, ranges) if source.is_constant and is_fixed else None
     if node.size != source.size:
         return None
     if node.shape == source.shape:

@@ -15,16 +15,17 @@ import tvm_ffi
 from tvm import relax, te, tirx
 
 from bridge.relay_ops.quantization import Quantization
+from bridge.relay_ops.sizes import Shape, from_tir
 from bridge.relay_ops.traits import TRAITS, Trait
 
 
 class Type(NamedTuple):
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
 
     @staticmethod
     def of(value: relax.Expr) -> Type:
-        return Type(tuple(int(extent) for extent in value.ty.shape), str(value.ty.dtype))
+        return Type(tuple(map(from_tir, value.ty.shape)), str(value.ty.dtype))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,8 +106,8 @@ def constant(array: np.ndarray | np.generic) -> relax.Expr:
     return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
 
 
-def extents(tensor: te.Tensor) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in tensor.shape)
+def extents(tensor: te.Tensor) -> Shape:
+    return tuple(map(from_tir, tensor.shape))
 
 
 def broadcast_load(tensor: te.Tensor, index: Sequence[tirx.Expr]) -> tirx.Expr:

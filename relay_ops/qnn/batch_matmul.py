@@ -9,11 +9,12 @@ from bridge.relay_ops.qnn.accumulation import exact_matmul
 from bridge.relay_ops.qnn.base import QnnOp, Type, broadcast_load, extents, register
 from bridge.relay_ops.quantization import BYTE_DTYPES
 from bridge.relay_ops.scalar import centered
+from bridge.relay_ops.sizes import Shape, broadcast_shapes
 from bridge.relay_ops.traits import Trait
 
 
-def _result_shape(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
-    return (*np.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
+def _result_shape(left: Shape, right: Shape) -> Shape:
+    return (*broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
 
 
 @register

@@ -10,6 +10,7 @@ from bridge.relay_ops.qnn.accumulation import exact_matmul
 from bridge.relay_ops.qnn.base import QnnOp, Type, broadcast_load, extents, register
 from bridge.relay_ops.quantization import BYTE_DTYPES, along
 from bridge.relay_ops.scalar import centered
+from bridge.relay_ops.sizes import is_open
 from bridge.relay_ops.traits import Trait
 from bridge.relay_ops.window import Window
 
@@ -52,7 +53,9 @@ class Conv(QnnOp):
         grouped = self._parts(data.shape)[1] == weight.shape[1] * self.groups
         self.require(grouped and weight.shape[0] % self.groups == 0, "channels that divide into its groups")
         shape = self._result_shape(data.shape, weight.shape)
-        self.require(min(shape) > 0, "a kernel that fits in the padded image")
+        self.require(
+            all(is_open(extent) or extent > 0 for extent in shape), "a kernel that fits in the padded image"
+        )
         return Type(shape, "int32")
 
     def centered_weights(self, weight: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from bridge.relay_ops.formula import Formula, Step
 from bridge.relay_ops.qnn.base import QnnOp, Type, broadcast_load, constant
 from bridge.relay_ops.quantization import Quantization
 from bridge.relay_ops.scalar import in_numpy, step_in_tir
+from bridge.relay_ops.sizes import broadcast_shapes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class PointwiseOp(QnnOp):
 
     def result_type(self, *operands: Type) -> Type:
         self.check(*operands)
-        formula, shape = self.traced(operands), np.broadcast_shapes(*(operand.shape for operand in operands))
+        formula, shape = self.traced(operands), broadcast_shapes(*(operand.shape for operand in operands))
         fits = all(
             array.ndim <= len(shape)
             and all(n in (1, extent) for n, extent in zip(array.shape[::-1], shape[::-1], strict=False))

@@ -37,6 +37,7 @@ _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 
 class CudaBackend(KernelBackend[CudaWriter]):
     kernels = _KERNELS
+    takes_open_axes = False
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+from bridge.relay_ops.sizes import Extent
+
 
 class Check(NamedTuple):
     """Every key must be at least 0 and below `entries`."""
 
-    entries: int
+    entries: Extent
     error: str
     message: str
 
@@ -17,5 +19,5 @@ NO_ZERO_DIVISOR = Check(
 """The keys say whether a divisor is zero."""
 
 
-def index_into(entries: int) -> Check:
+def index_into(entries: Extent) -> Check:
     return Check(entries, "IndexError", f"an index is out of range for a table of {entries} entries")

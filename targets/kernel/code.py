@@ -9,45 +9,58 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import tirx
 
+from bridge.relay_ops.sizes import Extent, Shape, Size, gcd
 from bridge.targets.kernel.checks import Check
 
 Expr: TypeAlias = Any
 """A TIR expression."""
 Index: TypeAlias = Any
-"""A Python int or a TIR expression that is not negative: int64 on a CPU, and int32 on a GPU."""
+"""An extent or a TIR expression that is not negative: int64 on a CPU, and int32 on a GPU."""
 
 MAX_ELEMENTS = 2**31 - 1
 """The most elements in one tensor. Positions are divided in 32 bits."""
 
 
 def index(value: Index) -> Expr:
+    if isinstance(value, Size):
+        return value.asobject()
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
 
 
-def _in_32_bits(operation: type, position: Index, divisor: int) -> Expr:
-    return operation(position.astype("int32"), tirx.IntImm("int32", divisor)).astype(str(position.ty))
+def _is_extent(*values: Index) -> bool:
+    """Whether arithmetic on them needs no code."""
+    return all(isinstance(value, int | Size) for value in values)
 
 
-def divide(position: Index, divisor: int) -> Index:
-    if divisor == 1:
+def _in_32_bits(operation: type, position: Index, divisor: Index) -> Expr:
+    """An open divisor is 0 only where no position is used, but the division may still run."""
+    position = index(position)
+    by = (
+        tirx.IntImm("int32", divisor) if isinstance(divisor, int) else most(index(divisor), 1).astype("int32")
+    )
+    return operation(position.astype("int32"), by).astype(str(position.ty))
+
+
+def divide(position: Index, divisor: Index) -> Index:
+    if isinstance(divisor, int) and divisor == 1:
         return position
-    return position // divisor if isinstance(position, int) else _in_32_bits(tirx.Div, position, divisor)
+    return position // divisor if _is_extent(position, divisor) else _in_32_bits(tirx.Div, position, divisor)
 
 
-def modulo(position: Index, divisor: int) -> Index:
-    if divisor == 1:
+def modulo(position: Index, divisor: Index) -> Index:
+    if isinstance(divisor, int) and divisor == 1:
         return 0
-    return position % divisor if isinstance(position, int) else _in_32_bits(tirx.Mod, position, divisor)
+    return position % divisor if _is_extent(position, divisor) else _in_32_bits(tirx.Mod, position, divisor)
 
 
-def share(number: Index, count: int, shares: int) -> Index:
+def share(number: Index, count: Index, shares: Index) -> Index:
     """Where one of `shares` nearly equal shares of `count` things begins."""
-    if isinstance(number, int):
+    if _is_extent(number, count, shares):
         return number * count // shares
-    return tirx.Div(number * count, index(shares))
+    return tirx.Div(index(number * count), index(shares))
 
 
-def row_major(shape: Sequence[int], position: Sequence[Index]) -> Index:
+def row_major(shape: Shape, position: Sequence[Index]) -> Index:
     total: Index = 0
     for extent, at in zip(shape, position, strict=True):
         total = total * extent + at
@@ -58,11 +71,15 @@ def least(a: Index, b: Index) -> Index:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Min(index(a), index(b))
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+def most(a: Index, b: Index) -> Index:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Max(index(a), index(b))
 
 
-def round_up(count: int, multiple: int) -> int:
+def ceil_div(count: Index, size: Index) -> Any:
+    return (count + size - 1) // size
+
+
+def round_up(count: Index, multiple: int) -> Any:
     return ceil_div(count, multiple) * multiple
 
 
@@ -90,7 +107,7 @@ class Code:
 
     def let(self, value: Expr) -> Expr:
         """Compute a value here, once. TIR expressions are trees, so every use would repeat it."""
-        if isinstance(value, int | tirx.Var):
+        if isinstance(value, int | Size | tirx.Var):
             return value
         # TVM simplifies whatever a variable is bound to, and fails on some comparisons of vectors.
         if isinstance(value, tirx.Select):
@@ -152,7 +169,7 @@ class Code:
         self.add(tirx.AttrStmt(0, "pragma_parallel_launch_point", tirx.const(1, "int32"), body))
 
     @contextmanager
-    def claimed(self, tasks: int) -> Iterator[Index]:
+    def claimed(self, tasks: Index) -> Iterator[Index]:
         """A loop over the tasks that this thread claims, a run at a time. See runtime/c/library/team.c."""
         claim = tirx.call_extern("int64", "bridge_claim_tasks", index(tasks))
         run = self.register(claim)
@@ -162,13 +179,20 @@ class Code:
                 yield self.let(first + number)
             run.set(claim)
 
-    def pieces(self, extent: int, width: int, name: str = "piece") -> Iterator[tuple[Index, int]]:
-        """(start, count) for a loop over whole pieces, then for the remainder. Iterate to the end."""
-        whole, rest = divmod(extent, width)
+    def pieces(self, extent: Extent, width: int, name: str = "piece") -> Iterator[tuple[Index, int]]:
+        """(start, count) for a loop over whole pieces, then for the remainder. Iterate to the end.
+
+        An open remainder gets a loop too, in the largest steps that always divide it.
+        """
+        whole, rest = extent // width, extent % width
         if whole:
             with self.loop(whole, name) as number:
                 yield self.let(number * width), width
-        if rest:
+        if isinstance(rest, Size):
+            step = gcd(extent, width)
+            with self.loop(rest // step, name) as number:
+                yield self.let(whole * width + number * step), step
+        elif rest:
             yield whole * width, rest
 
     def piece(self, number: Index, extent: int, width: int) -> Iterator[tuple[Index, int]]:
@@ -182,10 +206,10 @@ class Code:
         with self.when(number >= whole):
             yield whole * width, rest
 
-    def digits(self, position: Index, *extents: int) -> list[Index]:
+    def digits(self, position: Index, *extents: Index) -> list[Index]:
         """A row-major position as an index on each axis."""
         found = []
         for extent in reversed(extents[1:]):
             found.append(self.let(modulo(position, extent)))
             position = self.let(divide(position, extent))
-        return [0 if extents[0] == 1 else position, *reversed(found)]
+        return [0 if isinstance(extents[0], int) and extents[0] == 1 else position, *reversed(found)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.sizes import axes_in
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Apply, Load, Term, loads, walk
 
@@ -31,6 +32,14 @@ class Group:
         terms = (part for term in (*self.operands, self.result) for part in walk(term))
         applied = [part.node for part in terms if isinstance(part, Apply)]
         return list(dict.fromkeys([self.anchor, *applied] if self.anchor else applied or [self.root]))
+
+    @property
+    def axes(self) -> list[str]:
+        """The open axes whose sizes the kernel needs."""
+        tensors = [self.root, *self.inputs, *([self.anchor, *self.anchor.inputs] if self.anchor else [])]
+        layouts = [load.layout for term in (*self.operands, self.result) for load in loads(term)]
+        extents = [part for layout in layouts for mode in (*layout.modes, [layout.start]) for part in mode]
+        return sorted(axes_in(*extents, *(extent for tensor in tensors for extent in tensor.shape)))
 
     @property
     def is_reshape(self) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import geometry
+from bridge.relay_ops.sizes import Extent, Shape
 from bridge.relay_ops.traits import Trait
 from bridge.relay_ops.window import Window
 from bridge.targets.kernel.strided import Layout
@@ -22,10 +23,10 @@ class Matmul:
     """`batches` products of (m, k) by (k, n). With one right matrix for all, the batches count as more rows."""
 
     dtypes: tuple[str, str]
-    batches: int
-    m: int
-    n: int
-    k: int
+    batches: Extent
+    m: Extent
+    n: Extent
+    k: Extent
     has_weights: bool
     """Whether the right side is a constant matrix, which is packed when compiling."""
 
@@ -33,8 +34,8 @@ class Matmul:
 @dataclass(frozen=True)
 class Convolution:
     dtypes: tuple[str, str]
-    batches: int
-    image: tuple[int, ...]
+    batches: Extent
+    image: Shape
     """The input's spatial extents."""
     in_channels: int
     out_channels: int
@@ -42,15 +43,15 @@ class Convolution:
     window: Window
 
     @property
-    def input_shape(self) -> tuple[int, ...]:
+    def input_shape(self) -> Shape:
         return (self.batches, *self.image, self.in_channels)
 
     @property
-    def output(self) -> tuple[int, ...]:
+    def output(self) -> Shape:
         return self.window.output(self.image)
 
     @property
-    def pixels(self) -> int:
+    def pixels(self) -> Extent:
         """Of one output image."""
         return math.prod(self.output)
 
@@ -78,7 +79,7 @@ def problem_of(product: Node) -> Problem:
     return Matmul(dtypes, batches, product.size // (batches * n), n, lhs.shape[-1], has_weights)
 
 
-def splits_along_axes(operand: Term, shape: tuple[int, ...]) -> bool:
+def splits_along_axes(operand: Term, shape: Shape) -> bool:
     """Whether each axis has offsets of its own. A product reads no other operand."""
     return all(load.layout.split(shape) is not None for load in loads(operand))
 
@@ -89,6 +90,6 @@ def view_of(operand: Term, view: Callable[[Layout], Layout | None]) -> Term:
     return found
 
 
-def over_batches(product: Node, operand: Term, shape: tuple[int, ...]) -> Term:
+def over_batches(product: Node, operand: Term, shape: Shape) -> Term:
     """An operand of this shape, with a matrix for each of the product's batches."""
     return view_of(operand, lambda layout: layout.broadcast(shape, (*product.shape[:-2], *shape[-2:])))

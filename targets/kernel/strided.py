@@ -6,9 +6,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from bridge.relay_ops.ranges import Range
+from bridge.relay_ops.sizes import Extent, Shape, divides
 from bridge.targets.kernel.code import Index, divide, modulo
 
-Mode = tuple[int, int]
+Mode = tuple[Extent, Extent]
 """An extent and a stride."""
 
 
@@ -21,10 +23,10 @@ class Layout:
 
     modes: tuple[Mode, ...]
     """Outermost first, with none of extent 1, and no two that could be one."""
-    start: int = 0
+    start: Extent = 0
 
     @staticmethod
-    def of(modes: Iterable[Mode], start: int = 0) -> Layout:
+    def of(modes: Iterable[Mode], start: Extent = 0) -> Layout:
         merged: list[Mode] = []
         for extent, stride in modes:
             if merged and extent != 1 and merged[-1][1] == extent * stride:
@@ -34,41 +36,41 @@ class Layout:
         return Layout(tuple(merged), start)
 
     @staticmethod
-    def contiguous(size: int) -> Layout:
+    def contiguous(size: Extent) -> Layout:
         return Layout.of([(size, 1)])
 
     @property
-    def size(self) -> int:
+    def size(self) -> Extent:
         return math.prod(extent for extent, _ in self.modes)
 
     @property
     def innermost(self) -> Mode:
         return self.modes[-1] if self.modes else (1, 0)
 
-    def split(self, shape: Sequence[int]) -> list[Layout] | None:
+    def split(self, shape: Shape) -> list[Layout] | None:
         """A layout for each axis, whose offsets add up to this one's, less `start`."""
         modes, axes = list(self.modes), []
         for wanted in reversed(shape):
             taken: list[Mode] = []
-            while wanted > 1:
+            while wanted not in (0, 1):
                 extent, stride = modes.pop()
-                part = min(extent, wanted)
-                if extent % part or wanted % part:
+                part = extent if divides(extent, wanted) else wanted
+                if not divides(part, extent):
                     return None
-                if extent > part:
+                if extent != part:
                     modes.append((extent // part, stride * part))
                 taken.insert(0, (part, stride))
                 wanted //= part
             axes.append(Layout(tuple(taken)))
         return axes[::-1]
 
-    def permuted(self, shape: Sequence[int], order: Sequence[int]) -> Layout | None:
+    def permuted(self, shape: Shape, order: Sequence[int]) -> Layout | None:
         axes = self.split(shape)
         return (
             None if axes is None else Layout.of((m for axis in order for m in axes[axis].modes), self.start)
         )
 
-    def broadcast(self, shape: Sequence[int], result: Sequence[int]) -> Layout | None:
+    def broadcast(self, shape: Shape, result: Shape) -> Layout | None:
         if self.size == math.prod(result):
             return self
         if (axes := self.split((1,) * (len(result) - len(shape)) + tuple(shape))) is None:
@@ -76,20 +78,20 @@ class Layout:
         pairs = zip(axes, result, strict=True)
         return Layout.of((m for axis, extent in pairs for m in axis.modes or [(extent, 0)]), self.start)
 
-    def sliced(self, shape: Sequence[int], ranges: Sequence[range]) -> Layout | None:
+    def sliced(self, shape: Shape, ranges: Sequence[Range]) -> Layout | None:
         if (axes := self.split(shape)) is None:
             return None
         modes: list[Mode] = []
         start = self.start
         for axis, kept in zip(axes, ranges, strict=True):
             start += axis.offset(kept.start)
-            if len(kept) == 1:
+            if kept.length == 1:
                 continue
-            (_, stride), *inner = axis.modes
-            block = Layout(tuple(inner)).size
-            if inner and (kept.step != 1 or kept.start % block or len(kept) % block):
+            stride, inner = axis.modes[0][1] if axis.modes else 0, axis.modes[1:]
+            block = Layout(inner).size
+            if inner and (kept.step != 1 or kept.start % block or kept.length % block):
                 return None
-            modes += [(len(kept) // block, stride * kept.step), *inner]
+            modes += [(kept.length // block, stride * kept.step), *inner]
         return Layout.of(modes, start)
 
     def offset(self, position: Index) -> Index:

@@ -9,6 +9,7 @@ import numpy as np
 
 from bridge.relay_ops.formula import Formula
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import Shape
 from bridge.targets.kernel.strided import Layout
 
 
@@ -85,7 +86,7 @@ def viewed(term: Term, view: Callable[[Layout], Layout | None]) -> Term | None:
     return moved[term]
 
 
-def permuted(term: Term, shape: Sequence[int], order: Sequence[int]) -> Term | None:
+def permuted(term: Term, shape: Shape, order: Sequence[int]) -> Term | None:
     return viewed(term, lambda layout: layout.permuted(shape, order))
 
 

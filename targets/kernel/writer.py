@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 
+from bridge.relay_ops import sizes
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.kernel.code import Code, Index, index, round_up, row_major
+from bridge.relay_ops.sizes import Shape
+from bridge.targets.kernel.code import Code, Expr, Index, index, most, round_up, row_major
 from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Load
@@ -31,21 +34,34 @@ AnyPointer = TypeVar("AnyPointer")
 @dataclass(frozen=True)
 class Kernel:
     function: tirx.PrimFunc
-    """Its parameters are the group's inputs, the constants, and the group's root."""
+    """Its parameters are the group's inputs, the constants, the sizes of its axes, and the group's root."""
     constants: list[np.ndarray]
     description: str
     """For people to read. Nothing may depend on it."""
+
+
+class Tail(NamedTuple):
+    """One of the vectors that are left of an open axis after its whole chunks."""
+
+    number: Index
+    live: Expr
+    """How many of its elements exist. No other may be read or written."""
 
 
 @dataclass(frozen=True)
 class Span:
     """`count` neighbouring elements on the last axis of a tensor that is taken to have `shape`."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     position: tuple[Index, ...]
     count: int = 1
     multiple: int = 1
     """What the last index is known to be a multiple of."""
+    tail: Tail | None = None
+
+    def at(self, shape: Shape, *position: Index) -> Span:
+        """As many elements, at a place that is as well aligned."""
+        return Span(shape, position, self.count, self.multiple, self.tail)
 
     @property
     def flat(self) -> Index:
@@ -123,16 +139,29 @@ class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
             inputs.append(self._parameter(constants[-1].shape, "uint8", f"constants{number}"))
             views = [tirx.DeclBuffer(view, data=inputs[-1].data) for view in pool.views.values()]
             body = tirx.SeqStmt([*views, body])
-        function = tirx.PrimFunc([*inputs, output], body).with_attr({"tirx.noalias": True, FINISHED: True})
+        if axes := list(map(sizes.variable, self.group.axes)):
+            body = tvm_ffi.structural_map(body, ((tirx.FloorDiv, tirx.FloorMod), _truncating), order="post")
+        function = tirx.PrimFunc([*inputs, *axes, output], body).with_attr(
+            {"tirx.noalias": True, FINISHED: True}
+        )
         return Kernel(function, constants, description)
 
-    def _parameter(self, shape: tuple[int, ...], dtype: str, name: str) -> tirx.Var:
-        return tirx.decl_buffer(
-            list(map(index, shape)), dtype, name, data_alignment=self.alignment, layout=None
-        )
+    def _parameter(self, shape: Shape, dtype: str, name: str) -> tirx.Var:
+        return tirx.decl_buffer(any_size(shape), dtype, name, data_alignment=self.alignment, layout=None)
 
     def _tensor(self, node: Node, name: str) -> AnyPointer:
         self._parameters.append(self._parameter(node.shape, node.dtype, name))
         buffer, pointer = self.flat_view(node, f"{name}{len(self._parameters)}")
         self.code.add(tirx.DeclBuffer(buffer, data=self._parameters[-1].data))
         return pointer
+
+
+def any_size(shape: Shape) -> list[Expr]:
+    """A parameter's shape, whose open extents match whatever it is given."""
+    return [tirx.Var("extent", "int64") if sizes.is_open(extent) else index(extent) for extent in shape]
+
+
+def _truncating(division: Expr) -> Expr:
+    """LLVM has no other division. No size is negative, and only one that goes unused is divided by zero."""
+    divisor = division.b if isinstance(division.b, tirx.IntImm) else most(division.b, 1)
+    return (tirx.Div if isinstance(division, tirx.FloorDiv) else tirx.Mod)(division.a, divisor)

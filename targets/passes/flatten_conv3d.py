@@ -6,7 +6,7 @@ from tvm import relax
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
 from bridge.relay_ops.ir.products import geometry, input_zero_point
-from bridge.relay_ops.ir.views import take_ranges
+from bridge.relay_ops.ranges import Range, take_ranges, whole
 from bridge.relay_ops.window import Window
 from bridge.targets.kernel.patterns import is_convolution
 
@@ -44,11 +44,9 @@ def _stack_frames(conv: Node, window: Window, groups: int, builder: Builder) -> 
         relax.op.reshape(video.expr, (batches, video.shape[1], height * width * groups, channels // groups))
     )
     frames, stride = conv.shape[1], window.strides[0]
-    whole = [range(extent) for extent in grouped.shape]
+    batch, _, *rest = whole(grouped.shape)
     taps = [
-        take_ranges(
-            grouped.expr, [whole[0], range(first, first + (frames - 1) * stride + 1, stride), *whole[2:]]
-        )
+        take_ranges(grouped.expr, [batch, Range(first, frames, stride), *rest])
         for first in range(0, window.spans[0], window.dilation[0])
     ]
     return relax.op.reshape(relax.op.concat(taps, 3), (batches * frames, height, width, channels * len(taps)))

@@ -14,6 +14,7 @@ from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir.elementwise import formula_of, relax_formula
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.ir.views import order_of, ranges_of
+from bridge.relay_ops.sizes import is_open, typical
 from bridge.relay_ops.traits import Trait
 from bridge.targets.backend import Backend
 from bridge.targets.kernel.code import MAX_ELEMENTS
@@ -28,7 +29,7 @@ MAX_FUSED = 48
 def fuse(mod: tvm.IRModule, backend: Backend) -> Partition[Group]:
     graph = Graph(mod)
     for node in graph.nodes:
-        if node.is_tensor and node.size > MAX_ELEMENTS:
+        if node.is_tensor and not is_open(node.size) and node.size > MAX_ELEMENTS:
             raise UnsupportedModelError(
                 f"{node.layer or node.op} has {node.size:,} elements, and the limit is {MAX_ELEMENTS:,}; "
                 "compile for a smaller batch"
@@ -121,7 +122,7 @@ class _Fuser:
 
     def _compute(self, node: Node, known: dict[Node, Term], repeated: bool = False) -> Term:
         def read(source: Node, view: Callable[[Layout], Layout | None]) -> Term:
-            term = self._inline(source, known, repeated or source.size < node.size)
+            term = self._inline(source, known, repeated or typical(source.size) < typical(node.size))
             found = viewed(term, view) or viewed(Load.whole(source), view)
             assert found is not None
             return found

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 import tvm
 from tvm import relax, tirx
 
+from bridge.relay_ops.ir.axes import example_sizes
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.ir.products import multiply_adds
+from bridge.relay_ops.sizes import substitute
 from bridge.targets.backend import Backend
 from bridge.targets.kernel.writer import FINISHED
 from bridge.targets.launch import Launch
@@ -33,12 +35,12 @@ def legalize(written: Written, backend: Backend) -> Lowered:
         for name, function in mod.functions_items():
             if isinstance(function, tirx.PrimFunc) and FINISHED not in function.attrs:
                 mod[name] = backend.schedule(function)
-    graph = Graph(mod)
-    launches = tuple(_launch(node, graph, written) for node in graph.nodes if node.op == "call_tir")
+    graph, sizes = Graph(mod), example_sizes(mod)
+    launches = tuple(_launch(node, graph, written, sizes) for node in graph.nodes if node.op == "call_tir")
     return Lowered(mod, launches, written.weights)
 
 
-def _launch(call: Node, graph: Graph, written: Written) -> Launch:
+def _launch(call: Node, graph: Graph, written: Written, sizes: dict[str, int]) -> Launch:
     last = call
     while last.expr not in written.origins and graph.users[last]:
         last = graph.users[last][0]  # Where one op became several calls, the last keeps its variable.
@@ -48,5 +50,5 @@ def _launch(call: Node, graph: Graph, written: Written) -> Launch:
         layers=tuple(dict.fromkeys(node.layer for node in origin.nodes)),
         ops=tuple(node.op for node in origin.nodes),
         kernel=origin.kernel,
-        multiply_adds=multiply_adds(origin.nodes[0]),
+        multiply_adds=substitute(multiply_adds(origin.nodes[0]), sizes),
     )

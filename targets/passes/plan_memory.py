@@ -9,6 +9,7 @@ import tvm
 
 from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.sizes import Extent, Shape, from_tir, is_open, typical
 from bridge.targets.kernel.code import round_up
 from bridge.targets.passes.write_kernels import stored_at
 from bridge.targets.weights import ALIGNMENT, WeightStore
@@ -30,6 +31,9 @@ class Buffer:
     first: int = 0
     last: int = 0
     """In the arena, it is in use from the call `first` to the call `last`."""
+    open_size: Extent = 0
+    """What `size` is typical of. In a model with open axes it starts where the last of those `below` it ends."""
+    below: tuple["Buffer", ...] = ()
 
     def __str__(self) -> str:
         if self.memory >= Memory.PORTS:
@@ -40,7 +44,7 @@ class Buffer:
 @dataclass(frozen=True)
 class Argument:
     buffer: Buffer
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
 
 
@@ -49,6 +53,8 @@ class Call:
     symbol: str
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
+    sizes: tuple[Extent, ...] = ()
+    """The kernel takes these between its inputs and its outputs."""
 
     def __str__(self) -> str:
         inputs, outputs = (
@@ -62,6 +68,7 @@ class Call:
 class MemoryPlan:
     calls: tuple[Call, ...]
     arena_size: int
+    """At the typical sizes, if there are open axes."""
 
     def script(self) -> str:
         return "".join(f"{line}\n" for line in (f"arena: {self.arena_size:,} bytes", *self.calls))
@@ -82,7 +89,10 @@ def plan_memory(mod: tvm.IRModule, weights: WeightStore) -> MemoryPlan:
             inputs = tuple(Argument(buffer_of(each), each.shape, each.dtype) for each in node.inputs)
             for argument in inputs:
                 argument.buffer.last = len(calls)
-            calls.append(Call(str(node.call.args[0].name_hint), inputs, _results(node, len(calls))))
+            sizes = tuple(
+                from_tir(arg) for arg in node.call.args[1].fields if isinstance(arg.ty, tvm.ir.PrimType)
+            )
+            calls.append(Call(str(node.call.args[0].name_hint), inputs, _results(node, len(calls)), sizes))
             buffers[node] = [argument.buffer for argument in calls[-1].outputs]
         elif (offset := stored_at(node)) is not None:
             buffers[node] = [Buffer(Memory.WEIGHTS, offset)]
@@ -108,9 +118,10 @@ def is_view(node: Node) -> bool:
 def _results(call: Node, number: int) -> tuple[Argument, ...]:
     found = []
     for kind in [call.expr.ty] if call.is_tensor else call.expr.ty.fields:
-        shape, dtype = tuple(map(int, kind.shape)), str(kind.dtype)
+        shape, dtype = tuple(map(from_tir, kind.shape)), str(kind.dtype)
         size = round_up(math.prod(shape) * size_of(dtype), ALIGNMENT)
-        found.append(Argument(Buffer(Memory.ARENA, 0, size, number, number), shape, dtype))
+        usual = round_up(typical(size), ALIGNMENT)
+        found.append(Argument(Buffer(Memory.ARENA, 0, usual, number, number, size), shape, dtype))
     return tuple(found)
 
 
@@ -126,4 +137,8 @@ def _pack(buffers: list[Buffer]) -> int:
         buffer.offset = int(free_from[has_room.argmax()])
         firsts[number], lasts[number] = buffer.first, buffer.last
         starts[number], ends[number] = buffer.offset, buffer.offset + buffer.size
+    if any(is_open(buffer.open_size) for buffer in buffers):
+        for buffer in buffers:
+            is_below = (firsts <= buffer.last) & (lasts >= buffer.first) & (starts < buffer.offset)
+            buffer.below = tuple(buffers[number] for number in np.flatnonzero(is_below))
     return int(ends.max(initial=0))

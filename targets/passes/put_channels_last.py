@@ -21,8 +21,8 @@ from bridge.relay_ops.ir.views import (
     ranges_of,
     reshape_groups,
     simplify_views,
-    take_ranges,
 )
+from bridge.relay_ops.ranges import take_ranges
 from bridge.relay_ops.traits import Trait
 
 
@@ -60,7 +60,7 @@ class _ChannelsLast:
         return result
 
     def _restore(self, node: Node, result: Node, order: tuple[int, ...], builder: Builder) -> Node:
-        moved = [axis for axis in order if result.shape[axis] > 1]
+        moved = [axis for axis in order if result.shape[axis] not in (0, 1)]
         if moved == sorted(moved):
             return builder.emit(relax.op.reshape(result.expr, node.shape))
         self.restored.add(result)
@@ -106,7 +106,9 @@ class _ChannelsLast:
         if node.op == "reshape":
             return _sink_through_reshape(source, order, node.shape)
         if node.op == "strided_slice":
-            return take_ranges(source.expr, [ranges_of(node)[axis] for axis in back]), order
+            return take_ranges(
+                source.expr, [ranges_of(node)[axis] for axis in back], is_open=node.attrs.assume_inbound
+            ), order
         if node.op == "concat":
             return relax.op.concat(
                 [_transposed(operand, back) for operand in node.inputs], order[node.attrs.axis]
@@ -137,7 +139,7 @@ def _transposed(node: Node, order: tuple[int, ...]) -> relax.Expr:
     if not node.shape:
         return node.expr
     shape = (1,) * (len(order) - len(node.shape)) + node.shape
-    moved = [axis for axis in order if shape[axis] > 1]
+    moved = [axis for axis in order if shape[axis] not in (0, 1)]
     if moved == sorted(moved) and node.op != "permute_dims":
         return relax.op.reshape(node.expr, [shape[axis] for axis in order])
     return relax.op.permute_dims(

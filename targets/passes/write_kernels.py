@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from bridge.relay_ops import qnn
+from bridge.relay_ops.conditions import at_least
 from bridge.relay_ops.ir.elementwise import may_trap
 from bridge.relay_ops.ir.graph import Builder, Graph, Node
+from bridge.relay_ops.sizes import is_open
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.checks import NO_ZERO_DIVISOR, Check, index_into
+from bridge.targets.kernel.code import MAX_ELEMENTS
 from bridge.targets.kernel.group import Group, Partition
 from bridge.targets.kernel.terms import Load
 from bridge.targets.passes.plan_kernels import reported_for
@@ -37,6 +41,7 @@ class Written:
         return str(self.mod.script())
 
 
+SIZE_LIMIT = "the limit on a tensor's elements"
 BY_TVM = "TVM's own loops"
 _STORED = "bridge.stored"
 
@@ -50,6 +55,10 @@ def stored_at(node: Node) -> int | None:
 def write_kernels(planned: Partition[Plan], backend: Backend, weights: WeightStore) -> Written:
     """Each kernel's constants go to `weights` at once, so that memory never holds all of them."""
     writer = _ModuleWriter(planned.graph, backend, weights)
+    for size in dict.fromkeys(
+        node.size for node in planned.graph.users if node.is_tensor and is_open(node.size)
+    ):
+        writer.builder.require(at_least(MAX_ELEMENTS, size)._replace(reason=SIZE_LIMIT))
     for step in planned.steps:
         with reported_for(step if isinstance(step, Node) else step.group.nodes[0]):
             writer.add(step)
@@ -93,11 +102,16 @@ class _ModuleWriter:
     def _call_kernel(self, plan: Plan) -> Node:
         group, kernel = plan.group, self.backend.write(plan)
         # Named after ops alone, so no user's text reaches a symbol. Equal functions get one name.
-        function = self.functions.add_func(kernel.function, group.nodes[0].op.replace(".", "_"))
         arguments = [*map(self._value, group.inputs), *map(self._stored, kernel.constants)]
-        return self._emit(
-            relax.call_tir(function, arguments, group.root.expr.ty), group.nodes, kernel.description
-        )
+        call = self._call(kernel.function, group.nodes[0].op.replace(".", "_"), arguments, group.root.expr.ty)
+        return self._emit(call, group.nodes, kernel.description)
+
+    def _call(
+        self, function: tirx.PrimFunc, name: str, arguments: list[relax.Expr], types: Any
+    ) -> relax.Expr:
+        """A function names the sizes that it takes by the axes' own variables."""
+        axes = [each for each in function.params if not isinstance(each.ty, tirx.BufferType)]
+        return relax.call_tir(self.functions.add_func(function, name), [*arguments, *axes], types)
 
     def _stored(self, array: np.ndarray) -> relax.Expr:
         offset, kind = (
@@ -110,9 +124,7 @@ class _ModuleWriter:
         if node.op not in ("sort", "argsort", "topk") or (function := self.backend.sort(node)) is None:
             return None
         types = node.expr.ty if node.is_tensor else list(node.expr.ty.fields)
-        call = relax.call_tir(
-            self.functions.add_func(function, node.op), [self._value(node.inputs[0])], types
-        )
+        call = self._call(function, node.op, [self._value(node.inputs[0])], types)
         return self._emit(call, [node], "heap sort")
 
     def _by_tvm(self, node: Node) -> relax.Expr:
@@ -125,10 +137,9 @@ class _ModuleWriter:
 
     def _checked(self, node: Node, keys: relax.Expr, check: Check) -> relax.Expr:
         given = self.builder.emit(keys)
-        function = self.functions.add_func(
-            self.backend.index_check(Node(relax.Var("keys", given.expr.ty)), check), "check_indices"
-        )
-        return self._emit(relax.call_tir(function, [given.expr], given.expr.ty), [node], "index check").expr
+        function = self.backend.index_check(Node(relax.Var("keys", given.expr.ty)), check)
+        call = self._call(function, "check_indices", [given.expr], given.expr.ty)
+        return self._emit(call, [node], "index check").expr
 
     def _safe_division(self, node: Node, dividend: relax.Expr, divisor: relax.Expr) -> relax.Expr:
         """Zero is an error, and -1 becomes 1, with the sign on the dividend."""

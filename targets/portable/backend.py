@@ -5,7 +5,7 @@ from tvm import te, tirx, topi
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.checks import Check
-from bridge.targets.kernel.writer import Kernel
+from bridge.targets.kernel.writer import Kernel, any_size
 from bridge.targets.portable.loops import index_check, schedule_for_cpu
 from bridge.targets.portable.sorting import sort
 
@@ -14,7 +14,7 @@ class PortableBackend(Backend):
     def write(self, plan: Plan) -> Kernel:
         """With nothing fused, the only group is the copy of an input or a constant that the model returns."""
         root = plan.group.root
-        given = te.placeholder(root.shape, root.dtype, "input")
+        given = te.placeholder(any_size(root.shape), root.dtype, "input")
         function = te.create_prim_func([given, topi.identity(given)]).without_attr("global_symbol")
         return Kernel(function, [root.data] if root.is_constant else [], "copy")
 

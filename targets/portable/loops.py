@@ -6,10 +6,12 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from bridge.relay_ops import sizes
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.code import Code
+from bridge.targets.kernel.writer import any_size
 
 WORTH_THREADS = 2**14
 """Iterations below which starting the threads costs more than they save."""
@@ -47,28 +49,32 @@ def _refuse_runtime_calls(function: tirx.PrimFunc) -> None:
 def _thread(schedule: s_tir.Schedule, block: object) -> None:
     axes, loops = schedule.get(block).iter_vars, schedule.get_loops(block)
     extents = [schedule.get(loop).extent for loop in loops]
-    if len(axes) != len(loops) or not all(isinstance(extent, tirx.IntImm) for extent in extents):
+    variables = {each for extent in extents for each in tirx.analysis.undefined_vars(extent)}
+    if len(axes) != len(loops) or variables & {schedule.get(loop).loop_var for loop in loops}:
         return
+    is_open, extents = bool(variables), [sizes.typical(sizes.from_tir(extent)) for extent in extents]
     spatial = [loop for loop, axis in zip(loops, axes, strict=True) if axis.iter_type == tirx.IterVar.DataPar]
-    if math.prod(map(int, extents)) < WORTH_THREADS or not spatial or spatial != list(loops[: len(spatial)]):
+    if math.prod(extents) < WORTH_THREADS or not spatial or spatial != list(loops[: len(spatial)]):
         return
     # As few outer loops as give the threads enough shares, so that the inner ones stay simple.
-    outer = 1
-    while outer < len(spatial) - 1 and math.prod(map(int, extents[:outer])) < 32:
+    outer = max(len(spatial) - 1, 1) if is_open else 1
+    while outer < len(spatial) - 1 and math.prod(extents[:outer]) < 32:
         outer += 1
     schedule.parallel(schedule.fuse(*spatial[:outer]))
 
 
 def index_check(indices: Node, check: Check) -> tirx.PrimFunc:
     """Copies indices, and raises if one is out of range. TVM's own take would read past the table."""
-    given, checked = (tirx.decl_buffer(indices.shape, indices.dtype, name) for name in ("given", "checked"))
-    code = Code()
+    given, checked = (
+        tirx.decl_buffer(any_size(indices.shape), indices.dtype, name) for name in ("given", "checked")
+    )
+    code, axes = Code(), sorted(sizes.axes_in(check.entries, *indices.shape))
     with code.loop(indices.size, "key") as number:
         at = code.digits(number, *indices.shape) if indices.shape else []
         key = tirx.BufferLoad(given, at)
         code.require_index(key.astype("int64"), check)
         code.add(tirx.BufferStore(checked, key, at))
-    return tirx.PrimFunc([given, checked], code.close())
+    return tirx.PrimFunc([given, *map(sizes.variable, axes), checked], code.close())
 
 
 def _unaligned(function: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -7,8 +7,11 @@ import math
 
 from tvm import tirx
 
+from bridge.relay_ops import sizes
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import Extent
 from bridge.targets.kernel.code import Code, Expr, Index, index
+from bridge.targets.kernel.writer import any_size
 from bridge.targets.portable.loops import WORTH_THREADS
 
 _INFINITY = 0x7FF << 52
@@ -17,7 +20,7 @@ _INFINITY = 0x7FF << 52
 
 class _Heap:
     def __init__(
-        self, code: Code, data: tirx.Var, row: tuple[list[Index], list[Index]], descending: bool, size: int
+        self, code: Code, data: tirx.Var, row: tuple[list[Index], list[Index]], descending: bool, size: Extent
     ) -> None:
         """`row` is the indices before the sorted axis, and those after it."""
         self.code, self.data, self.row, self.descending = code, data, row, descending
@@ -58,7 +61,7 @@ class _Heap:
                 child.set(2 * later + 1)
         self[place.value] = position
 
-    def sort(self, count: int, length: int) -> None:
+    def sort(self, count: Extent, length: Extent) -> None:
         code = self.code
         with code.loop(count, "place") as number:
             self.sink(number, code.let(count - 1 - number), count)
@@ -90,15 +93,17 @@ def sort(node: Node) -> tirx.PrimFunc:
     wanted = {"sort": "values", "argsort": "indices"}.get(node.op) or str(attrs.ret_type)
     kinds = ["values", "indices"] if wanted == "both" else [wanted]
     types = node.expr.ty.fields if wanted == "both" else [node.expr.ty]
-    shape = [int(extent) for extent in types[0].shape]
-    data = tirx.decl_buffer(list(map(index, given.shape)), given.dtype, "data")
+    shape = tuple(map(sizes.from_tir, types[0].shape))
+    data = tirx.decl_buffer(any_size(given.shape), given.dtype, "data")
     results = {
-        kind: tirx.decl_buffer(list(map(index, shape)), str(each.dtype), kind)
+        kind: tirx.decl_buffer(any_size(shape), str(each.dtype), kind)
         for kind, each in zip(kinds, types, strict=True)
     }
     code, others = Code(), [*shape[:axis], *shape[axis + 1 :]]
     if math.prod(shape):
-        with code.loop(math.prod(others), "row", parallel=4 * given.size >= WORTH_THREADS) as number:
+        with code.loop(
+            math.prod(others), "row", parallel=4 * sizes.typical(given.size) >= WORTH_THREADS
+        ) as number:
             row = code.digits(number, *others) if others else []
             descending = bool(attrs.largest if node.op == "topk" else attrs.descending)
             heap = _Heap(code, data, (row[:axis], row[axis:]), descending, shape[axis])
@@ -111,4 +116,5 @@ def sort(node: Node) -> tirx.PrimFunc:
                         else heap[place].astype(str(result.dtype))
                     )
                     code.add(tirx.BufferStore(result, value, heap.at(place)))
-    return tirx.PrimFunc([data, *results.values()], code.close())
+    axes = map(sizes.variable, sorted(sizes.axes_in(*given.shape)))
+    return tirx.PrimFunc([data, *axes, *results.values()], code.close())

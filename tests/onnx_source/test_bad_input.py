@@ -28,8 +28,7 @@ def test_names_are_kept_exactly(name):
 
 def test_an_open_dimension_is_named_and_can_be_fixed():
     model = linear(shapes={"x": ["batch", 3]})
-    with pytest.raises(bridge.InputError, match=r"'x' leaves 'batch' \(axis 0\) open.*input_shapes"):
-        bridge.from_onnx_quantized(model)
+    assert bridge.compile(bridge.from_onnx_quantized(model)).outputs[0].extents == ["batch", 4]
     assert bridge.compile(bridge.from_onnx_quantized(model, {"x": [7, 3]})).outputs[0].shape == (7, 4)
 
 
@@ -39,7 +38,7 @@ def test_an_open_dimension_is_named_and_can_be_fixed():
         ({"z": [2, 3]}, "no input 'z'; its inputs are 'x'"),
         ({"x": [2, 4]}, r"\['batch', 3\] in the model, not \[2, 4\]"),
         ({"x": [3]}, "in the model"),
-        ({"x": [-1, 3]}, "positive whole numbers"),
+        ({"x": [-2, 3]}, "positive whole numbers"),
         ({"x": "2,3"}, "positive whole numbers"),
         ([2, 3], "must be a dict"),
     ],

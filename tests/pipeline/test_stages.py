@@ -123,7 +123,7 @@ def test_the_rules_of_later_stages_can_fail():
     assert list(rules.disjoint_buffers(dataclasses.replace(memory, calls=memory.calls[:1] * 2)))
     assert list(rules.machine_code(tvm.compile(mod, "llvm").mod))
     assert list(rules.shared_library(b"!<arch>"))
-    assert list(rules.static_shapes(module(lambda x: op.nonzero(x), IMAGE)))
+    assert list(rules.known_shapes(module(lambda x: op.nonzero(x), IMAGE)))
 
 
 def test_calls_that_tvm_writes_are_traced_to_their_layers():

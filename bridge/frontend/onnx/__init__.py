@@ -1,22 +1,20 @@
 """Quantized ONNX models, in QDQ or operator form."""
 
-from collections.abc import Mapping, Sequence
-
 import tvm
 
 from bridge import pipeline
 from bridge.frontend.onnx.importer import import_model
+from bridge.frontend.onnx.inputs import Shapes
 from bridge.frontend.onnx.reading import ModelSource, read_model, require_quantized
 
 __all__ = ["from_onnx_quantized"]
 
 
-def from_onnx_quantized(
-    path_or_proto: ModelSource, input_shapes: Mapping[str, Sequence[int]] | None = None
-) -> tvm.IRModule:
+def from_onnx_quantized(path_or_proto: ModelSource, input_shapes: Shapes | None = None) -> tvm.IRModule:
     """Import a quantized ONNX model as a Relax module of `qnn.*` ops.
 
-    `input_shapes` maps input names to shapes, and must fix every symbolic dimension.
+    `input_shapes` maps input names to shapes, in which None or -1 leaves an axis open. The file's own open
+    axes stay open unless it fixes them.
     """
 
     def read() -> tvm.IRModule:

@@ -9,11 +9,14 @@ from typing import Any, Protocol
 import numpy as np
 from tvm import relax
 
+from bridge.frontend.onnx.open_values import OpenValue
 from bridge.relay_ops import qnn
+from bridge.relay_ops.conditions import Condition
 from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.sizes import Extent, Shape, is_open
 
 Value = Any
-"""A Relax variable, a NumPy array for what is known at import, or None for an input left out."""
+"""A Relax variable, a NumPy array for what is known at import, an `OpenValue`, or None for an input left out."""
 
 
 class Attributes(dict[str, Any]):
@@ -43,6 +46,9 @@ class GraphImporter(Protocol):
     def known(self, value: Value) -> np.ndarray | None:
         """The elements of a constant or of a dequantized constant; otherwise None."""
 
+    def require(self, condition: Condition) -> None:
+        """Have every call checked for this."""
+
     def convert(self, ctx: NodeContext) -> list[Value]:
         """Convert a node with our converter, or with TVM's if we have none."""
 
@@ -71,7 +77,7 @@ class NodeContext:
     def emit(self, value: Value) -> relax.Expr:
         return self.importer.emit(value)
 
-    def shape(self, index: int) -> tuple[int, ...]:
+    def shape(self, index: int) -> Shape:
         return type_of(self[index]).shape
 
     def dtype(self, index: int) -> str:
@@ -82,10 +88,20 @@ class NodeContext:
         return self.importer.known(self[index])
 
     def constant(self, index: int, what: str) -> np.ndarray:
+        if isinstance(self[index], OpenValue):
+            next(filter(is_open, self[index].extents.flat)).refuse()
         value = self.known(index)
         if value is None:
             raise UnsupportedModelError(f"an input's values decide its {what}, which must be constant")
         return value
+
+    def extents(self, index: int) -> list[Extent]:
+        """An input that holds sizes or positions, which may be open."""
+        if isinstance(value := self[index], OpenValue) and value.denominator == 1:
+            return list(value.extents.flat)
+        numbers = self.constant(index, "shape")
+        require((numbers == np.floor(numbers)).all(), "a size must be a whole number")
+        return list(map(int, numbers.flat))
 
     def scalar(self, number: float, like: int = 0) -> relax.Expr:
         return self.emit(np.array(number, self.dtype(like)))
@@ -102,7 +118,11 @@ class NodeContext:
 
 
 def type_of(value: Value) -> qnn.Type:
-    return qnn.Type(value.shape, str(value.dtype)) if isinstance(value, np.ndarray) else qnn.Type.of(value)
+    return (
+        qnn.Type(value.shape, str(value.dtype))
+        if isinstance(value, np.ndarray | OpenValue)
+        else qnn.Type.of(value)
+    )
 
 
 def require(holds: object, otherwise: str) -> None:

@@ -1,9 +1,10 @@
-"""TVM's ONNX importer, made to give static straight-line dataflow, and to refuse what it would get wrong."""
+"""TVM's ONNX importer, made to give straight-line dataflow, and to refuse what it would get wrong."""
 
+import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx
@@ -16,13 +17,19 @@ from bridge.frontend import IMPORTING
 from bridge.frontend.onnx import schemas
 from bridge.frontend.onnx.context import Attributes, NodeContext, Value, require, type_of
 from bridge.frontend.onnx.converters import CONVERTERS, FROM_TVM
-from bridge.frontend.onnx.inputs import dtype_name, input_types
+from bridge.frontend.onnx.inputs import Shapes, dtype_name, example_axes, input_types
+from bridge.frontend.onnx.open_values import OpenValue, fold
 from bridge.frontend.onnx.reading import needed_nodes, spent_weights, standard_opset
+from bridge.passes.fold_constants import constant_value
 from bridge.refusals import Refusal, reason_for, refuse_all
 from bridge.relay_ops import qnn
+from bridge.relay_ops.conditions import Condition
 from bridge.relay_ops.dtypes import DTYPES
 from bridge.relay_ops.errors import UnsupportedModelError
-from bridge.relay_ops.ir.graph import Builder, Graph
+from bridge.relay_ops.ir.attributes import AXES
+from bridge.relay_ops.ir.axes import with_allowed_examples
+from bridge.relay_ops.ir.graph import Builder, Graph, Node, empty_module
+from bridge.relay_ops.sizes import is_open
 
 _NEVER_FOLDED = (
     "DequantizeLinear",
@@ -46,6 +53,7 @@ _WITHOUT_EFFECT = {
     "stash_type",
 }
 """Attributes that repeat what the operands say, or that matter only to training or to float8."""
+_BY_VALUES = "its shape or options depend on an input's values"
 Scope = dict[str, Value]
 
 
@@ -57,32 +65,55 @@ class Imported:
     """The variable that holds each computed ONNX tensor."""
 
 
-def import_model(model: onnx.ModelProto, input_shapes: Mapping[str, Sequence[int]] | None) -> Imported:
-    importer = Importer(input_types(model.graph, input_shapes))
+def import_model(model: onnx.ModelProto, input_shapes: Shapes | None) -> Imported:
     with IMPORTING:
-        mod = importer.from_onnx(model.graph, standard_opset(model))
-    # TVM's builder mangles names, so bind everything again under the names of the ONNX nodes.
+        importer = Importer(input_types(model.graph, input_shapes), len(model.graph.output))
+        mod = with_allowed_examples(importer.from_onnx(model.graph, standard_opset(model)))
     graph = Graph(mod)
-    builder = Builder(graph)
-    new = {parameter.expr: parameter.expr for parameter in graph.parameters}
-    for node in graph.nodes:
-        value = node.on(*(new.get(operand.expr, operand.expr) for operand in node.inputs))
-        new[node.expr] = builder.emit(value, importer.layers.get(node.expr, "")).expr
-    mod = builder.finish([builder.emit(new.get(output.expr, output.expr)) for output in graph.outputs])
+    live = {node.expr for node in (*graph.parameters, *graph.nodes)}
     variables = {name: value for name, value in importer.scope.items() if isinstance(value, relax.Var)}
-    return Imported(mod, {name: new[value] for name, value in variables.items() if value in new})
+    return Imported(mod, {name: value for name, value in variables.items() if value in live})
+
+
+class _Emitter:
+    """Stands in for the BlockBuilder of TVM's converters, whose `emit` would mangle the layers' names."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def emit(self, value: relax.Expr) -> relax.Expr:
+        is_call = isinstance(value, relax.Call | relax.TupleGetItem)
+        return self._builder.emit(value).expr if is_call else value
+
+    normalize = emit
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise UnsupportedModelError(_BY_VALUES)
+
+
+def _require_plain(node: Node, _builder: Builder) -> None:
+    value = node.call
+    is_op = not isinstance(value, relax.Call) or (
+        isinstance(value.op, tvm.ir.Op) and "call_" not in value.op.name
+    )
+    require(is_op and _has_shape(value.ty), _BY_VALUES)
 
 
 class Importer(onnx_frontend.ONNXGraphImporter):
-    def __init__(self, inputs: dict[str, qnn.Type]) -> None:
+    def __init__(self, inputs: dict[str, qnn.Type], outputs: int) -> None:
         super().__init__({}, {}, sanitize=False)
-        self._inputs = {
-            name: relax.Var(name, relax.TensorType(*input_type)) for name, input_type in inputs.items()
-        }
-        self.scope: Scope = {name: self._as_value(var) for name, var in self._inputs.items()}
-        self.layers: dict[relax.Var, str] = dict.fromkeys(self._inputs.values(), "")
+        parameters = [relax.Var(name, relax.TensorType(*input_type)) for name, input_type in inputs.items()]
+        mod = empty_module(parameters, returns_tuple=outputs != 1)
+        if examples := example_axes(inputs):
+            AXES.set(mod, examples)
+        self._builder = Builder(Graph(mod), [_require_plain])
+        self.bb = _Emitter(self._builder)
+        self.scope: Scope = {name: self._as_value(var) for name, var in zip(inputs, parameters, strict=True)}
         self._constants: dict[int, relax.Expr] = {}
         self._refusals: list[Refusal] = []
+
+    def require(self, condition: Condition) -> None:
+        self._builder.require(condition)
 
     def emit(self, value: Value) -> relax.Expr:
         if isinstance(value, np.ndarray):
@@ -92,16 +123,12 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 weakref.finalize(value, self._constants.pop, id(value))
             return self._constants[id(value)]
         require(value is not None, "an input is missing")
-        return self.bb.emit(value) if isinstance(value, relax.Call | relax.TupleGetItem) else value
+        return self.bb.emit(value.as_tensor() if isinstance(value, OpenValue) else value)
 
     def known(self, value: Value) -> np.ndarray | None:
         if not isinstance(value, relax.Var):
-            return value
-        call = self.bb.lookup_binding(value)
-        if not isinstance(call, relax.Call) or call.op.name != qnn.Dequantize.name:
-            return None
-        is_constant = isinstance(call.args[0], tvm.ir.GenericConst)
-        return qnn.Dequantize.from_call(call).reference(call.args[0].value.numpy()) if is_constant else None
+            return None if isinstance(value, OpenValue) else value
+        return constant_value(self._builder.emit(value))
 
     def convert(self, ctx: NodeContext) -> list[Value]:
         result = CONVERTERS.get(ctx.op_type, self.convert_by_tvm)(ctx)
@@ -118,20 +145,14 @@ class Importer(onnx_frontend.ONNXGraphImporter):
 
     def from_onnx(self, graph: onnx.GraphProto, opset: int) -> tvm.IRModule:
         self.scope |= _weights(graph)
-        with self.bb.function("main", list(self._inputs.values())):
-            with self.bb.dataflow():
-                nodes = needed_nodes(graph)
-                for node, spent in zip(nodes, spent_weights(graph, nodes), strict=True):
-                    self._run([node], self.scope, opset)
-                    for name in spent:  # The module has its own copy by now.
-                        del self.scope[name]
-                outputs = [self._output(output) for output in graph.output if not self._refusals]
-                is_one = len(outputs) == 1 and not self._refusals
-                result = self.bb.emit_output(outputs[0] if is_one else [] if self._refusals else outputs)
-            self.bb.emit_func_output(result)
-        # Raised out here, because a builder that is left inside a block complains on stderr.
+        nodes = needed_nodes(graph)
+        for node, spent in zip(nodes, spent_weights(graph, nodes), strict=True):
+            self._run([node], self.scope, opset)
+            for name in spent:  # The module has its own copy by now.
+                del self.scope[name]
+        outputs = [self._output(output) for output in graph.output if not self._refusals]
         refuse_all(self._refusals)
-        return self.bb.get()
+        return self._builder.finish(list(map(self._builder.emit, outputs)))
 
     def _refuse(self, layer: str, op_type: str, reason: str) -> None:
         self._refusals.append(Refusal(layer, op_type, reason))
@@ -160,8 +181,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 continue
             inputs = [scope.get(input_name) for input_name in node.input]
             try:
+                self._builder.layer = name
                 results = self._results(node, op_type, inputs, scope, opset, name)
-                self._assign_layer(results, name)
             except Exception as error:  # TVM's converters raise anything at what they do not expect.
                 self._refuse(name, op_type, reason_for(error))
                 types = schemas.output_types(node, inputs, opset)
@@ -187,13 +208,19 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         attrs = Attributes({attribute.name: _attribute(attribute) for attribute in node.attribute})
         schema = schemas.schema_of(op_type, opset)
         if op_type == "If":
-            require(isinstance(inputs[0], np.ndarray), "it branches on an input's values; use Where")
+            sizes = (
+                ", or on an open size; use Where, or fix the size" if self._builder.is_open else "; use Where"
+            )
+            require(isinstance(inputs[0], np.ndarray), f"it branches on an input's values{sizes}")
             branch = attrs["then_branch" if inputs[0].item() else "else_branch"]
             inner = scope | _weights(branch)
             self._run(needed_nodes(branch), inner, opset)
             return [inner.get(output.name) for output in branch.output]
         if (empty := schemas.empty_outputs(node, inputs, opset)) is not None:
             return empty
+        to, run = dtype_name(dict(attrs).get("to", 0)), functools.partial(schemas.evaluate, node, opset=opset)
+        if schema and (folded := fold(op_type, inputs, to, run)) is not None:
+            return folded
         is_constant = all(isinstance(value, np.ndarray | None) for value in inputs)
         if is_constant and op_type in ("Div", "Mod"):
             require(inputs[1].dtype.kind not in "iu" or inputs[1].all(), "it divides an integer by zero")
@@ -225,39 +252,22 @@ class Importer(onnx_frontend.ONNXGraphImporter):
 
     def _as_value(self, value: Value) -> Value:
         """A converter's result as a variable, or as an array if it is constant."""
-        if value is None or isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray | OpenValue | None):
             return value
         value = self.emit(value)
-        if _is_static(value.ty) and 0 in type_of(value).shape:  # An empty tensor is a constant.
-            return np.empty(*type_of(value))
+        if (
+            isinstance(value.ty, relax.TensorType)
+            and 0 in (shape := type_of(value).shape)
+            and not is_open(*shape)
+        ):
+            return np.empty(*type_of(value))  # An empty tensor is a constant.
         return value.value.numpy() if isinstance(value, tvm.ir.GenericConst) else value
 
-    def _assign_layer(self, results: list[Value], layer: str) -> None:
-        """Name the new bindings after their node, and check that each is a plain op of static shape."""
-        pending = [result for result in results if isinstance(result, relax.Var)]
-        while pending:
-            var = pending.pop()
-            if var not in self.layers:
-                self.layers[var] = layer
-                value = self.bb.lookup_binding(var)
-                require(
-                    value is not None and _is_plain(value), "its shape or options depend on an input's values"
-                )
-                pending.extend(relax.analysis.free_vars(value))
 
-
-def _is_static(ty: tvm.ir.Type) -> bool:
+def _has_shape(ty: tvm.ir.Type) -> bool:
     if isinstance(ty, relax.TupleType):
-        return all(map(_is_static, ty.fields))
-    shape = getattr(ty, "shape", None)
-    return isinstance(shape, relax.ShapeExpr) and all(isinstance(n, tvm.tirx.IntImm) for n in shape.values)
-
-
-def _is_plain(value: relax.Expr) -> bool:
-    is_op = not isinstance(value, relax.Call) or (
-        isinstance(value.op, tvm.ir.Op) and "call_" not in value.op.name
-    )
-    return is_op and _is_static(value.ty)
+        return all(map(_has_shape, ty.fields))
+    return isinstance(getattr(ty, "shape", None), relax.ShapeExpr)
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:

@@ -1,4 +1,4 @@
-"""The static type of each of a model's inputs."""
+"""The type of each of a model's inputs."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,11 @@ import onnx
 from bridge.relay_ops.dtypes import DTYPES
 from bridge.relay_ops.errors import InputError, UnsupportedModelError
 from bridge.relay_ops.qnn import Type
+from bridge.relay_ops.sizes import axis, is_open
+
+Shapes = Mapping[str, Sequence[int | None]]
+"""By input. None or -1 leaves an axis open."""
+_USUAL_LENGTH = 128
 
 
 def dtype_name(element_type: int) -> str:
@@ -22,11 +27,11 @@ def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [declared for declared in graph.input if declared.name not in weights]
 
 
-def input_types(graph: onnx.GraphProto, input_shapes: Mapping[str, Sequence[int]] | None) -> dict[str, Type]:
-    """A symbolic dimension that one input's shape fixes is fixed in the others too."""
+def input_types(graph: onnx.GraphProto, input_shapes: Shapes | None) -> dict[str, Type]:
+    """A named axis that one input's shape fixes is fixed in the others too, unless theirs leave it open."""
     inputs = {graph_input.name: graph_input.type.tensor_type for graph_input in graph_inputs(graph)}
     given = _checked(input_shapes, list(inputs))
-    sizes: dict[str, set[int]] = {}
+    found: dict[int | str, set[int | None]] = {}
     for name, shape in given.items():
         if inputs[name].HasField("shape"):
             declared = _declared(inputs[name])
@@ -35,34 +40,39 @@ def input_types(graph: onnx.GraphProto, input_shapes: Mapping[str, Sequence[int]
                 isinstance(dim, str) or dim in (size, 0) for dim, size in zip(declared, shape, strict=True)
             )
             if not fits:
-                raise InputError(f"input {name!r} has shape {declared} in the model, not {list(shape)}")
+                raise InputError(f"input {name!r} has shape {declared} in the model, not {_shown(shape)}")
             for dim, size in zip(declared, shape, strict=True):
                 if isinstance(dim, str) and dim != "?":
-                    sizes.setdefault(dim, set()).add(size)
-    fixed: dict[int | str, int] = {dim: min(found) for dim, found in sizes.items() if len(found) == 1}
+                    found.setdefault(dim, set()).add(size)
+    fixed = {dim: each.pop() for dim, each in found.items() if len(each) == 1}
 
-    types, still_open = {}, []
+    types = {}
     for name, tensor in inputs.items():
-        dtype = dtype_name(tensor.elem_type)
+        dtype, declared = dtype_name(tensor.elem_type), _declared(tensor)
         if dtype not in DTYPES:
             raise UnsupportedModelError(
                 f"input {name!r} is of type {dtype}; inputs must be tensors of numbers"
             )
-        dims = given.get(name, [fixed.get(dim, dim) for dim in _declared(tensor)])
-        symbols = [f"{dim!r} (axis {axis})" for axis, dim in enumerate(dims) if isinstance(dim, str)]
-        if symbols or not (name in given or tensor.HasField("shape")):
-            still_open.append(f"input {name!r} leaves {', '.join(symbols) or 'its rank'} open")
-        else:
-            types[name] = Type(tuple(map(int, dims)), dtype)
-    if still_open:
-        raise InputError(
-            f"{'; '.join(still_open)}. Shapes are static: give them with input_shapes={{name: shape}}, "
-            'or --input-shapes "name:[1,128]"'
-        )
+        if not (name in given or tensor.HasField("shape")):
+            raise InputError(
+                f"input {name!r} leaves its rank open. Give its shape with input_shapes={{name: shape}}, or "
+                '--input-shapes "name:[?,128]"'
+            )
+        dims = given.get(name, [fixed.get(dim) if isinstance(dim, str) else dim for dim in declared])
+        names = [dim if isinstance(dim, str) and dim != "?" else "" for dim in declared or [""] * len(dims)]
+        extents = (axis(names[at] or f"{name}[{at}]") if dim is None else dim for at, dim in enumerate(dims))
+        types[name] = Type(tuple(extents), dtype)
     return types
 
 
-def restate_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> None:
+def example_axes(inputs: Mapping[str, Type]) -> dict[str, int]:
+    """A file has no example. A first axis of several is taken for a batch."""
+    batches = {shape[0] for shape, _ in inputs.values() if len(shape) > 1}
+    extents = (extent for shape, _ in inputs.values() for extent in shape if is_open(extent))
+    return {str(extent): 1 if extent in batches else _USUAL_LENGTH for extent in extents}
+
+
+def restate_shapes(graph: onnx.GraphProto, shapes: Shapes) -> None:
     """Let these shapes override sizes that the model states, as TVM 0.19's tvmc does."""
     for graph_input in graph_inputs(graph):
         tensor, shape = graph_input.type.tensor_type, shapes.get(graph_input.name, ())
@@ -71,20 +81,24 @@ def restate_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) 
             isinstance(a, int) and a != b for a, b in zip(stated, shape, strict=True)
         ):
             warnings.warn(
-                f"Input {graph_input.name!r} is {stated} in the model; using {list(shape)}.", stacklevel=2
+                f"Input {graph_input.name!r} is {stated} in the model; using {_shown(shape)}.", stacklevel=2
             )
             for dim, size in zip(tensor.shape.dim, shape, strict=True):
                 if dim.HasField("dim_value"):
-                    dim.dim_value = size
+                    dim.dim_value = -1 if size is None else size
 
 
 def assume_one_sample(graph: onnx.GraphProto) -> None:
-    """Fix every open first axis at 1."""
-    for graph_input in graph_inputs(graph):
+    """Fix every open first axis at 1, if the model has no other."""
+    inputs = graph_inputs(graph)
+    if any(isinstance(dim, str) for each in inputs for dim in _declared(each.type.tensor_type)[1:]):
+        return
+    for graph_input in inputs:
         tensor = graph_input.type.tensor_type
         if tensor.shape.dim and isinstance(_declared(tensor)[0], str):
             warnings.warn(
-                f"Input {graph_input.name!r} leaves its batch open; using 1. See --input-shapes.",
+                f"Input {graph_input.name!r} leaves its batch open; using 1. See --input-shapes, where ? "
+                "keeps it open.",
                 stacklevel=2,
             )
             tensor.shape.dim[0].dim_value = 1
@@ -97,16 +111,24 @@ def _declared(tensor: onnx.TypeProto.Tensor) -> list[int | str]:
     ]
 
 
-def _checked(shapes: Mapping[str, Sequence[int]] | None, names: list[str]) -> dict[str, tuple[int, ...]]:
+def _shown(shape: Sequence[int | None]) -> list[int | str]:
+    return ["?" if size is None else size for size in shape]
+
+
+def _checked(shapes: Shapes | None, names: list[str]) -> dict[str, tuple[int | None, ...]]:
     if not isinstance(shapes, Mapping | None):
         raise InputError(f"input_shapes must be a dict of input names to shapes, not {type(shapes).__name__}")
     for name, shape in (shapes or {}).items():
         if name not in names:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, names))}")
         if not isinstance(shape, tuple | list) or not all(
-            isinstance(n, Integral) and int(n) >= 0 for n in shape
+            n is None or (isinstance(n, Integral) and int(n) >= -1) for n in shape
         ):
             raise InputError(
-                f"the shape of {name!r} must be a list of positive whole numbers or 0, not {shape!r}"
+                f"the shape of {name!r} must be a list of positive whole numbers or 0, with None or -1 for an "
+                f"open axis, not {shape!r}"
             )
-    return {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
+    return {
+        name: tuple(None if n in (None, -1) else int(n) for n in shape)
+        for name, shape in (shapes or {}).items()
+    }

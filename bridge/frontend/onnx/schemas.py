@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from bridge.frontend.onnx.context import Value, type_of
 from bridge.frontend.onnx.inputs import dtype_name
 from bridge.relay_ops.qnn import Type
+from bridge.relay_ops.sizes import is_open
 
 _LARGEST_SHAPE_TENSOR = 64
 
@@ -115,4 +116,6 @@ def expansion(
 
 def _type_proto(value: Value) -> onnx.TypeProto:
     shape, dtype = type_of(value)
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+    return helper.make_tensor_type_proto(
+        helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), [str(n) if is_open(n) else n for n in shape]
+    )

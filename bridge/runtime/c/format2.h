@@ -63,6 +63,15 @@ void bridge_library_watch(Instance* instance, int file, int64_t size, int64_t mo
 RunStatus bridge_library_run(Instance* instance, int threads, void* const* tensors);
 void bridge_library_close(Instance* instance);
 
+// Only libraries that may have open axes export these three. A port's own shape is then that of the example, which
+// `bridge_library_run` takes. `extents` is the shapes of all the ports, end to end.
+// The name of an open axis, or its formula. NULL for a fixed one.
+const char* bridge_library_axis(int port, int axis);
+// Checks the inputs' extents, and fills in the outputs'.
+RunStatus bridge_library_shapes(int64_t* extents);
+// Only the inputs' extents are read.
+RunStatus bridge_library_run_shaped(Instance* instance, int threads, void* const* tensors, const int64_t* extents);
+
 // These two are the calling thread's.
 const char* bridge_library_error(void);
 void bridge_library_observe(Observer observer);

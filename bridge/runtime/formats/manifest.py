@@ -1,6 +1,7 @@
 """What an artifact says about its library. docs/formats.md describes each field."""
 
 import dataclasses
+import itertools
 import json
 import typing
 from collections.abc import Iterator
@@ -21,10 +22,18 @@ FORMAT_VERSION = 2
 class TensorSpec:
     name: str
     shape: tuple[int, ...]
+    """For an open axis, it has the size of the example."""
     dtype: str
+    axes: tuple[str, ...] = ()
+    """If any axis is open: for each that is, its name or its formula, and "" for the others."""
+
+    @property
+    def extents(self) -> list[int | str]:
+        """The shape, with the open axes by name."""
+        return [name or size for size, name in itertools.zip_longest(self.shape, self.axes)]
 
     def __str__(self) -> str:
-        return f"{self.name!r} {self.dtype}{list(self.shape)}"
+        return f"{self.name!r} {self.dtype}{self.extents}"
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,12 @@ class Manifest:
     format_version: int = 1
     alternatives: tuple[TargetBuild, ...] = ()
     """The artifact's other targets, the best first."""
+    conditions: tuple[str, ...] = ()
+    """What the sizes of the open axes must meet, for people to read."""
+
+    @property
+    def has_open_axes(self) -> bool:
+        return any(spec.axes for spec in self.inputs)
 
     @property
     def builds(self) -> tuple[TargetBuild, ...]:
@@ -92,6 +107,8 @@ def parse_manifest(fields: dict[str, Any]) -> Manifest:
     for spec in (*manifest.inputs, *manifest.outputs):
         if spec.dtype not in DTYPES:
             raise ArtifactError(f"its manifest gives {spec.name!r} the unknown type {spec.dtype!r}")
+        if len(spec.axes) not in (0, len(spec.shape)):
+            raise ArtifactError(f"its manifest names the wrong number of axes of {spec.name!r}")
     if len({spec.name for spec in manifest.inputs}) < len(manifest.inputs):
         raise ArtifactError("its manifest gives two inputs the same name")
     try:

@@ -1,27 +1,32 @@
 """Kernels that only move and map elements: fused elementwise ops, transposes, concatenation and gathers."""
 
 import math
+from contextlib import nullcontext
 
 from tvm import tirx
 
 from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import Extent, gcd, is_open
 from bridge.targets.cpu.vector.expressions import bits_as, cast, deinterleave, part
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.checks import index_into
-from bridge.targets.kernel.code import Expr, Index, ceil_div
+from bridge.targets.kernel.code import Expr, Index, ceil_div, least
 from bridge.targets.kernel.terms import Term, is_gathered, loads, permuted, walk
 from bridge.targets.kernel.writer import Span
 
+_STRETCH = 4096
+"""The elements of an open row that make one task."""
 
-def instructions(writer: CpuWriter, size: int) -> int:
+
+def instructions(writer: CpuWriter, size: Extent) -> Extent:
     """Roughly how many vector instructions the fused terms take on this many elements."""
     terms = sum(1 for term in (*writer.group.operands, writer.group.result) for _ in walk(term))
     return size * terms // writer.isa.lanes
 
 
-def _longest_run(term: Term, size: int) -> int:
-    return math.gcd(size, *(load.layout.innermost[0] for load in loads(term) if load.layout.modes))
+def _longest_run(term: Term, size: Extent) -> Extent:
+    return gcd(size, *(load.layout.innermost[0] for load in loads(term) if load.layout.modes))
 
 
 def write_elementwise(writer: CpuWriter) -> str:
@@ -31,18 +36,23 @@ def write_elementwise(writer: CpuWriter) -> str:
     run = _longest_run(term, size)
     shape = (size // run, run)
     with writer.threads(instructions(writer, size)):
-        if shape[0] >= 16:
+        if is_open(size) and (is_open(run) or run > _STRETCH):
+            with writer.tasks(shape[0], ceil_div(run, _STRETCH)) as (row, number):
+                first = writer.code.let(number * _STRETCH)
+                for span in writer.stretch(shape, (row,), first, least(run - first, _STRETCH), width):
+                    writer.emit(span)
+        elif is_open(size) or shape[0] >= 16:
             with writer.tasks(shape[0]) as row:
                 for span in writer.spans(shape, row):
                     writer.emit(span)
         else:
             with writer.tasks(shape[0], ceil_div(run, width)) as (row, number):
-                for start, count in writer.code.piece(number, run, width):
-                    writer.emit(Span(shape, (row, start), count, width))
+                for span in writer.span(shape, (row,), number, width):
+                    writer.emit(span)
     return "elementwise"
 
 
-def _write_transposed(writer: CpuWriter, term: Term, size: int) -> bool:
+def _write_transposed(writer: CpuWriter, term: Term, size: Extent) -> bool:
     """Compute square tiles along the axis that is contiguous in the source, and transpose them in registers."""
     code, lanes = writer.code, writer.isa.lanes
     modes = next(load.layout.modes for load in loads(term) if is_gathered(load))
@@ -62,25 +72,27 @@ def _write_transposed(writer: CpuWriter, term: Term, size: int) -> bool:
     with writer.threads(instructions(writer, 2 * size)):
         tile = writer.scratch(lanes * writer.isa.width)
         with writer.tasks(*extents) as (batch, down, across):
-            for row, height in code.piece(down, rows, lanes):
-                for column, width in code.piece(across, columns, lanes):
-                    with code.loop(width, "column") as i:
-                        span = Span((shape[0], columns, rows), (batch, column + i, row), height, lanes)
-                        (tile + i * writer.isa.width).store(widened(*writer.evaluate(source, span).vectors()))
+            for column in writer.span((shape[0], columns, rows), (batch, 0), down, lanes):
+                for row in writer.span(shape, (batch, 0), across, lanes):
+                    top, left = column.position[-1], row.position[-1]
+                    with code.loop(row.tail.live if row.tail else row.count, "column") as i:
+                        chunk = writer.evaluate(source, column.at(column.shape, batch, left + i, top))
+                        (tile + i * writer.isa.width).store(widened(*chunk.vectors()))
                     loaded = [
-                        (tile + min(i, width - 1) * writer.isa.width).load("int32", lanes)
+                        (tile + min(i, row.count - 1) * writer.isa.width).load("int32", lanes)
                         for i in range(lanes)
                     ]
-                    for i, vector in enumerate(deinterleave(code, loaded)[:height]):
+                    for i, vector in enumerate(deinterleave(code, loaded)[: column.count]):
                         narrowed = (bits_as if term.dtype == "float32" else cast)(term.dtype, vector)
-                        offset = Span(shape, (batch, row + i, column), width).flat
-                        (writer.output + offset * size_of(term.dtype)).store(part(narrowed, 0, width))
+                        to = writer.output + row.at(shape, batch, top + i, left).flat * size_of(term.dtype)
+                        with code.when(column.tail.live > i) if column.tail else nullcontext():
+                            to.store(part(narrowed, 0, row.count), writer.lanes(row).live)
     return True
 
 
 def write_concat(writer: CpuWriter, anchor: Node) -> str:
     rows = math.prod(anchor.shape[: int(anchor.attrs.axis)])
-    whole, width = (rows, anchor.size // rows), writer.isa.width
+    whole = (rows, anchor.size // rows)
     with (
         writer.threads(instructions(writer, anchor.size) // len(anchor.inputs)),
         writer.tasks(rows) as (row,),
@@ -88,7 +100,13 @@ def write_concat(writer: CpuWriter, anchor: Node) -> str:
         offset = 0
         for source, term in zip(anchor.inputs, writer.group.operands, strict=True):
             for span in writer.spans((rows, source.size // rows), (row,)):
-                target = Span(whole, (row, offset + span.position[-1]), span.count, math.gcd(offset, width))
+                target = Span(
+                    whole,
+                    (row, offset + span.position[-1]),
+                    span.count,
+                    gcd(offset, span.multiple),
+                    span.tail,
+                )
                 writer.emit(target, writer.evaluate(term, span))
             offset += source.size // rows
     return "concatenate"
@@ -112,11 +130,6 @@ def write_take(writer: CpuWriter, anchor: Node) -> str:
     ):
         key = writer.code.let(tirx.max(tirx.min(key_at(number), entries - 1), 0))
         for span in writer.spans((outer, entries, inner), (before, key)):
-            target = Span(
-                (outer, indices.size, inner),
-                (before, number, span.position[-1]),
-                span.count,
-                span.multiple,
-            )
+            target = span.at((outer, indices.size, inner), before, number, span.position[-1])
             writer.emit(target, writer.evaluate(table, span))
     return "gather"

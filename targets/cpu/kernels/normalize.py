@@ -12,6 +12,7 @@ from tvm import tirx
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import Extent, divides, is_open
 from bridge.targets.cpu.kernels.elementwise import instructions
 from bridge.targets.cpu.vector import functions
 from bridge.targets.cpu.vector.chunks import Uniform, Vectors
@@ -26,19 +27,31 @@ from bridge.targets.cpu.vector.reduction import (
     Running,
 )
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import Expr, Index, ceil_div, least, round_up
+from bridge.targets.kernel.code import Expr, Index, ceil_div, index, least, most, round_up
 from bridge.targets.kernel.writer import Span
 
 _BLOCK_SIZE = 2**14
 
 
+def _running(writer: CpuWriter, reduction: Reduction, length: Extent) -> Running:
+    return Running(writer.code, reduction, writer.isa.lanes, is_open(length))
+
+
+def _as_float(length: Extent) -> Expr:
+    return index(length).astype("float32")
+
+
+def _emit_scalar(writer: CpuWriter, span: Span, value: Expr) -> None:
+    writer.emit(span, Uniform(writer.lanes(span), "float32", writer.code.let(value)))
+
+
 class _Block:
     """Some rows of the first operand, copied to scratch memory as floats, and two scalars for each."""
 
-    def __init__(self, writer: CpuWriter, shape: tuple[int, int]) -> None:
+    def __init__(self, writer: CpuWriter, shape: tuple[Extent, Extent]) -> None:
         self.writer, self.shape = writer, shape
         self.pitch = 4 * round_up(shape[1], writer.isa.lanes)
-        self.height = max(min(_BLOCK_SIZE // self.pitch, 8, shape[0] // 2), 1)
+        self.height = writer.code.let(most(least(least(_BLOCK_SIZE // self.pitch, 8), shape[0] // 2), 1))
 
     @contextlib.contextmanager
     def tasks(self, passes: int) -> Iterator[None]:
@@ -51,7 +64,8 @@ class _Block:
             )
             with writer.tasks(ceil_div(rows, self.height)) as (block,):
                 self._first = writer.code.let(block * self.height)
-                self._count = least(rows - self._first, self.height) if rows % self.height else self.height
+                is_even = isinstance(self.height, int) and divides(self.height, rows)
+                self._count = self.height if is_even else least(rows - self._first, self.height)
                 yield
 
     @contextlib.contextmanager
@@ -64,7 +78,7 @@ class _Block:
         return self.writer.spans(self.shape, (self._first + self._row,))
 
     def running(self, reduction: Reduction) -> Running:
-        return Running(self.writer.code, reduction, self.writer.isa.lanes)
+        return _running(self.writer, reduction, self.shape[1])
 
     def scalar(self, number: int) -> Pointer:
         return self._scalars + (8 * self._row + 4 * number)
@@ -96,7 +110,7 @@ class _Block:
         return running.scalar()
 
     def emit(self, span: Span, vectors: list[Expr]) -> None:
-        lanes = self.writer.lanes(span.count)
+        lanes = self.writer.lanes(span)
         self.writer.emit(span, Vectors(lanes, "float32", [lanes.code.let(vector) for vector in vectors]))
 
 
@@ -112,7 +126,7 @@ def write_softmax(writer: CpuWriter, anchor: Node) -> str:
                 shifted = [writer.code.let(x - peak) for x in block.load(span)]
                 powers = [functions.exp(writer.code, x) for x in shifted]
                 block.store(span, shifted if is_log else powers)
-                total.add(writer.lanes(span.count), powers)
+                total.add(writer.lanes(span), powers)
             block.scalar(1).store(library_call(tirx.log(total.scalar())) if is_log else 1.0 / total.scalar())
         with block.rows():
             norm = block.spread(1)
@@ -126,20 +140,20 @@ def write_layer_norm(writer: CpuWriter, anchor: Node) -> str:
     block = _Block(writer, (anchor.size // length, length))
     with block.tasks(passes=2):
         with block.rows():
-            block.scalar(0).store(block.fill(SUM) / float(length))
+            block.scalar(0).store(block.fill(SUM) / _as_float(length))
         with block.rows():
             mean, squares = block.spread(0), block.running(SUM)
             for span in block.spans():
                 deviations = [writer.code.let(x - mean) for x in block.load(span)]
-                squares.add(writer.lanes(span.count), [writer.code.let(x * x) for x in deviations])
+                squares.add(writer.lanes(span), [writer.code.let(x * x) for x in deviations])
             epsilon = writer.scalar(anchor.attrs.epsilon, "float32").load("float32")
             block.scalar(1).store(
-                1.0 / intrinsic("float32", "sqrt", squares.scalar() / float(length) + epsilon)
+                1.0 / intrinsic("float32", "sqrt", squares.scalar() / _as_float(length) + epsilon)
             )
         with block.rows():
             mean, inverse = block.spread(0), block.spread(1)
             for span in block.spans():
-                channels = Span((length,), span.position[1:], span.count, span.multiple)
+                channels = span.at((length,), span.position[-1])
                 affine = (writer.evaluate(term, channels).vectors() for term in writer.group.operands[1:])
                 columns = zip(block.load(span), *affine, strict=True)
                 block.emit(span, [fma((x - mean) * inverse, gain, shift) for x, gain, shift in columns])
@@ -149,21 +163,19 @@ def write_layer_norm(writer: CpuWriter, anchor: Node) -> str:
 def write_row_reduction(writer: CpuWriter, anchor: Node) -> str:
     shape = (anchor.size, anchor.inputs[0].size // anchor.size)
     with writer.threads(instructions(writer, math.prod(shape))), writer.tasks(shape[0]) as row:
-        running = Running(writer.code, BY_NAME[anchor.op], writer.isa.lanes)
+        running = _running(writer, BY_NAME[anchor.op], shape[1])
         for span in writer.spans(shape, row):
             chunk = writer.evaluate(writer.group.operands[0], span)
             running.add(chunk.lanes, chunk.vectors())
-        value = running.scalar() / float(shape[1]) if anchor.op == "mean" else running.scalar()
-        writer.emit(
-            Span(shape[:1], tuple(row), 1), Uniform(writer.lanes(1), "float32", writer.code.let(value))
-        )
+        value = running.scalar() / _as_float(shape[1]) if anchor.op == "mean" else running.scalar()
+        _emit_scalar(writer, Span(shape[:1], tuple(row)), value)
     return "row reduction"
 
 
 def write_choose_params(writer: CpuWriter, anchor: Node) -> str:
     assert isinstance(anchor.qnn, qnn.ChooseParams)
-    code, term, size = writer.code, writer.group.operands[0], anchor.inputs[0].size
-    extremes = [Running(code, reducer, writer.isa.lanes) for reducer in (MIN_OF_NUMBERS, MAX_OF_NUMBERS)]
+    term, size = writer.group.operands[0], anchor.inputs[0].size
+    extremes = [_running(writer, reducer, size) for reducer in (MIN_OF_NUMBERS, MAX_OF_NUMBERS)]
     for span in writer.spans((size,), ()):
         chunk = writer.evaluate(term, span)
         numbers = chunk.lanes.map(nan_to_zero, chunk.vectors())
@@ -172,7 +184,5 @@ def write_choose_params(writer: CpuWriter, anchor: Node) -> str:
     zero = tirx.const(0, "float32")
     lowest, highest = tirx.Min(extremes[0].scalar(), zero), tirx.Max(extremes[1].scalar(), zero)
     for number, value in enumerate(anchor.qnn.from_range(lowest, highest)):
-        writer.emit(
-            Span((2,), (number,), 1), Uniform(writer.lanes(1), "float32", code.let(library_call(value)))
-        )
+        _emit_scalar(writer, Span((2,), (number,)), library_call(value))
     return "range"

@@ -5,10 +5,13 @@ import math
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import input_zero_point, rhs_zero_point
+from bridge.relay_ops.ranges import Range
+from bridge.relay_ops.sizes import Extent, is_open
 from bridge.targets.cpu.product.driver import ProductKernel
 from bridge.targets.cpu.product.lhs.borders import BorderRows
 from bridge.targets.cpu.product.lhs.image import Band, ImageRows, as_planes, run_length
 from bridge.targets.cpu.product.lhs.matrix import MatrixRows
+from bridge.targets.cpu.product.lhs.strip import Strip
 from bridge.targets.cpu.product.microkernels.base import Microkernel
 from bridge.targets.cpu.product.operands import DotWeights, Operand, prepare_weights
 from bridge.targets.cpu.product.panels import ActivationPanels, ConstantPanels
@@ -47,11 +50,11 @@ def as_matrix(problem: Problem, lhs: Term) -> Term | None:
     if not problem.is_pointwise:
         return None
     shape, steps = problem.input_shape, (1, *problem.window.strides, 1)
-    ranges = [range(0, size, step) for size, step in zip(shape, steps, strict=True)]
+    ranges = [Range(0, ceil_div(size, step), step) for size, step in zip(shape, steps, strict=True)]
     return viewed(lhs, lambda layout: layout.sliced(shape, ranges))
 
 
-def _matrix_sizes(problem: Problem) -> tuple[int, int, int, int]:
+def _matrix_sizes(problem: Problem) -> tuple[Extent, Extent, Extent, Extent]:
     """Batches, M, N and K."""
     if isinstance(problem, Matmul):
         return problem.batches, problem.m, problem.n, problem.k
@@ -122,7 +125,7 @@ def _write_matmul(
     writer: CpuWriter, product: Node, matmul: Matmul, shape: ProductShape, tiling: Tiling
 ) -> None:
     (lhs, rhs), (left_term, right_term), dot = product.inputs, writer.group.operands, shape.dot
-    if matmul.batches > 1:
+    if matmul.batches != 1:
         right_term = over_batches(product, right_term, rhs.shape)
     left = Operand(
         writer, over_batches(product, left_term, lhs.shape), input_zero_point(product), dot.element
@@ -145,7 +148,9 @@ def _write_convolution(
     if shape.algorithm in (Algorithm.WINOGRAD, Algorithm.FRESH_WINOGRAD):
         winograd.write_winograd(Operand(writer, term, zero_point, "uint8"), conv, values, shape, tiling)
         return
-    band = Band(Operand(writer, term, zero_point, dot.element), dot, conv.input_shape, conv.window)
+    is_long_line = is_open(conv.image[1]) and conv.image[0] == conv.window.spans[0] == conv.output[0] == 1
+    kind = Strip if is_long_line and conv.window.before[0] == 0 else Band
+    band = kind(Operand(writer, term, zero_point, dot.element), dot, conv.input_shape, conv.window)
     by_tap = values.transpose(0, 2, 3, 1)
     if shape.algorithm is Algorithm.DIRECT:
         rows = ImageRows(band, conv.groups)

@@ -19,16 +19,17 @@ from bridge.relay_ops.ir.products import (
     input_zero_point,
     zero_point_terms,
 )
+from bridge.relay_ops.sizes import is_open
 from bridge.targets.cpu.product.lhs.image import Band
 from bridge.targets.cpu.product.operands import DotWeights, Operand, prepare_weights
 from bridge.targets.cpu.product.panels import load_weights, pack_words
-from bridge.targets.cpu.product.tiling import enough_blocks
-from bridge.targets.cpu.vector.chunks import Vectors
+from bridge.targets.cpu.product.tiling import blocks_on_call, enough_blocks
+from bridge.targets.cpu.vector.chunks import Lanes, Vectors
 from bridge.targets.cpu.vector.expressions import cast, filled, interleave, kind_of, shuffle
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, share
+from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, most, share
 from bridge.targets.kernel.writer import Span
 
 _BAND_SIZE = 2**16
@@ -92,11 +93,14 @@ class _Depthwise:
     def write(self) -> None:
         band, code, writer = self.band, self.code, self.writer
         lines, stride = band.shape[0] * band.output[0], band.window.strides[0]
-        blocks = ceil_div(lines, max(_BAND_SIZE // (band.pitch * stride), 4))
-        blocks = enough_blocks(blocks, lines, 1, writer.processor.cores)
+        longest, cores = most(_BAND_SIZE // (band.pitch * stride), 4), writer.processor.cores
+        if is_open(lines, band.pitch):
+            blocks = code.let(blocks_on_call(lines, longest, 1, cores))
+        else:
+            blocks = enough_blocks(ceil_div(lines, longest), lines, 1, cores)
         vectors = lines * band.output[1] * ceil_div(self.channels, self.dot.isa.lanes)
         with writer.threads(vectors * (self.words * self.columns + 6)):
-            self.block_lines = ceil_div(lines, blocks)
+            self.block_lines = code.let(ceil_div(lines, blocks))
             band.allocate(self.block_lines)
             with writer.tasks(blocks) as (block,):
                 first, end = (code.let(share(number, lines, blocks)) for number in (block, block + 1))
@@ -108,7 +112,7 @@ class _Depthwise:
                         self._write_line(start.pinned(), first + line, channel, count)
 
     def _write_line(self, start: Pointer, line: Index, channel: Index, count: int) -> None:
-        code, band, lanes = self.code, self.band, self.writer.lanes(count)
+        code, band, lanes = self.code, self.band, Lanes(self.code, self.dot.isa, count)
         stride, gap = band.window.strides[1], band.window.dilation[1]
         # The columns of one window that the next also sees.
         shared = max(self.columns - stride, 0) if gap == 1 else 0

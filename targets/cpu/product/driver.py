@@ -14,14 +14,26 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from bridge.targets.cpu.product.lhs.base import Lhs, RegisterTile
+from bridge.relay_ops.sizes import Extent, Shape, is_open
+from bridge.targets.cpu.product.lhs.base import Lhs, RegisterTile, tiles_in_block
 from bridge.targets.cpu.product.microkernels.base import Run
 from bridge.targets.cpu.product.panels import Panels
-from bridge.targets.cpu.product.tiling import ProductShape, Tiling
+from bridge.targets.cpu.product.tiling import ProductShape, Tiling, blocks_on_call
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
-from bridge.targets.kernel.code import Code, Expr, Index, Register, ceil_div, index, share
-from bridge.targets.kernel.writer import Span
+from bridge.targets.kernel.code import (
+    Code,
+    Expr,
+    Index,
+    Register,
+    ceil_div,
+    divide,
+    index,
+    least,
+    most,
+    share,
+)
+from bridge.targets.kernel.writer import Span, Tail
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class PanelTask:
     """The panel's first column, counted over all groups."""
     columns: int
     weights: Pointer
+    tail: Tail | None
 
 
 @contextlib.contextmanager
@@ -58,6 +71,15 @@ class ProductKernel:
         vectors = shape.batches * shape.rows * shape.groups * ceil_div(shape.columns, self.dot.isa.lanes)
         with writer.threads(vectors * (shape.words + 4)):
             self.allocate()
+            if is_open(shape.rows):
+                longest, others = (
+                    tiles_in_block(shape.rows, self.tiling.rows, blocks),
+                    shape.batches * shape.groups * panels,
+                )
+                blocks = code.let(blocks_on_call(self.tiles, longest, others, writer.processor.cores))
+            # The tiles of a block share the fetching of the next panel.
+            sharers = most(divide(self.tiles, blocks) - 1, 1)
+            self.prefetch_step = code.let(least(ceil_div(self.word_size, sharers), CACHE_LINE))
             packed, staged = code.register(-1), code.register(-1)
             with writer.tasks(shape.batches, blocks, shape.groups, panels) as (batch, block, group, panel):
                 first, end = (code.let(share(number, self.tiles, blocks)) for number in (block, block + 1))
@@ -68,10 +90,11 @@ class ProductKernel:
                 weights = (
                     self.right.start + (group * panels + panel) * (shape.words * self.word_size)
                 ).pinned()
-                for column, count in code.piece(panel, shape.columns, self.width):
-                    self.write_task(
-                        PanelTask(batch, first, end, group, group * shape.columns + column, count, weights)
-                    )
+                for span in writer.span((shape.columns,), (), panel, self.width):
+                    column, own = group * shape.columns + span.position[0], weights
+                    if span.tail:
+                        own += span.tail.number * self.right.vector_size
+                    self.write_task(PanelTask(batch, first, end, group, column, span.count, own, span.tail))
 
     def allocate(self) -> None:
         self.tiles = self.left.allocate(self.tiling.rows, self.tiling.blocks)
@@ -91,21 +114,22 @@ class ProductKernel:
             for row, vectors in zip(tile.rows, accumulators, strict=True):
                 self.emit(task, whole, (task.batch, row), vectors)
 
-    def emit(
-        self, task: PanelTask, shape: tuple[int, ...], row: tuple[Index, ...], accumulators: list[Expr]
-    ) -> None:
+    def emit(self, task: PanelTask, shape: Shape, row: tuple[Index, ...], accumulators: list[Expr]) -> None:
         """The epilogue, for one row of the task's panel."""
         isa = self.dot.isa
-        multiple = math.gcd(self.width, isa.width, self.shape.columns if self.shape.groups > 1 else 0)
+        width = isa.lanes if task.tail else self.width
+        multiple = math.gcd(width, isa.width, self.shape.columns if self.shape.groups > 1 else 0)
         for start in range(0, task.columns, isa.width):
-            lanes = self.writer.lanes(min(isa.width, task.columns - start))
-            span = Span(shape, (*row, task.column + start), lanes.count, multiple)
+            span = Span(
+                shape, (*row, task.column + start), min(isa.width, task.columns - start), multiple, task.tail
+            )
+            lanes = self.writer.lanes(span)
             self.writer.emit(
                 span, Vectors(lanes, self.dot.accumulator, accumulators[start // isa.lanes :][:4])
             )
 
     def multiply(
-        self, task: PanelTask, tile: RegisterTile, upcoming: Pointer, turns: int
+        self, task: PanelTask, tile: RegisterTile, upcoming: Pointer, turns: Extent
     ) -> list[list[Expr]]:
         """A tile's accumulators, by row and vector.
 
@@ -118,7 +142,7 @@ class ProductKernel:
             for row_sum in tile.sums or [None] * len(tile.rows)
         ]
         starts = [start + task.group * self.left.group_size for start in tile.starts]
-        step = min(ceil_div(self.word_size, max(self.tiles // self.tiling.blocks - 1, 1)), CACHE_LINE)
+        step = self.prefetch_step
         with contextlib.ExitStack() as loops:
             run = done = offset = 0
             for taps in tile.taps:
@@ -129,6 +153,6 @@ class ProductKernel:
             weights = (task.weights + run * words * self.word_size).pinned()
             ahead = upcoming + (tile.number * turns + done * words) * step
             self.microkernel.multiply(
-                accumulators, Run(rows, weights, run * words, ahead, step * self.tiling.prefetch)
+                accumulators, Run(rows, weights, run * words, ahead, step if self.tiling.prefetch else 0)
             )
         return [[code.let(accumulator.value) for accumulator in row] for row in accumulators]

@@ -3,20 +3,22 @@
 A panel is (word, vector, lane), where a word holds the dot's k of one column.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
+from tvm import tirx
 
 from bridge.relay_ops.ir.products import zero_point_terms
+from bridge.relay_ops.sizes import Extent, Shape, divides, is_open
 from bridge.targets.cpu.product.lhs.matrix import stage_row
 from bridge.targets.cpu.product.operands import DotWeights, Operand
-from bridge.targets.cpu.vector.expressions import cast, deinterleave, filled, interleave, splat
+from bridge.targets.cpu.vector.expressions import cast, deinterleave, filled, interleave, like, splat
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, round_up
+from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, index, least, round_up
 from bridge.targets.kernel.terms import is_gathered, permuted
-from bridge.targets.kernel.writer import Span
 
 
 def pack_words(dot: Dot, values: np.ndarray, width: int) -> np.ndarray:
@@ -70,13 +72,13 @@ class ConstantPanels:
 class ActivationPanels:
     """A (batch, k, column) tensor, packed by each thread when it comes to a new batch."""
 
-    def __init__(self, left: Operand, right: Operand, dot: Dot, shape: tuple[int, int, int]) -> None:
+    def __init__(self, left: Operand, right: Operand, dot: Dot, shape: Shape) -> None:
         self.writer: CpuWriter = right.writer
         self.right, self.dot, self.shape = right, dot, shape
         self.dtype, self.vector_size = right.element, dot.isa.width
         self.words = ceil_div(shape[1], dot.k_step)
         self.has_terms = dot.element == "uint8"
-        zeros = [-left.zero_point, shape[1] * left.zero_point * right.zero_point]
+        zeros = [-left.zero_point, left.zero_point * right.zero_point]
         self.factors = self.writer.constant(np.array(zeros).astype("int32"))
         by_column = permuted(right.term, shape, (0, 2, 1)) if is_gathered(right.term) else None
         self.by_column = None if by_column is None or is_gathered(by_column) else by_column
@@ -89,7 +91,9 @@ class ActivationPanels:
         if self.has_terms:
             self.terms = self.writer.scratch(4 * columns)
         if self.by_column is not None:
-            self.block_words = min(1 << (self.words - 1).bit_length(), lanes)
+            self.block_words = (
+                lanes if is_open(self.words) else min(1 << (self.words - 1).bit_length(), lanes)
+            )
             """Words that are transposed together."""
             self.pitch = 4 * round_up(self.words, self.block_words)
             self.columns = self.writer.scratch(self.pitch * columns)
@@ -113,15 +117,27 @@ class ActivationPanels:
         panel, within = self.writer.code.digits(number, self.shape[2], self.vectors)
         return (self.start + (panel * (self.words * self.vectors) + within) * self.vector_size).pinned()
 
+    def _pieces(self, extent: Extent, width: int) -> Iterator[tuple[Index, int, bool]]:
+        """(start, count, whether it may pass the end), which only the last piece of an open extent does."""
+        code, whole = self.writer.code, extent // width * width
+        for start, count in code.pieces(whole if is_open(extent) else extent, width, "word"):
+            yield start, count, False
+        if is_open(extent) and not divides(width, extent):
+            with code.when(index(whole) < extent):
+                yield whole, width, True
+
     def _interleave_rows(self, batch: Index) -> None:
-        code, dot, (_, k, columns) = self.writer.code, self.dot, self.shape
-        for start, count in code.pieces(columns, dot.isa.width):
+        dot, k = self.dot, self.shape[1]
+        for span in self.writer.spans(self.shape, (batch, 0)):
+            start = span.position[-1]
             first = divide(start, dot.isa.lanes)
-            targets = [self._vector(first + i) for i in range(ceil_div(count, dot.isa.lanes))]
-            for row, rows in code.pieces(k, dot.k_step, "word"):
-                spans = [Span(self.shape, (batch, row + i, start), count, dot.isa.width) for i in range(rows)]
-                chunks = [self.right.read(span) for span in spans]
+            targets = [self._vector(first + i) for i in range(ceil_div(span.count, dot.isa.lanes))]
+            for row, rows, may_overhang in self._pieces(k, dot.k_step):
+                taken = [least(row + i, k - 1) if may_overhang else row + i for i in range(rows)]
+                chunks = [self.right.read(span.at(self.shape, batch, at, start)) for at in taken]
                 vectors = [chunk.vectors() for chunk in chunks]
+                for i in range(1, rows * may_overhang):
+                    vectors[i] = [tirx.Select(index(row + i) < k, each, like(each, 0)) for each in vectors[i]]
                 blank = [filled(0, self.dtype, dot.isa.lanes)] * (dot.k_step - rows)
                 for target, *word in zip(targets, *vectors, strict=True):
                     (target + divide(row, dot.k_step) * (self.vectors * self.vector_size)).store(
@@ -136,7 +152,7 @@ class ActivationPanels:
             stage_row(self.right, self.by_column, (batches, columns, k), (batch, column), to, self.dot)
         with code.loop(ceil_div(columns, lanes), "vector") as number:
             target, source = self._vector(number), self.columns + number * (lanes * self.pitch)
-            for word, count in code.pieces(self.words, self.block_words, "word"):
+            for word, count, may_overhang in self._pieces(self.words, self.block_words):
                 if self.pitch == 4 * self.block_words:
                     block = [
                         (source + i * self.vector_size).load("int32", lanes) for i in range(self.block_words)
@@ -144,12 +160,13 @@ class ActivationPanels:
                 else:
                     block = [(source + i * self.pitch + 4 * word).load("int32", lanes) for i in range(lanes)]
                 for i, vector in enumerate(deinterleave(code, block)[:count]):
-                    (target + (word + i) * (self.vectors * self.vector_size)).store(vector)
+                    with code.when(index(word + i) < self.words) if may_overhang else nullcontext():
+                        (target + (word + i) * (self.vectors * self.vector_size)).store(vector)
 
     def _sum_columns(self) -> None:
         code, isa = self.writer.code, self.dot.isa
         by_sum, constant = (splat((self.factors + offset).load("int32"), isa.lanes) for offset in (0, 4))
-        ones = filled(1, "uint8", isa.width)
+        ones, depth = filled(1, "uint8", isa.width), splat(index(self.shape[1]).astype("int32"), isa.lanes)
         with code.loop(ceil_div(self.shape[2], self.vectors * isa.lanes), "panel") as panel:
             accumulators = [code.register(filled(0, "int32", isa.lanes)) for _ in range(self.vectors)]
             with code.loop(self.words, "word") as word:
@@ -162,7 +179,7 @@ class ActivationPanels:
                     )
             for i, accumulator in enumerate(accumulators):
                 (self.terms + (panel * self.vectors + i) * isa.width).store(
-                    accumulator.value * by_sum + constant
+                    accumulator.value * by_sum + constant * depth
                 )
 
 

@@ -43,7 +43,7 @@ class CpuSearchSpace(SearchSpace[Tiling]):
                 "algorithm": any(tiling.algorithm == name for name, _ in self.shapes),
                 "microkernel": False,
             }
-        shape = self.shape_for(tiling)
+        shape = self.shape_for(tiling).typical
         return {
             "rows": 1 <= tiling.rows <= min(shape.rows, 16),
             "vectors": 1 <= tiling.vectors <= min(shape.vectors, 8),
@@ -53,7 +53,8 @@ class CpuSearchSpace(SearchSpace[Tiling]):
 
     def format_1_shapes(self) -> Iterator[tuple[Fields, Fields]]:
         for (algorithm, microkernel), shape in self.shapes.items():
-            yield _format_1(shape), {"algorithm": algorithm, "microkernel": microkernel}
+            if shape == shape.typical:
+                yield _format_1(shape), {"algorithm": algorithm, "microkernel": microkernel}
 
 
 def _format_1(shape: ProductShape) -> Fields:

@@ -2,11 +2,13 @@
 
 import enum
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from bridge.relay_ops.sizes import Extent, axes_in, is_open, substitute, typical
 from bridge.targets.cpu.product.microkernels.base import Microkernel
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.processor import Processor
-from bridge.targets.kernel.code import ceil_div
+from bridge.targets.kernel.code import Expr, Index, ceil_div, index, least, round_up
 
 _MOST_ROWS = 12
 """Each row of a tile needs an address, and there are 16 general registers."""
@@ -38,13 +40,13 @@ class ProductShape:
     processor: Processor
     algorithm: Algorithm
     microkernel: type[Microkernel]
-    batches: int = 1
-    rows: int
+    batches: Extent = 1
+    rows: Extent
     groups: int = 1
-    columns: int
-    words: int
+    columns: Extent
+    words: Extent
     """K, in the 32-bit words that one lane of a dot takes."""
-    row_size: int
+    row_size: Extent
     """Bytes that each further row adds to a block."""
 
     @property
@@ -52,8 +54,14 @@ class ProductShape:
         return Dot(self.processor.isa, self.microkernel.element)
 
     @property
-    def vectors(self) -> int:
+    def vectors(self) -> Extent:
         return ceil_div(self.columns, self.dot.isa.lanes)
+
+    @property
+    def typical(self) -> "ProductShape":
+        """What tilings are chosen for, if some extents are open."""
+        fixed: dict[str, Any] = {name: typical(value) for name, value in vars(self).items() if is_open(value)}
+        return replace(self, **fixed)
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,10 @@ class Tiling:
     vectors: int
     """Its width, and so that of a panel of packed weights."""
     blocks: int
-    """Runs of tiles. A block is staged once, and stays in cache while every panel passes over it."""
+    """Runs of tiles. A block is staged once, and stays in cache while every panel passes over it.
+
+    With open rows, this many are for the typical shape, and a call gets as many of that size as it needs.
+    """
     unroll: int = 1
     """Words for each turn of the innermost loop."""
     prefetch: bool = False
@@ -78,6 +89,7 @@ class Tiling:
 
 def default_tiling(shape: ProductShape) -> Tiling:
     """The width of a panel of weights does not depend on the rows, so products of any height can share them."""
+    has_open_rows, shape = is_open(shape.rows), shape.typical
     usual, packs_rhs = 4 if shape.dot.isa.registers > 16 else 2, shape.algorithm is Algorithm.MATMUL
     if packs_rhs and shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent accumulators to hide the dot's latency.
@@ -85,12 +97,12 @@ def default_tiling(shape: ProductShape) -> Tiling:
         widest = shape.microkernel.widest_tile(usual, shape.words, shape.vectors, packs_rhs)
     vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
     most = max(shape.microkernel.default_rows(_most_rows(shape.dot, vectors)), 1)
-    return _around_tile(shape, _tile_rows(shape.rows, most), vectors)
+    return _around_tile(shape, most if has_open_rows else _tile_rows(shape.rows, most), vectors)
 
 
 def candidates(shape: ProductShape) -> list[Tiling]:
     """The default first, then the others, nearest to it first."""
-    default, found = default_tiling(shape), []
+    default, found, shape = default_tiling(shape), [], shape.typical
     for vectors in range(1, min(shape.vectors, 8 if shape.rows <= 3 or shape.words <= 8 else 6) + 1):
         most = min(_most_rows(shape.dot, vectors), shape.rows)
         for rows in range(max(most * 2 // 3, 1), most + 1):
@@ -122,6 +134,13 @@ def enough_blocks(fewest: int, most: int, others: int, cores: int) -> int:
 
     counts = range(min(fewest, most), min(fewest + 2 * cores, most) + 1)
     return next((n for n in counts if busy(n, 2) > 0.98 and busy(n, cores) >= 0.75), counts[-1])
+
+
+def blocks_on_call(count: Extent, longest: Index, others: Extent, cores: int) -> Expr:
+    """The same for an open count of things, of which a block may hold `longest`."""
+    fewest_others = max(substitute(others, dict.fromkeys(axes_in(others), 1)), 1)
+    multiple = enough_blocks(1, 2 * cores, fewest_others, cores)
+    return least(round_up(ceil_div(index(count), longest), multiple), count)
 
 
 def _most_rows(dot: Dot, vectors: int) -> int:

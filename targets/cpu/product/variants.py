@@ -1,6 +1,7 @@
 """Which algorithms and microkernels are exact for a product, and which of them is taken unmeasured."""
 
 import math
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import centered_weights, fits_int8, input_zero_point
+from bridge.relay_ops.sizes import is_open, typical
 from bridge.targets.cpu.product.algorithms import as_matrix
 from bridge.targets.cpu.product.lhs.borders import plan_tiles, products_in
 from bridge.targets.cpu.product.microkernels.base import ByteDot, FloatDot, Int16Dot, Microkernel
@@ -61,7 +63,12 @@ def _convolution_algorithms(
     isa: Isa, product: Node, conv: Convolution, weights: np.ndarray
 ) -> list[Algorithm]:
     algorithms, default = [Algorithm.DIRECT], Algorithm.DIRECT
-    if conv.groups == 1 and any(conv.window.padding) and conv.pixels <= _MOST_BORDER_PIXELS:
+    if (
+        conv.groups == 1
+        and any(conv.window.padding)
+        and not is_open(*conv.image)
+        and conv.pixels <= _MOST_BORDER_PIXELS
+    ):
         algorithms.append(Algorithm.BORDERS)
     if conv.groups == 1 and _skips_much_padding(conv):
         default = Algorithm.BORDERS
@@ -74,7 +81,11 @@ def _convolution_algorithms(
 
 def _skips_much_padding(conv: Convolution) -> bool:
     """With few channels, the shorter loops would cost more than the skipped taps save."""
-    if not 16 <= conv.pixels <= _MOST_BORDER_PIXELS or min(conv.in_channels, conv.out_channels) < 64:
+    if (
+        is_open(*conv.image)
+        or not 16 <= conv.pixels <= _MOST_BORDER_PIXELS
+        or min(conv.in_channels, conv.out_channels) < 64
+    ):
         return False
     needed = min(products_in(plan_tiles(conv.window, conv.image, height)) for height in (5, 6))
     return needed < 0.97 * conv.pixels * math.prod(conv.window.kernel)
@@ -82,6 +93,7 @@ def _skips_much_padding(conv: Convolution) -> bool:
 
 def _usual_winograd(isa: Isa, conv: Convolution) -> Algorithm | None:
     """None where the transforms, or the patches' overhang, would outweigh the products that are saved."""
+    conv = replace(conv, image=tuple(map(typical, conv.image)))
     patches = winograd.patches_in(conv)
     if conv.pixels < 12 * patches or min(conv.in_channels, conv.out_channels) < _FEWEST_WINOGRAD_CHANNELS:
         return None
@@ -115,7 +127,9 @@ def _microkernels(
             if isinstance(problem, Matmul)
             else problem.pixels * (problem.batches if sums_rows else 1)
         )
-        default = next((kind for kind in sums if mostly_fit(product, values, rows, kind.sum_length)), default)
+        default = next(
+            (kind for kind in sums if mostly_fit(product, values, typical(rows), kind.sum_length)), default
+        )
     return _with_first([*sums, BytePairs, Int16Dot], default if may_have_small_pairs(product) else Int16Dot)
 
 

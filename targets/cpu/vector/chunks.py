@@ -24,6 +24,7 @@ from bridge.targets.cpu.vector.expressions import (
 from bridge.targets.cpu.vector.isa import Isa
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Code, Expr, ceil_div
+from bridge.targets.kernel.writer import Tail
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Lanes:
     code: Code
     isa: Isa
     count: int
+    tail: Tail | None = None
+
+    @property
+    def live(self) -> Expr | None:
+        return self.tail and self.tail.live
 
     @property
     def counts(self) -> list[int]:
@@ -71,10 +77,12 @@ class Chunk:
 
     def store(self, place: Pointer) -> None:
         if self.dtype in BYTE_DTYPES:
-            place.store(part(self.packed(), 0, self.lanes.count))
+            place.store(part(self.packed(), 0, self.lanes.count), self.lanes.live)
             return
         for number, (vector, count) in enumerate(zip(self.vectors(), self.lanes.counts, strict=True)):
-            (place + number * self.isa.lanes * size_of(self.dtype)).store(part(vector, 0, count))
+            (place + number * self.isa.lanes * size_of(self.dtype)).store(
+                part(vector, 0, count), self.lanes.live
+            )
 
 
 class Vectors(Chunk):

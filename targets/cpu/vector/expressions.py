@@ -66,6 +66,12 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return intrinsic(str(a.ty), "fma", a, b, c)
 
 
+def first_lanes(count: Expr, lanes: int) -> Expr:
+    """A mask."""
+    numbers = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), lanes)
+    return tirx.LT(numbers, splat(cast("int32", count), lanes))
+
+
 def nan_to_zero(x: Expr) -> Expr:
     return tirx.Select(tirx.isnan(x), like(x, 0), x)
 

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import tirx
 
 from bridge.targets.cpu.vector.chunks import Lanes
-from bridge.targets.cpu.vector.expressions import filled, kind_of, like, part, shuffle
+from bridge.targets.cpu.vector.expressions import filled, first_lanes, kind_of, like, part, shuffle
 from bridge.targets.kernel.code import Code, Expr
 
 
@@ -44,11 +44,21 @@ BY_NAME = {"sum": SUM, "mean": SUM, "max": MAX, "min": MIN}
 class Running:
     """A reduction of float32 chunks that is under way."""
 
-    def __init__(self, code: Code, reduction: Reduction, lanes: int) -> None:
+    def __init__(self, code: Code, reduction: Reduction, lanes: int, has_tail: bool) -> None:
         self.code, self.reduction, self.lanes = code, reduction, lanes
         self._register = code.register(reduction.start("float32", lanes))
+        self._pairs = [code.register(reduction.start("float32", lanes)) for _ in range(2 * has_tail)]
+        """Of a tail's vectors. They make the tree that a fixed length gets, so a sum has the same bits."""
 
     def add(self, lanes: Lanes, vectors: list[Expr]) -> None:
+        if lanes.tail:
+            (vector,), (number, live) = vectors, lanes.tail
+            vector = self.code.let(
+                tirx.Select(first_lanes(live, self.lanes), vector, like(vector, self.reduction.identity))
+            )
+            for pair, is_own in zip(self._pairs, (number < 2, number >= 2), strict=True):
+                pair.set(tirx.Select(is_own, self.reduction.combine(vector, pair.value), pair.value))
+            return
         used = lanes.counts[-1]
         if used < self.lanes:
             blank = like(vectors[-1], self.reduction.identity)
@@ -62,6 +72,9 @@ class Running:
 
     def scalar(self) -> Expr:
         value, lanes = self.code.let(self._register.value), self.lanes
+        if self._pairs:
+            tail = self.code.let(self.reduction.combine(*(self.code.let(pair.value) for pair in self._pairs)))
+            value = self.code.let(self.reduction.combine(tail, value))
         while lanes > 1:
             lanes //= 2
             halves = [self.code.let(part(value, start, lanes)) for start in (0, lanes)]

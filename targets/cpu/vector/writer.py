@@ -9,16 +9,17 @@ from tvm import tirx
 
 from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import Extent, Shape, divides, gcd, is_open, typical
 from bridge.targets.cpu.vector.chunks import Chunk, Lanes, Stored, Uniform
 from bridge.targets.cpu.vector.expressions import concat, splat
 from bridge.targets.cpu.vector.formulas import lower_formula
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer, byte_buffer
 from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.tables import stored_form
-from bridge.targets.kernel.code import Code, Expr, Index, index, round_up
+from bridge.targets.kernel.code import Code, Expr, Index, divide, index, least, most, round_up
 from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.terms import Apply, Load, Term, loads, walk
-from bridge.targets.kernel.writer import Kernel, KernelWriter, Span
+from bridge.targets.kernel.writer import Kernel, KernelWriter, Span, Tail
 
 _WORTH_THREADS = 6000
 """Vector instructions below which starting the threads costs more than they save."""
@@ -52,26 +53,29 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         return super().finish(f"{description}, {self.isa.name}")
 
     @contextmanager
-    def threads(self, instructions: int) -> Iterator[None]:
+    def threads(self, instructions: Index) -> Iterator[None]:
         """Code that each thread runs, around one `tasks` loop. `instructions` is about the whole kernel's count."""
-        self._threaded = instructions >= _WORTH_THREADS
+        self._threaded = not isinstance(instructions, int) or instructions >= _WORTH_THREADS
+        if not isinstance(instructions, int):
+            is_worth = (index(instructions) >= _WORTH_THREADS).astype("int32")
+            self.code.add(tirx.Evaluate(tirx.call_extern("int32", "bridge_want_threads", is_worth)))
         with self.code.on_each_thread() if self._threaded else nullcontext():
             yield
 
     @contextmanager
-    def tasks(self, *extents: int) -> Iterator[list[Index]]:
+    def tasks(self, *extents: Index) -> Iterator[list[Index]]:
         count = math.prod(extents)
         with self.code.claimed(count) if self._threaded else self.code.loop(count, "task") as task:
             yield self.code.digits(task, *extents)
 
-    def scratch(self, size: int) -> Pointer:
+    def scratch(self, size: Index) -> Pointer:
         """Memory of the thread's own, with room to read or write a register past its end."""
-        buffer = byte_buffer(max(round_up(size, CACHE_LINE) + 4 * CACHE_LINE, _STACK_LIMIT), "scratch")
+        buffer = byte_buffer(most(round_up(size, CACHE_LINE) + 4 * CACHE_LINE, _STACK_LIMIT), "scratch")
         self.code.add(tirx.AllocBuffer(buffer))
         return Pointer(self.code, buffer)
 
-    def lanes(self, count: int) -> Lanes:
-        return Lanes(self.code, self.isa, count)
+    def lanes(self, span: Span) -> Lanes:
+        return Lanes(self.code, self.isa, span.count, span.tail)
 
     def scalar(self, number: float, dtype: str) -> Pointer:
         return self.constant(np.array(number, dtype))
@@ -117,17 +121,54 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         chunk = self.evaluate(self.group.result, span, result)
         chunk.store((self.output + span.flat * size_of(chunk.dtype)).pinned())
 
-    def spans(self, shape: tuple[int, ...], outer: Sequence[Index]) -> Iterator[Span]:
-        """Loop along the last axis, a chunk at a time."""
-        for start, count in self.code.pieces(shape[-1], self.isa.width):
-            yield Span(shape, (*outer, start), count, self.isa.width)
+    def spans(self, shape: Shape, outer: Sequence[Index], width: int = 0) -> Iterator[Span]:
+        """Loop along the last axis, `width` elements or else a chunk at a time."""
+        width = width or self.isa.width
+        if is_open(shape[-1]):
+            yield from self.stretch(shape, outer, 0, shape[-1], width)
+            return
+        for start, count in self.code.pieces(shape[-1], width):
+            yield Span(shape, (*outer, start), count, width)
 
-    def _prefetch(self, tensor: Node, start: Pointer, count: int) -> None:
-        size = size_of(tensor.dtype)
-        if tensor.size * size > self.processor.l2_size:
-            start = start.pinned()
-            for offset in range(0, min(count * size, _MOST_PREFETCHED), CACHE_LINE):
-                (start + offset).prefetch()
+    def span(self, shape: Shape, outer: Sequence[Index], number: Index, width: int) -> Iterator[Span]:
+        """The piece of the last axis with this number, once for each form that it can have."""
+        if is_open(shape[-1]):
+            first = self.code.let(number * width)
+            yield from self.stretch(shape, outer, first, least(shape[-1] - first, width), width)
+            return
+        for start, count in self.code.piece(number, shape[-1], width):
+            yield Span(shape, (*outer, start), count, width)
+
+    def stretch(
+        self,
+        shape: Shape,
+        outer: Sequence[Index],
+        first: Index,
+        length: Index,
+        width: int,
+        *,
+        ends_anywhere: bool = False,
+    ) -> Iterator[Span]:
+        """Whole pieces from `first`, and then what is left at the axis's end, a masked vector at a time."""
+        code, lanes, length = self.code, self.isa.lanes, self.code.let(index(length))
+        whole = code.let(divide(length, width))
+        with code.loop(whole, "piece") as number:
+            yield Span(shape, (*outer, code.let(first + number * width)), width, width)
+        if ends_anywhere or not divides(width, shape[-1]):
+            rest = code.let(length - whole * width)
+            with code.loop(divide(rest + (lanes - 1), lanes), "tail") as number:
+                tail = Tail(number, code.let(least(rest - number * lanes, lanes)))
+                yield Span(
+                    shape, (*outer, code.let(first + whole * width + number * lanes)), lanes, lanes, tail
+                )
+
+    def _prefetch(self, tensor: Node, start: Pointer, count: Extent) -> None:
+        size, cache = size_of(tensor.dtype), self.processor.l2_size
+        if is_open(tensor.size) or tensor.size * size > cache:
+            with self.code.when(index(tensor.size * size) > cache) if is_open(tensor.size) else nullcontext():
+                start = start.pinned()
+                for offset in range(0, min(typical(count) * size, _MOST_PREFETCHED), CACHE_LINE):
+                    (start + offset).prefetch()
 
     def _table(self, entries: np.ndarray) -> Pointer:
         if id(entries) not in self._tables:
@@ -135,7 +176,7 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         return self._tables[id(entries)]
 
     def _load(self, load: Load, span: Span) -> Chunk:
-        lanes, dtype = self.lanes(span.count), load.dtype
+        lanes, dtype = self.lanes(span), load.dtype
         axes = load.layout.split(span.shape)
         run, stride = (load.layout if axes is None else axes[-1]).innermost
         if axes is not None and len(axes[-1].modes) <= 1:
@@ -143,7 +184,8 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         else:
             last = span.position[-1]
             multiple = last if isinstance(last, int) else span.multiple
-            run = math.gcd(run, multiple, span.shape[-1] if axes is None else 0)
+            run = gcd(run, multiple, span.shape[-1] if axes is None else 0)
+            run = gcd(run, span.count) if is_open(run) else run
         if stride == 0 and run >= span.count:
             return Uniform(lanes, dtype, self.address(load, span).load(dtype))
         run = run if stride in (0, 1) else 1
@@ -151,13 +193,16 @@ class CpuWriter(KernelWriter[Code, Pointer]):
 
         def read(start: int, count: int) -> Expr:
             """Piece by piece, where the layout breaks the chunk up."""
+            if span.tail and run >= span.count:
+                return self.address(load, span).load(dtype, count, span.tail.live)
             if run >= span.count and isinstance(load.source, np.ndarray) and count <= self.isa.lanes:
                 count = self.isa.lanes if size_of(dtype) == 4 else count  # Constants have room to spare.
             pieces, end = [], start + count
             while start < end:
                 first = 0 if run >= span.count else start // run * run
                 if first not in starts:
-                    position = (*span.position[:-1], span.position[-1] + first)
+                    along = least(first, span.tail.live - run) if span.tail else first
+                    position = (*span.position[:-1], span.position[-1] + along)
                     starts[first] = self.address(load, Span(span.shape, position, 1)).pinned()
                 length = (end if run >= span.count else min(end, first + run)) - start
                 if stride == 0:

@@ -9,6 +9,7 @@ from bridge.frontend.onnx.converters import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    shapes,
     windows,
 )
 from bridge.frontend.onnx.converters.registry import CONVERTERS, MICROSOFT
@@ -17,7 +18,7 @@ __all__ = ["CONVERTERS", "FROM_TVM"]
 
 _AGREE_WITH_ONNX = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
-    Ceil Cos Cosh DepthToSpace Elu Equal Erf Exp Flatten Floor Gelu GlobalAveragePool GlobalLpPool
+    Ceil Cos Cosh DepthToSpace Elu Equal Erf Exp Floor Gelu GlobalAveragePool GlobalLpPool
     GlobalMaxPool Greater GreaterOrEqual GridSample HardSigmoid HardSwish Hardmax InstanceNormalization IsInf
     IsNaN LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Mish Mul Neg Not Or PRelu Reciprocal Relu Round
     Selu Sigmoid Sin Sinh Softplus Softsign SpaceToDepth Sqrt Sub Tan Tanh Transpose Trilu Where Xor

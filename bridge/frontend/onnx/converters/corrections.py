@@ -10,19 +10,10 @@ from bridge.frontend.onnx.context import NodeContext, Value, require
 from bridge.frontend.onnx.converters.registry import MICROSOFT, converts
 from bridge.frontend.onnx.inputs import dtype_name
 from bridge.relay_ops.dtypes import DTYPES
-from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.ir.views import filled
+from bridge.relay_ops.sizes import is_open
 
 op = relax.op
-
-
-@converts("Shape")
-def _shape(ctx: NodeContext) -> Value:
-    return np.array(ctx.shape(0)[ctx.attrs.get("start", 0) : ctx.attrs.get("end")], "int64")
-
-
-@converts("Size")
-def _size(ctx: NodeContext) -> Value:
-    return np.array(math.prod(ctx.shape(0)), "int64")
 
 
 @converts("Identity")
@@ -36,7 +27,7 @@ def _dropout(ctx: NodeContext) -> Value:
         ctx[2] is None or not ctx.constant(2, "training_mode"),
         "it is in training mode; export for inference",
     )
-    return [ctx[0], np.ones(ctx.shape(0), "bool")]
+    return [ctx[0], filled(ctx.shape(0), np.True_)]
 
 
 @converts("Cast", "CastLike")
@@ -142,19 +133,8 @@ def _local_response_norm(ctx: NodeContext) -> Value:
 
 @converts("Concat")
 def _concat(ctx: NodeContext) -> Value:
-    return ctx.by_tvm(*(operand for index, operand in enumerate(ctx.inputs) if math.prod(ctx.shape(index))))
-
-
-@converts("ConstantOfShape", "Range")
-def _shaped_by_values(ctx: NodeContext) -> Value:
-    """The importer folds these when their inputs are constant, so only the dynamic case arrives here."""
-    raise UnsupportedModelError("its shape depends on an input's values")
-
-
-@converts("Reshape", "Expand", "Split", "Squeeze", "Unsqueeze")
-def _shaped_by_constants(ctx: NodeContext) -> Value:
-    options = [None if ctx[i] is None else ctx.constant(i, "shape") for i in range(1, len(ctx.inputs))]
-    return ctx.by_tvm(ctx[0], *options)
+    parts = [ctx.tensor(index) for index in range(len(ctx.inputs)) if math.prod(ctx.shape(index))]
+    return op.concat(parts, ctx.attrs["axis"])
 
 
 @converts("LpNormalization")
@@ -180,8 +160,8 @@ def _layer_norm(ctx: NodeContext) -> Value:
 
     def spread(index: int) -> relax.Expr:
         values = np.zeros((), ctx.dtype(0)) if ctx[index] is None else ctx.known(index)
-        if values is None:
-            return op.broadcast_to(ctx[index], shape[first:])
+        if values is None or is_open(*shape[first:]):
+            return op.broadcast_to(ctx.emit(ctx[index] if values is None else values), shape[first:])
         return ctx.emit(np.broadcast_to(values, (1,) * first + shape[first:]).reshape(shape[first:]))
 
     axes = list(range(first, len(shape)))

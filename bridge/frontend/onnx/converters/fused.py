@@ -1,11 +1,15 @@
 """The fused ops that ONNX Runtime's transformer optimizer writes before a model is quantized."""
 
+import math
+
 import numpy as np
 from tvm import relax
 
 from bridge.frontend.onnx.context import NodeContext, Value, require, type_of
 from bridge.frontend.onnx.converters.integer import dequantize_accumulator, matmul_accumulator
 from bridge.frontend.onnx.converters.registry import MICROSOFT, converts
+from bridge.relay_ops.ir.views import counting, filled
+from bridge.relay_ops.sizes import Extent
 
 op = relax.op
 
@@ -43,11 +47,11 @@ def _skip_layer_norm(ctx: NodeContext) -> Value:
 @converts(f"{MICROSOFT}.EmbedLayerNormalization")
 def _embed_layer_norm(ctx: NodeContext) -> Value:
     batch, tokens = ctx.shape(0)
-    positions = np.arange(tokens) if ctx[8] is None else ctx[8]
+    positions = ctx.emit(counting(tokens, "int64")) if ctx[8] is None else ctx[8]
     total = ctx.as_op("Gather", ctx[2], ctx[0]) + ctx.as_op("Gather", ctx[3], positions)
     total = ctx.emit(total if ctx[1] is None else total + ctx.as_op("Gather", ctx[4], ctx[1]))
     ctx.attrs.get("mask_index_type")  # Mark it as read: it does not affect the outputs.
-    lengths = np.zeros(batch, "int32") if ctx[7] is None else op.sum(ctx.tensor(7), 1)
+    lengths = filled((batch,), np.int32(0)) if ctx[7] is None else op.sum(ctx.tensor(7), 1)
     return [_normalized(ctx, total, ctx[5], ctx[6]), lengths, total]
 
 
@@ -67,19 +71,22 @@ def _attend(ctx: NodeContext, projected: relax.Expr, mask_at: int) -> Value:
         masked = _masked_tokens(ctx, mask_at, batch, tokens)
         scores = scores + op.astype(masked, "float32") * ctx.emit(penalty)
     if ctx.attrs.get("unidirectional"):
-        scores = scores + ctx.emit(np.triu(np.full((tokens, tokens), np.finfo("float32").min), 1))
+        is_later = op.less(op.reshape(counting(tokens, "int32"), (tokens, 1)), counting(tokens, "int32"))
+        scores = scores + op.where(
+            is_later, *map(ctx.emit, (np.array(np.finfo("float32").min), np.zeros((), "float32")))
+        )
     mixed = op.matmul(op.nn.softmax(scores, -1), op.permute_dims(values, [0, 2, 1, 3]))
     return op.reshape(op.permute_dims(mixed, [0, 2, 1, 3]), (batch, tokens, width))
 
 
-def _masked_tokens(ctx: NodeContext, index: int, batch: int, tokens: int) -> relax.Expr:
+def _masked_tokens(ctx: NodeContext, index: int, batch: Extent, tokens: Extent) -> relax.Expr:
     mask, shape = ctx.tensor(index), ctx.shape(index)
     if shape == (batch,):  # It holds each sequence's length.
-        return op.greater_equal(
-            ctx.emit(np.arange(tokens, dtype="int32")), op.reshape(mask, (batch, 1, 1, 1))
-        )
+        return op.greater_equal(counting(tokens, "int32"), op.reshape(mask, (batch, 1, 1, 1)))
     require(shape in ((batch, tokens), (batch, tokens, tokens)), f"a mask of shape {shape} is not supported")
-    return op.less_equal(op.reshape(mask, (batch, 1, -1, tokens)), ctx.scalar(0, like=index))
+    return op.less_equal(
+        op.reshape(mask, (batch, 1, math.prod(shape[1:-1]), tokens)), ctx.scalar(0, like=index)
+    )
 
 
 @converts(f"{MICROSOFT}.Attention")

@@ -5,7 +5,12 @@ from tvm import relax
 
 from bridge.frontend.onnx.context import NodeContext, Value, require
 from bridge.frontend.onnx.converters.registry import converts
-from bridge.relay_ops.ir.views import take_ranges
+from bridge.frontend.onnx.open_values import value_of
+from bridge.relay_ops.conditions import at_least
+from bridge.relay_ops.ir.padding import padded
+from bridge.relay_ops.ir.views import counting
+from bridge.relay_ops.ranges import Range, take_ranges, whole
+from bridge.relay_ops.sizes import Extent, Shape, is_open, minimum
 
 op = relax.op
 _NO_END = (2**31 - 1, 2**63 - 1)
@@ -17,27 +22,27 @@ def take_at(ctx: NodeContext, data: relax.Expr, positions: np.ndarray, axis: int
     return ctx.emit(op.take(data, ctx.emit(np.asarray(positions, "int64")), axis, mode="clip"))
 
 
-def _nonnegative_indices(ctx: NodeContext, extents: int | tuple[int, ...]) -> Value:
+def _nonnegative_indices(ctx: NodeContext, extents: Extent | Shape) -> Value:
     """The node's second input, with the extent added to each negative index."""
-    indices, counts = ctx[1], np.array(extents, "int64")
-    if isinstance(indices, np.ndarray):
+    indices, counts = ctx[1], value_of(extents)
+    if isinstance(indices, np.ndarray) and isinstance(counts, np.ndarray):
         require(((-counts <= indices) & (indices < counts)).all(), "a constant index is out of range")
         return np.asarray(indices % counts)
-    wide = ctx.emit(ctx.as_op("CastLike", indices, counts))
+    wide = ctx.tensor(1) if ctx.dtype(1) == "int64" else ctx.emit(op.astype(ctx.tensor(1), "int64"))
     return ctx.emit(op.where(op.less(wide, ctx.emit(np.zeros((), "int64"))), wide + ctx.emit(counts), wide))
 
 
-def _checked_indices(ctx: NodeContext, extents: int | tuple[int, ...]) -> relax.Expr:
+def _checked_indices(ctx: NodeContext, extents: Extent | Shape) -> relax.Expr:
     """Indices for an op that has no bounds check. They pass through a `take`, which has one."""
     indices = _nonnegative_indices(ctx, extents)
     if isinstance(indices, np.ndarray):
         return ctx.emit(indices)
-    if isinstance(extents, int):
-        return op.take(ctx.emit(np.arange(extents)), indices, 0)
+    if not isinstance(extents, tuple):
+        return op.take(counting(extents, "int64"), indices, 0)
     last = len(ctx.shape(1)) - 1
     columns = [op.strided_slice(indices, [last], [i], [i + 1]) for i in range(len(extents))]
     return op.concat(
-        [op.take(ctx.emit(np.arange(n)), column, 0) for n, column in zip(extents, columns, strict=True)], last
+        [op.take(counting(n, "int64"), column, 0) for n, column in zip(extents, columns, strict=True)], last
     )
 
 
@@ -47,7 +52,15 @@ def _axis(ctx: NodeContext) -> int:
 
 @converts("Gather")
 def _gather(ctx: NodeContext) -> Value:
-    indices = _nonnegative_indices(ctx, ctx.shape(0)[_axis(ctx)])
+    shape, axis = ctx.shape(0), _axis(ctx)
+    if is_open(shape[axis]) and isinstance(ctx[1], np.ndarray) and ctx[1].size == 1:
+        index, ranges = ctx[1].item(), whole(shape)
+        ctx.importer.require(at_least(shape[axis], index + 1 if index >= 0 else -index))
+        ranges[axis] = Range(index if index >= 0 else shape[axis] + index, 1)
+        return op.reshape(
+            take_ranges(ctx.tensor(0), ranges), (*shape[:axis], *ctx.shape(1), *shape[axis + 1 :])
+        )
+    indices = _nonnegative_indices(ctx, shape[axis])
     if isinstance(indices, np.ndarray):
         return take_at(ctx, ctx.tensor(0), indices, _axis(ctx))
     return op.take(ctx.tensor(0), indices, _axis(ctx))
@@ -98,45 +111,32 @@ def _one_hot(ctx: NodeContext) -> Value:
 @converts("Slice")
 def _slice(ctx: NodeContext) -> Value:
     shape = ctx.shape(0)
-    starts, ends = (ctx.constant(index, "shape").tolist() for index in (1, 2))
+    starts, ends, data = ctx.extents(1), ctx.extents(2), ctx.tensor(0)
     axes = range(len(starts)) if ctx[3] is None else ctx.constant(3, "shape").tolist()
     steps = [1] * len(starts) if ctx[4] is None else ctx.constant(4, "shape").tolist()
-    ranges = [range(size) for size in shape]
+    ranges = whole(shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = shape[axis]
         if step < 0:
-            start = max(start, -size)
+            start = start if is_open(size) else max(start, -size)
             end = None if end in _NO_END else end
-        kept = range(size)[start:end:step]
-        ranges[axis] = kept if len(kept) > 1 else range(kept.start, kept.start + len(kept))
-    if not all(ranges):
-        return np.empty(list(map(len, ranges)), ctx.dtype(0))
-    return take_ranges(ctx.tensor(0), ranges)
-
-
-@converts("Tile")
-def _tile(ctx: NodeContext) -> Value:
-    return op.tile(ctx.tensor(0), ctx.constant(1, "repeats").tolist())
+        if step < 0 and is_open(*shape):  # The same positions, counted from the other end.
+            data, start, end, step = op.flip(data, axis), -1 - start, None if end is None else -1 - end, -step
+            start = minimum(start, size - 1) if start >= 0 else start
+        kept = Range.sliced(size, start, end, step)
+        ranges[axis] = Range(kept.start, kept.length) if kept.length in (0, 1) else kept
+    if 0 in (lengths := [kept.length for kept in ranges]) and not is_open(*lengths):
+        return np.empty(lengths, ctx.dtype(0))
+    return take_ranges(data, ranges)
 
 
 @converts("Pad")
 def _pad(ctx: NodeContext) -> Value:
-    shape, mode = np.array(ctx.shape(0)), ctx.attrs.text("mode", "constant")
-    stated = ctx.attrs.get("pads") or ctx.constant(1, "pads")
+    shape, mode = ctx.shape(0), ctx.attrs.text("mode", "constant")
+    stated = ctx.attrs.get("pads") or ctx.extents(1)
     fill = ctx.attrs.get("value", 0) if ctx[2] is None else ctx.constant(2, "value").item()
-    pads = np.zeros((2, len(shape)), "int64")
-    pads[:, slice(None) if ctx[3] is None else ctx.constant(3, "axes")] = np.reshape(stated, (2, -1))
-    result, added, (front, back) = ctx.tensor(0), np.maximum(pads, 0), np.maximum(-pads, 0)
-    if mode != "constant":
-        for axis in map(int, np.flatnonzero(pads.any(0))):
-            kept = np.arange(front[axis], shape[axis] - back[axis])
-            result = take_at(ctx, result, np.pad(kept, added[:, axis], mode), axis)  # type: ignore[call-overload]
-        return result
-    if added.any():
-        result = op.nn.pad(result, added.T.ravel().tolist(), pad_value=float(fill))
-    ends = (shape + added.sum(0) - back).tolist()
-    return (
-        op.strided_slice(result, list(range(len(shape))), front.tolist(), ends)
-        if (pads < 0).any()
-        else result
-    )
+    axes = range(len(shape)) if ctx[3] is None else ctx.constant(3, "axes").tolist()
+    amounts = [(0, 0)] * len(shape)
+    for axis, before, after in zip(axes, stated[: len(axes)], stated[len(axes) :], strict=True):
+        amounts[axis] = (before, after)
+    return padded(ctx.tensor(0), amounts, mode, fill, ctx.emit, ctx.importer.require)

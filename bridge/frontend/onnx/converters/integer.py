@@ -12,7 +12,9 @@ from bridge.frontend.onnx.context import NodeContext, Value, require, type_of
 from bridge.frontend.onnx.converters.registry import MICROSOFT, converts
 from bridge.frontend.onnx.converters.windows import window_of
 from bridge.relay_ops import qnn
+from bridge.relay_ops.ir.views import filled
 from bridge.relay_ops.quantization import BYTE_DTYPES, along
+from bridge.relay_ops.sizes import is_open
 
 op = relax.op
 
@@ -148,11 +150,11 @@ def _unpadded_weight_sums(
     ctx: NodeContext, conv: qnn.Conv, data: relax.Expr, weight: relax.Expr
 ) -> relax.Expr:
     """For each output, the sum of the weights whose taps fall inside the image, not in its padding."""
-    ones = np.ones((1, *type_of(data).shape[1:]), type_of(data).dtype)
-    if not isinstance(ctx[1], np.ndarray):
-        return conv(ctx.emit(ones), weight)
+    (_, *image), one = type_of(data).shape, np.ones((), type_of(data).dtype)
+    if not isinstance(ctx[1], np.ndarray) or (any(conv.padding) and is_open(*image)):
+        return conv(filled((1, *image), one), weight)
     filters = ctx[1].reshape(type_of(weight).shape)
     if any(conv.padding):
-        return ctx.emit(conv.reference(ones, filters))
+        return ctx.emit(conv.reference(np.full((1, *image), one), filters))
     sums = conv.centered_weights(filters).reshape(len(filters), -1).sum(1, "int32")
-    return ctx.emit(along(sums, 1, ones.ndim))
+    return ctx.emit(along(sums, 1, 1 + len(image)))

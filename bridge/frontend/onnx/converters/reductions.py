@@ -7,6 +7,8 @@ from tvm import relax
 
 from bridge.frontend.onnx.context import NodeContext, Value, require
 from bridge.frontend.onnx.converters.registry import converts
+from bridge.frontend.onnx.open_values import OpenValue, value_of
+from bridge.relay_ops.sizes import is_open
 
 op = relax.op
 Reduce = Callable[[relax.Expr], relax.Expr]
@@ -23,6 +25,8 @@ def _axes(ctx: NodeContext) -> list[int]:
 def _reduce(ctx: NodeContext) -> Value:
     """With no axes, only the reduction is skipped: ReduceL1, for example, still takes absolute values."""
     axes, keeps_axes, dtype = _axes(ctx), bool(ctx.attrs.get("keepdims", 1)), ctx.dtype(0)
+    if ctx.op_type == "ReduceProd" and isinstance(ctx[0], OpenValue) and ctx[0].denominator == 1:
+        return value_of(ctx[0].extents.prod(tuple(axes), keepdims=keeps_axes), dtype)
     kind, data = ctx.op_type.removeprefix("Reduce"), ctx.tensor(0)
     if dtype == "bool":
         data = ctx.emit(op.astype(data, "uint8"))
@@ -60,7 +64,10 @@ def _cumulative_sum(ctx: NodeContext) -> Value:
 @converts("TopK")
 def _top_k(ctx: NodeContext) -> Value:
     axis, count = ctx.attrs.get("axis", -1) % len(ctx.shape(0)), int(ctx.constant(1, "k").item())
-    require(0 <= count <= ctx.shape(0)[axis], f"it takes {count} of {ctx.shape(0)[axis]} elements")
+    require(
+        count >= 0 and (is_open(ctx.shape(0)[axis]) or count <= ctx.shape(0)[axis]),
+        f"it takes {count} of {ctx.shape(0)[axis]} elements",
+    )
     ctx.attrs.get("sorted")  # Mark it as read: a sorted result is valid for either value.
     if not count:  # TVM reads k=0 as all elements.
         shape = (*ctx.shape(0)[:axis], 0, *ctx.shape(0)[axis + 1 :])

@@ -7,6 +7,8 @@ from tvm import relax
 
 from bridge.frontend.onnx.context import NodeContext, Value, require
 from bridge.frontend.onnx.converters.registry import converts
+from bridge.relay_ops.conditions import equal
+from bridge.relay_ops.sizes import Extent, is_open, positive
 from bridge.relay_ops.window import Window, transposed_convolution
 
 
@@ -28,8 +30,16 @@ def window_of(ctx: NodeContext, kernel: tuple[int, ...]) -> Window:
     if mode == "NOTSET":
         return window
     axes = zip(ctx.shape(0)[2:], window.strides, window.spans, strict=True)
-    totals = [max((size - 1) // stride * stride + span - size, 0) for size, stride, span in axes]
-    return _split_padding(window, [0] * len(kernel) if mode == "VALID" else totals, mode == "SAME_UPPER")
+    totals = [_same_padding(ctx, *axis) if mode != "VALID" else 0 for axis in axes]
+    return _split_padding(window, totals, mode == "SAME_UPPER")
+
+
+def _same_padding(ctx: NodeContext, size: Extent, stride: int, span: int) -> int:
+    """The kernels need fixed amounts, so an open size must be a multiple of the stride if they would vary."""
+    total = positive((size - 1) // stride * stride + span - size)
+    if is_open(total):
+        ctx.importer.require(equal(size % stride, 0))
+    return max(span - stride, 0) if is_open(total) else total
 
 
 def _with_bias(ctx: NodeContext, result: relax.Expr) -> Value:
@@ -48,12 +58,13 @@ def _conv(ctx: NodeContext) -> Value:
 @converts("ConvTranspose")
 def _conv_transpose(ctx: NodeContext) -> Value:
     window, mode = _stated_window(ctx, ctx.shape(1)[2:]), ctx.attrs.text("auto_pad", "NOTSET")
-    image, strides = np.array(ctx.shape(0)[2:]), np.array(window.strides)
+    image, strides = np.array(ctx.shape(0)[2:], object), np.array(window.strides)
     extra = np.array(ctx.attrs.get("output_padding") or [0] * len(image))
     wanted = ctx.attrs.get("output_shape")
     if wanted or mode.startswith("SAME"):
         full = strides * (image - 1) + extra + window.spans
         totals = full - (np.array(wanted[-len(image) :]) if wanted else np.minimum(image * strides, full))
+        totals = totals.astype("int64")
         extra = extra - np.minimum(totals, 0)
         window = _split_padding(window, np.maximum(totals, 0).tolist(), mode == "SAME_UPPER")
     limits = np.maximum(strides, window.dilation)
@@ -73,7 +84,9 @@ def _pool(ctx: NodeContext) -> Value:
     require(
         not ambiguous, "ONNX and ONNX Runtime pad a dilated pool differently for auto_pad; state its pads"
     )
-    if ctx.attrs.get("ceil_mode") and not is_same:
+    if ctx.attrs.get("ceil_mode") and not is_same and is_open(*image):
+        overhang = np.subtract(stated.rounding_up().after, stated.after).tolist()
+    elif ctx.attrs.get("ceil_mode") and not is_same:
         for axis, (count, stride) in enumerate(zip(stated.output(image), stated.strides, strict=True)):
             end, start = stated.before[axis] + image[axis], count * stride
             missing = start + stated.spans[axis] - end - stated.after[axis]
@@ -85,6 +98,8 @@ def _pool(ctx: NodeContext) -> Value:
     counts_padding = kind == "avg" and bool(ctx.attrs.get("count_include_pad"))
     if kind == "max" or not (any(overhang) or max(window.dilation) > 1):
         return pool(ctx.tensor(0), *geometry, count_include_pad=counts_padding)
+    if is_open(*image) and max(window.dilation) == 1 and not (counts_padding and any(stated.padding)):
+        return pool(ctx.tensor(0), *geometry, count_include_pad=False)
     # TVM's divisor is wrong for these windows, so take the mean of all taps and correct it.
     factor = np.ones((), "float64")
     for axis, count in enumerate(window.output(image)):

@@ -8,13 +8,16 @@
 
 #include "library.h"
 
+// Memory that a large call took is given back after this many in a row that need far less.
+#define PATIENCE 256
+#define WORTH_RETURNING (16 << 20)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 // The memory of one call in flight. It is kept for the next, whichever thread makes that.
 typedef struct Workspace {
   char* arena;
   size_t arena_size;
-  int threads;
+  int threads, small_calls;
   Seat seats[];
 } Workspace;
 
@@ -47,7 +50,9 @@ static Workspace* new_workspace(size_t arena_size, int threads) {
 static Workspace* take_workspace(Instance* instance, size_t arena_size, int threads) {
   for (size_t i = 0; i < COUNT(instance->idle); ++i) {
     Workspace* space = instance->idle[i] ? atomic_exchange(&instance->idle[i], NULL) : NULL;
-    if (space && space->threads >= threads && space->arena_size >= arena_size) return space;
+    if (!space) continue;
+    space->small_calls = space->arena_size > 4 * arena_size + WORTH_RETURNING ? space->small_calls + 1 : 0;
+    if (space->threads >= threads && space->arena_size >= arena_size && space->small_calls < PATIENCE) return space;
     free_workspace(space);
   }
   return new_workspace(arena_size, threads);
@@ -61,23 +66,38 @@ static void keep_workspace(Instance* instance, Workspace* space) {
   free_workspace(space);
 }
 
-static int make_launch(const Launch* launch, const Call* call, char* arena, Observer watching) {
+static int make_launch(const Launch* launch, const Call* call, char* arena, const int64_t* sizes, Observer watching) {
   DLTensor tensors[launch->count];
   TVMFFIAny values[launch->count], result = {0};
+  int count = 0, ranks = 1;
+  for (int i = 0; i < launch->count; ++i) ranks += launch->arguments[i].ndim;
+  int64_t extents[ranks], *shape = extents;
+  bool has_work = false;
   for (int i = 0; i < launch->count; ++i) {
     const Argument* each = &launch->arguments[i];
+    const int64_t offset = value_of(each->offset, sizes);
+    if (each->memory == SIZE) {
+      values[i] = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = offset};
+      continue;
+    }
     char* start = each->memory == WEIGHTS ? call->weights
                   : each->memory == ARENA ? arena
                                           : call->ports[each->memory - PORTS];
-    tensors[i] = (DLTensor){start + each->offset, call->device, each->ndim, each->dtype, (int64_t*)each->shape, 0, 0};
-    values[i] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[i]};
+    tensors[count] = (DLTensor){start + offset, call->device, each->ndim, each->dtype, shape, 0, 0};
+    values[i] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[count++]};
+    bool is_empty = false;
+    for (int axis = 0; axis < each->ndim; ++axis) is_empty |= !(*shape++ = value_of(each->shape[axis], sizes));
+    has_work |= !is_empty && i >= launch->count - launch->outputs;
   }
-  if (watching) watching(tensors, launch->count, launch->outputs);
-  return launch->kernel(NULL, values, launch->count, &result);
+  if (watching) watching(tensors, count, launch->outputs);
+  return has_work ? launch->kernel(NULL, values, launch->count, &result) : 0;
 }
 
 RunStatus execute(Instance* instance, const Call* call) {
-  const size_t arena_size = call->arena ? 0 : instance->build->arena_size;
+  int64_t sizes[open_axes.count + instance->build->program.count + 1];
+  if (find_axes(call->extents, sizes)) return RUN_BAD_VALUE;
+  evaluate(instance->build->program, sizes);  // The conditions keep every tensor, and so these, in range.
+  const size_t arena_size = call->arena ? 0 : value_of(instance->build->arena_size, sizes);
   Workspace* space = take_workspace(instance, arena_size, call->threads);
   if (!space) return fail("MemoryError", "There is not enough memory for %zu bytes of activations", arena_size);
   const Team team = {call->launch, call->threads, space->seats};
@@ -86,7 +106,7 @@ RunStatus execute(Instance* instance, const Call* call) {
   error_kind = NULL;
   use_team(&team);
   for (const Launch* launch = instance->build->launches; launch->kernel && !failed; ++launch) {
-    failed = make_launch(launch, call, call->arena ? call->arena : space->arena, watching);
+    failed = make_launch(launch, call, call->arena ? call->arena : space->arena, sizes, watching);
   }
   use_team(NULL);
   if (watching) watching(NULL, 0, 0);
@@ -127,8 +147,12 @@ static bool file_changed(const Instance* instance) {
 }
 
 RunStatus bridge_library_run(Instance* instance, int threads, void* const* tensors) {
+  return bridge_library_run_shaped(instance, threads, tensors, NULL);
+}
+
+RunStatus bridge_library_run_shaped(Instance* instance, int threads, void* const* tensors, const int64_t* extents) {
   if (file_changed(instance)) return RUN_FILE_CHANGED;
-  const Call call = {{kDLCPU, 0}, instance->weights, NULL, tensors, instance->pool->launch, threads};
+  const Call call = {{kDLCPU, 0}, instance->weights, NULL, tensors, instance->pool->launch, threads, extents};
   instance->pool->enter(threads > instance->cores ? threads : instance->cores);
   const RunStatus status = execute(instance, &call);
   instance->pool->leave();

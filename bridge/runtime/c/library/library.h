@@ -11,10 +11,45 @@
 
 #define CACHE_LINE 64
 
-enum { WEIGHTS, ARENA, PORTS };
+// What depends on a call's open axes is a list of values: the axes' sizes, and then one for each step. In the tables
+// below, a negative number stands for the value whose position is its complement.
+typedef struct {
+  enum { NUMBER, SUM, PRODUCT, QUOTIENT, LARGER } kind;
+  int64_t a, b;  // The positions of earlier values, or the number.
+} Step;
 
 typedef struct {
-  int32_t memory;  // WEIGHTS, ARENA, or PORTS plus a port's number.
+  int32_t count;
+  const Step* steps;
+} Program;
+
+static inline int64_t value_of(int64_t entry, const int64_t* values) { return entry < 0 ? values[~entry] : entry; }
+
+typedef struct {
+  int64_t value;
+  const char* text;
+} Extent;
+
+typedef struct {
+  const char* text;
+  int64_t violation;
+  const int32_t* axes;  // The values that it depends on, up to a 0.
+} Condition;
+
+typedef struct {
+  int32_t count;
+  const char* const* names;
+  const Extent* extents;        // Of all the ports, end to end.
+  const Condition* conditions;  // Up to one with no text.
+  Program program;
+} OpenAxes;
+
+extern const OpenAxes open_axes;
+
+enum { SIZE = -1, WEIGHTS, ARENA, PORTS };
+
+typedef struct {
+  int32_t memory;  // WEIGHTS, ARENA, or PORTS plus a port's number. For SIZE, the offset is the argument.
   int64_t offset;
   DLDataType dtype;
   int32_t ndim;
@@ -35,6 +70,7 @@ typedef struct {
   const char* const* features;  // By LLVM's names, up to a NULL.
   int64_t arena_size;
   const Launch* launches;  // Up to one with no kernel.
+  Program program;
 } TargetBuild;
 
 // The best first, up to one with no target.
@@ -56,6 +92,11 @@ typedef struct {
 void use_team(const Team* team);
 void free_scratch(Seat* seat);
 
+// sizes.c. The first checks a call, and gives the size of each axis. With no extents, they are the example's.
+RunStatus find_axes(const int64_t* extents, int64_t* axes);
+// `values` begins with the axes. False if a value is too large.
+bool evaluate(Program program, int64_t* values);
+
 // execute.c
 typedef struct {
   DLDevice device;
@@ -63,6 +104,7 @@ typedef struct {
   void* const* ports;
   Launcher launch;
   int threads;
+  const int64_t* extents;
 } Call;
 
 struct Instance {

@@ -33,6 +33,7 @@ static _Thread_local struct {
   const Team* team;
   Seat* seat;
   Cursor* cursor;
+  bool works_alone;
 } mine;
 
 void use_team(const Team* team) { mine.team = team, mine.seat = team ? team->seats : NULL; }
@@ -77,8 +78,12 @@ static int work(int seat, Group* unused, void* closure) {
   return 0;
 }
 
+// A kernel with open axes says, just before its loop, whether this call's has enough work to share.
+int bridge_want_threads(int is_worth) { return mine.works_alone = !is_worth; }
+
 static int share_loop(Lambda lambda, void* closure, int unused) {
   Loop loop = {*mine.team, lambda, closure, false};
+  if (mine.works_alone) loop.team.size = 1, mine.works_alone = false;
   for (int i = 0; i < loop.team.size; ++i) atomic_store_explicit(&loop.team.seats[i].claimed, 0, memory_order_relaxed);
   if (loop.team.size == 1 ? work(0, NULL, &loop) : loop.team.launch(work, &loop, loop.team.size)) return -1;
   return loop.failed ? fail("MemoryError", "There is not enough memory for a kernel's scratch space") : 0;

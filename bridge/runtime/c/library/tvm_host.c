@@ -1,4 +1,4 @@
-// The one function that the library's Relax VM executable calls, for hosts that load model.so with TVM: C++
+// The functions that the library's Relax VM executable calls, for hosts that load model.so with TVM: C++
 // programs, RPC servers, and Python for a CUDA model. Loops then run on TVM's threads, as the host set them up.
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -71,17 +71,21 @@ static int call_global(const char* name, TVMFFIAny* arguments, int count, TVMFFI
   return status;
 }
 
+static int new_tensor(int ndim, const int64_t* extents, DLDataType dtype, DLDevice device, TVMFFIAny* tensor) {
+  TVMFFIAny sizes[ndim + 1], shape = {0};
+  for (int axis = 0; axis < ndim; ++axis) sizes[axis] = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = extents[axis]};
+  if (call_global("ffi.Shape", sizes, ndim, &shape)) return -1;
+  TVMFFIAny described[] = {
+      shape, {.type_index = kTVMFFIDataType, .v_dtype = dtype}, {.type_index = kTVMFFIDevice, .v_device = device}, {0}};
+  const int status = call_global("runtime.TVMTensorAllocWithScope", described, 4, tensor);
+  TVMFFIObjectDecRef(shape.v_obj);
+  return status;
+}
+
 static int upload_weights(DLDevice card, TVMFFIObjectHandle* uploaded) {
   const TVMFFIAny size = {.type_index = kTVMFFIInt, .v_int64 = weights_size};
-  TVMFFIAny shape = {0}, tensor = {0}, nothing = {0};
-  if (call_global("ffi.Shape", (TVMFFIAny[]){size}, 1, &shape)) return -1;
-  TVMFFIAny described[] = {shape,
-                           {.type_index = kTVMFFIDataType, .v_dtype = {kDLUInt, 8, 1}},
-                           {.type_index = kTVMFFIDevice, .v_device = card},
-                           nothing};
-  const int status = call_global("runtime.TVMTensorAllocWithScope", described, 4, &tensor);
-  TVMFFIObjectDecRef(shape.v_obj);
-  if (status) return -1;
+  TVMFFIAny tensor = {0}, nothing = {0};
+  if (new_tensor(1, &weights_size, (DLDataType){kDLUInt, 8, 1}, card, &tensor)) return -1;
   TVMFFIAny copied[] = {tensor, {.type_index = kTVMFFIOpaquePtr, .v_ptr = instance->weights}, size};
   if (call_global("runtime.TVMTensorCopyFromBytes", copied, 3, &nothing)) return TVMFFIObjectDecRef(tensor.v_obj), -1;
   *uploaded = tensor.v_obj;
@@ -106,19 +110,19 @@ static int count_threads(int number, Group* group, void* count) {
   return 0;
 }
 
-static int run(const TVMFFIAny* arguments, int count) {
-  if (!instance) return raise_error("RuntimeError", problem);
-  const DLTensor* arena = tensor_of(arguments[count - 1]);
+// With no extents, the last argument is the arena.
+static int run(const TVMFFIAny* arguments, int count, const int64_t* extents) {
+  const DLTensor* last = tensor_of(arguments[count - 1]);
   void* ports[count];
   for (int i = 0; i < count; ++i) {
     const DLTensor* tensor = tensor_of(arguments[i]);
     if ((int)tensor->device.device_type != bridge_library_interface.device_type ||
-        tensor->device.device_id != arena->device.device_id || !is_contiguous(tensor)) {
+        tensor->device.device_id != last->device.device_id || !is_contiguous(tensor)) {
       return raise_error("ValueError", "Each input must be contiguous, and on the device that the model is for");
     }
     ports[i] = (char*)tensor->data + tensor->byte_offset;
   }
-  Call call = {arena->device, NULL, ports[count - 1], ports, TVMBackendParallelLaunch, 1};
+  Call call = {last->device, NULL, extents ? NULL : ports[count - 1], ports, TVMBackendParallelLaunch, 1, extents};
   if (find_weights(call.device, &call.weights)) return -1;
   if (call.device.device_type == kDLCPU && call.launch && call.launch(count_threads, &call.threads, 0)) return -1;
   if (execute(instance, &call) == RUN_DONE) return 0;
@@ -126,11 +130,46 @@ static int run(const TVMFFIAny* arguments, int count) {
   return error_kind ? raise_error(error_kind, bridge_library_error()) : -1;
 }
 
-// Takes the inputs, whose types the executable has checked, then the outputs, then the arena.
-__attribute__((visibility("default"))) int __tvm_ffi_bridge_run(void* unused, const TVMFFIAny* arguments, int32_t count,
-                                                                TVMFFIAny* result) {
+static int run_shaped(const TVMFFIAny* inputs, TVMFFIAny* result) {
+  const Interface* all = &bridge_library_interface;
+  int ranks = 1, count = all->inputs;
+  for (int i = 0; i < all->inputs + all->outputs; ++i) ranks += all->ports[i].ndim;
+  int64_t extents[ranks], *next = extents;
+  TVMFFIAny tensors[all->inputs + all->outputs];
+  for (int i = 0; i < all->inputs; next += all->ports[i++].ndim) {
+    memcpy(next, tensor_of(tensors[i] = inputs[i])->shape, all->ports[i].ndim * sizeof *next);
+  }
+  if (bridge_library_shapes(extents)) return raise_error(error_kind, bridge_library_error());
+  int status = 0;
+  for (const Port* port = all->ports + count; !status && count < all->inputs + all->outputs; next += port++->ndim) {
+    tensors[count] = (TVMFFIAny){0};
+    status = new_tensor(port->ndim, next, port->dtype, (DLDevice){kDLCPU, 0}, &tensors[count]);
+    count += !status;
+  }
+  if (!status) status = run(tensors, count, extents);
+  if (!status) status = call_global("ffi.Array", tensors + all->inputs, all->outputs, result);
+  while (count > all->inputs) TVMFFIObjectDecRef(tensors[--count].v_obj);
+  return status;
+}
+
+static int answer_call(const TVMFFIAny* arguments, int count, TVMFFIAny* outputs) {
   ++calls;
-  const int status = is_unloading ? raise_error("RuntimeError", "The process is ending") : run(arguments, count);
+  const int status = is_unloading ? raise_error("RuntimeError", "The process is ending")
+                     : !instance  ? raise_error("RuntimeError", problem)
+                     : outputs    ? run_shaped(arguments, outputs)
+                                  : run(arguments, count, NULL);
   --calls;
   return status;
 }
+
+#pragma GCC visibility push(default)
+// Takes the inputs, whose types the executable has checked, then the outputs, then the arena.
+int __tvm_ffi_bridge_run(void* unused, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  return answer_call(arguments, count, NULL);
+}
+
+// For a model with open axes. Takes the inputs, and gives the outputs.
+int __tvm_ffi_bridge_run_shaped(void* unused, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  return answer_call(arguments, count, result);
+}
+#pragma GCC visibility pop

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tvm import tirx
+
+from bridge.relay_ops.sizes import Extent, is_open, typical
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, least
+from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, index, least
 
 
 @dataclass(frozen=True)
@@ -13,12 +16,12 @@ class Taps:
     """A loop over `count` runs of words from `first`, out of `extent` that lie `step` bytes apart."""
 
     extent: int
-    step: int
+    step: Extent
     first: Index
     count: Index
 
     @staticmethod
-    def all(extent: int, step: int) -> "Taps":
+    def all(extent: int, step: Extent) -> "Taps":
         return Taps(extent, step, 0, extent)
 
 
@@ -35,19 +38,23 @@ class RegisterTile:
     """Which set of zero-point terms goes with these taps."""
 
 
+def tiles_in_block(rows: Extent, height: int, blocks: int) -> int:
+    return int(ceil_div(ceil_div(typical(rows), height), blocks))
+
+
 class Lhs:
     writer: CpuWriter
-    rows: int
-    words: int
+    rows: Extent
+    words: Extent
     """Words in each unbroken run of a row."""
     group_size = 0
     """Bytes from one group's channels to the next group's."""
     starts_are_even = True
-    block: tuple[Pointer, int]
+    block: tuple[Pointer, Index]
     """Where a block is staged, and its size."""
 
-    def allocate(self, height: int, blocks: int) -> int:
-        """Make room for a block of tiles of this height. Returns how many tiles there are in all."""
+    def allocate(self, height: int, blocks: int) -> Extent:
+        """Make room for one of so many blocks of tiles of this height. Returns how many tiles there are in all."""
         raise NotImplementedError
 
     def stage(self, batch: Index, first: Index, end: Index) -> Index:
@@ -62,6 +69,9 @@ class Lhs:
 class ConsecutiveRows(Lhs):
     """Tiles of neighbouring rows. The last may be shorter."""
 
+    may_have_few_rows = False
+    """Whether calls of a few rows are likely enough to get tiles of half the height."""
+
     def reserve(self, rows: int) -> None:
         raise NotImplementedError
 
@@ -72,10 +82,10 @@ class ConsecutiveRows(Lhs):
         """`first` is the block's first row."""
         raise NotImplementedError
 
-    def allocate(self, height: int, blocks: int) -> int:
-        self.height, count = height, ceil_div(self.rows, height)
-        self.reserve(min(ceil_div(count, blocks) * height, self.rows))
-        return count
+    def allocate(self, height: int, blocks: int) -> Extent:
+        self.height, rows = height, tiles_in_block(self.rows, height, blocks) * height
+        self.reserve(rows if is_open(self.rows) else min(rows, self.rows))
+        return ceil_div(self.rows, height)
 
     def span(self, first: Index, end: Index) -> tuple[Index, Index]:
         """A block's first row, and how many it has."""
@@ -87,6 +97,9 @@ class ConsecutiveRows(Lhs):
 
     def tiles(self, batch: Index, first: Index, end: Index) -> Iterator[RegisterTile]:
         code, (start, count) = self.writer.code, self.span(first, end)
+        if is_open(self.rows):
+            yield from self._open_tiles(batch, start, count)
+            return
         whole = code.let(divide(count, self.height))
         with code.loop(whole, "tile") as number:
             rows = [code.let(start + number * self.height + i) for i in range(self.height)]
@@ -94,3 +107,20 @@ class ConsecutiveRows(Lhs):
         if rest := self.rows % self.height:
             with code.when(start + count >= self.rows):
                 yield self.tile(batch, start, whole, list(range(self.rows - rest, self.rows)))
+
+    def _open_tiles(self, batch: Index, start: Index, count: Index) -> Iterator[RegisterTile]:
+        """Ever shorter tiles, down to one row. The last of a height may step back over rows that are done.
+
+        That costs less than several short tiles, and far less code than one for each remainder.
+        """
+        code, done, passed = self.writer.code, 0, 0
+        heights = sorted({self.height, ceil_div(self.height, 2) if self.may_have_few_rows else 1, 1})[::-1]
+        for height, shorter in zip(heights, [*heights[1:], 0], strict=True):
+            left = code.let(count - done)
+            tiles = code.let(
+                divide(left + tirx.Select(count >= height, index(height - shorter - 1), index(0)), height)
+            )
+            with code.loop(tiles, "tile") as number:
+                first = code.let(start + least(done + number * height, count - height))
+                yield self.tile(batch, start, passed + number, [code.let(first + i) for i in range(height)])
+            done, passed = code.let(least(done + tiles * height, count)), passed + tiles

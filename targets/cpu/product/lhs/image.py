@@ -3,24 +3,25 @@
 All images of the batch count as one tall padded image, so a tile's rows may be any run of output pixels.
 """
 
+import itertools
 import math
 
 from tvm import tirx
 
+from bridge.relay_ops.sizes import Extent, Shape, divides, is_open
 from bridge.relay_ops.window import Window
 from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, RegisterTile, Taps
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.vector.expressions import interleave, part
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
-from bridge.targets.kernel.code import Index, ceil_div, divide, index, modulo
+from bridge.targets.kernel.code import Index, ceil_div, divide, index, least, modulo
 from bridge.targets.kernel.terms import Term, is_gathered, loads, permuted
-from bridge.targets.kernel.writer import Span
 
 _MOST_PLANES = 4
 
 
-def as_planes(term: Term, shape: tuple[int, ...]) -> Term | None:
+def as_planes(term: Term, shape: Shape) -> Term | None:
     """The image as (batch, row, channel, column), if it has few channels and lies in memory that way."""
     planes = permuted(term, shape, (0, 1, 3, 2)) if shape[3] <= _MOST_PLANES and is_gathered(term) else None
     return None if planes is None or is_gathered(planes) else planes
@@ -36,9 +37,9 @@ def run_length(window: Window, channels: int, groups: int) -> int:
 
 
 class Band:
-    def __init__(self, operand: Operand, dot: Dot, shape: tuple[int, ...], window: Window) -> None:
+    def __init__(self, operand: Operand, dot: Dot, shape: Shape, window: Window) -> None:
         self.operand, self.dot, self.shape, self.window = operand, dot, shape, window
-        self.writer = operand.writer
+        self.writer, self.given_window = operand.writer, window
         _, height, width, channels = shape
         self.output = window.output((height, width))
         self.padded_height = height + window.before[0] + window.after[0]
@@ -52,10 +53,14 @@ class Band:
         image, y = divide(line, self.output[0]), modulo(line, self.output[0])
         return image * self.padded_height + y * self.window.strides[0]
 
-    def allocate(self, lines: int, within_image: bool = False) -> tuple[Pointer, int]:
-        height = self.output[0]
-        starts = range(1 if within_image or self.shape[0] == 1 else height)
-        most = max(self.top(start + lines - 1) - self.top(start) for start in starts) + self.window.spans[0]
+    def allocate(self, lines: Index, within_image: bool = False) -> tuple[Pointer, Index]:
+        height, stride, span = self.output[0], self.window.strides[0], self.window.spans[0]
+        if isinstance(lines, int) and not is_open(height):
+            starts = range(1 if within_image or self.shape[0] == 1 else height)
+            most = max(self.top(start + lines - 1) - self.top(start) for start in starts) + span
+        else:  # From one image's last line to the next one's first is less than a stride and a span.
+            crossings = least(ceil_div(index(lines) - 1, height), self.shape[0] - 1)
+            most = self.writer.code.let((lines - 1) * stride + crossings * (span - 1) + span)
         self.start = self.writer.scratch(most * self.pitch)
         return self.start, most * self.pitch
 
@@ -69,7 +74,7 @@ class Band:
             to = (self.start + row * self.pitch).pinned()
             image, padded_y = code.digits(first + row, batches, self.padded_height)
             inside = (
-                tirx.all(padded_y >= top, padded_y < top + height) if self.padded_height > height else True
+                tirx.all(padded_y >= top, padded_y < top + height) if self.padded_height != height else True
             )
             with code.when(inside):
                 self._pad(to, left * self.pixel_size)
@@ -80,7 +85,7 @@ class Band:
                     self._pad(to, self.pitch)
         return count * self.pitch
 
-    def _pad(self, to: Pointer, size: int) -> None:
+    def _pad(self, to: Pointer, size: Extent) -> None:
         for start, count in self.writer.code.pieces(size, self.writer.isa.width):
             (to + start).store(self.operand.zeros(count // self.dot.element_size))
 
@@ -102,17 +107,20 @@ class Band:
         """Whether a whole row can be read without regard to where its pixels begin."""
         row = self.shape[2] * self.shape[3]
         return all(
-            load.layout.innermost[0] % row == 0 or not load.layout.modes for load in loads(self.operand.term)
+            divides(row, load.layout.innermost[0]) or not load.layout.modes
+            for load in loads(self.operand.term)
         )
 
     def _copy_planes(self, planes: Term, image: Index, y: Index, to: Pointer) -> None:
         writer, (batches, height, width, channels) = self.writer, self.shape
-        for start, count in writer.code.pieces(width, writer.isa.width):
-            spans = [
-                Span((batches, height, channels, width), (image, y, channel, start), count, writer.isa.width)
-                for channel in range(channels)
+        shape = (batches, height, channels, width)
+        for span in writer.spans(
+            shape, (image, y, 0)
+        ):  # A tail writes past the row, where later stores follow.
+            start, count = span.position[-1], span.count
+            chunks = [
+                self.operand.read(span.at(shape, image, y, at, start), planes) for at in range(channels)
             ]
-            chunks = [self.operand.read(span, planes) for span in spans]
             is_bytes = self.dot.element == "uint8"
             registers = [[chunk.packed()] if is_bytes else chunk.vectors() for chunk in chunks]
             counts = [count] if is_bytes else chunks[0].lanes.counts
@@ -125,7 +133,7 @@ class ImageRows(ConsecutiveRows):
     """A convolution as a matrix product, whose rows are output pixels."""
 
     def __init__(self, band: Band, groups: int) -> None:
-        self.band, window, channels = band, band.window, band.shape[3] // groups
+        self.band, window, channels = band, band.given_window, band.shape[3] // groups
         self.writer, self.rows = band.writer, band.shape[0] * math.prod(band.output)
         self.taps = [Taps.all(window.kernel[0], window.dilation[0] * band.pitch)]
         self.run = run_length(window, channels, groups)
@@ -151,6 +159,8 @@ class ImageRows(ConsecutiveRows):
 
     def tile(self, batch: Index, first: Index, number: Index, rows: list[Index]) -> RegisterTile:
         band, width = self.band, self.band.output[1]
+        if is_open(*band.output):
+            return RegisterTile(number, rows, self._walk(first, rows), self.taps)
         if isinstance(rows[0], int) or len(rows) > width:
             return RegisterTile(number, rows, [self.corner(first, row) for row in rows], self.taps)
         # A tile crosses the end of a line at most once, which spares each of its rows a division.
@@ -164,3 +174,23 @@ class ImageRows(ConsecutiveRows):
                 (start + tirx.Select(left <= i, jump, index(0))).pinned() for i, start in enumerate(starts)
             ]
         return RegisterTile(number, rows, starts, self.taps)
+
+    def _walk(self, first: Index, rows: list[Index]) -> list[Pointer]:
+        """The corners of neighbouring pixels, which may pass any number of ends of lines and of images."""
+        code, band, (height, width) = self.writer.code, self.band, self.band.output
+        down, across = band.window.strides[0] * band.pitch, band.window.strides[1] * band.pixel_size
+        corner = self.corner(first, rows[0])
+        _, y, x = code.digits(rows[0], band.shape[0], height, width)
+        offsets = [code.register(corner.offset + i * across) for i in range(len(rows))]
+        with code.when(index(x + len(rows)) > width):
+            for earlier, offset in itertools.pairwise(offsets):
+                ends_line = code.let(tirx.EQ(index(x + 1), index(width)))
+                ends_image = code.let(tirx.And(ends_line, tirx.EQ(index(y + 1), index(height))))
+                step = tirx.Select(ends_line, index(down - (width - 1) * across), index(across))
+                gap = tirx.Select(
+                    ends_image, index(band.padded_height * band.pitch - height * down), index(0)
+                )
+                offset.set(earlier.value + step + gap)
+                x = code.let(tirx.Select(ends_line, index(0), index(x + 1)))
+                y = code.let(tirx.Select(ends_image, index(0), y + ends_line.astype("int64")))
+        return [(band.start + offset.value).pinned() for offset in offsets]

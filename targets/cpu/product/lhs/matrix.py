@@ -1,5 +1,6 @@
 """The left side of a matrix product: rows of activations, read in place or staged a block at a time."""
 
+from bridge.relay_ops.sizes import Shape, is_open
 from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, RegisterTile
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.vector.expressions import filled, intrinsic, part, widen
@@ -11,7 +12,7 @@ from bridge.targets.kernel.writer import Span
 
 
 def stage_row(
-    operand: Operand, term: Term, shape: tuple[int, int, int], at: tuple[Index, Index], to: Pointer, dot: Dot
+    operand: Operand, term: Term, shape: Shape, at: tuple[Index, Index], to: Pointer, dot: Dot
 ) -> None:
     """Write one row of (batch, row, k) as whole words, the last one filled with zeros."""
     size = dot.element_size
@@ -22,8 +23,10 @@ def stage_row(
 
 
 class MatrixRows(ConsecutiveRows):
+    may_have_few_rows = True
+
     def __init__(
-        self, operand: Operand, dot: Dot, shape: tuple[int, int, int], sum_factor: int | None, must_copy: bool
+        self, operand: Operand, dot: Dot, shape: Shape, sum_factor: int | None, must_copy: bool
     ) -> None:
         """With a `sum_factor`, tiles come with each row's sum times it."""
         self.operand, self.dot, self.shape, self.needs_sums = operand, dot, shape, sum_factor is not None
@@ -63,13 +66,10 @@ class MatrixRows(ConsecutiveRows):
     def _sum(self, row: Pointer) -> Expr:
         code, isa = self.writer.code, self.writer.isa
         accumulator, ones = code.register(filled(0, "int32", isa.lanes)), filled(1, "int8", isa.width)
-        for start, count in code.pieces(self.row_size, isa.width):
-            accumulator.set(
-                self.dot.accumulate(
-                    accumulator.value, widen((row + start).load("uint8", count), isa.width), ones
-                )
-            )
-        used = min(1 << max(self.words - 1, 1).bit_length(), isa.lanes)
+        for span in self.writer.spans((self.words,), (), isa.lanes):
+            words = (row + 4 * span.position[0]).load("int32", span.count, self.writer.lanes(span).live)
+            accumulator.set(self.dot.accumulate(accumulator.value, widen(words, isa.lanes), ones))
+        used = isa.lanes if is_open(self.words) else min(1 << max(self.words - 1, 1).bit_length(), isa.lanes)
         return intrinsic("int32", "vector.reduce.add", part(accumulator.value, 0, used))
 
     def _start(self, batch: Index, first: Index, row: Index) -> Pointer:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+from bridge.relay_ops.sizes import is_open
 from bridge.targets.cpu.product.lhs.base import Lhs
 from bridge.targets.cpu.product.panels import Panels, load_weights
 from bridge.targets.cpu.vector.expressions import splat
@@ -28,8 +29,8 @@ class Run:
     """Where in the panel `weights` is."""
     upcoming: Pointer
     """Where to start prefetching."""
-    prefetch_step: int
-    """The bytes to prefetch for each word."""
+    prefetch_step: Index
+    """The bytes to prefetch for each word: a cache line at most."""
 
 
 class Microkernel:
@@ -76,15 +77,23 @@ class Microkernel:
 
     def multiply(self, accumulators: Accumulators, run: Run) -> None:
         words = self.lhs.words
-        for first, count in self.pieces(run, words if words <= _SHORT_RUN else self.unroll):
+        for first, count in self.pieces(
+            run, words if not is_open(words) and words <= _SHORT_RUN else self.unroll
+        ):
             for word in range(count):
                 self.add_word(accumulators, run, first + word)
 
     def pieces(self, run: Run, length: int) -> Iterator[tuple[Index, int]]:
         """Loop over a run, `length` words at a time."""
         for first, count in self.code.pieces(self.lhs.words, length, "word"):
-            for line in range(0, count * run.prefetch_step, CACHE_LINE):
-                (run.upcoming + (first * run.prefetch_step + line)).prefetch()
+            step = run.prefetch_step
+            lines = (
+                range(0, count * step, CACHE_LINE)
+                if isinstance(step, int)
+                else [i * step for i in range(count)]
+            )
+            for line in lines:
+                (run.upcoming + (first * step + line)).prefetch()
             yield first, count
 
     def add_word(self, accumulators: Accumulators, run: Run, word: Index) -> None:

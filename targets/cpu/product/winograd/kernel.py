@@ -15,6 +15,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bridge.relay_ops.ir.products import zero_point_terms
+from bridge.relay_ops.sizes import Extent, Shape
 from bridge.relay_ops.window import Window
 from bridge.targets.cpu.product.driver import PanelTask, ProductKernel
 from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, RegisterTile
@@ -32,7 +33,7 @@ _PATCH = 4
 _INVERSE_OF_9 = pow(9, -1, 2**32)
 
 
-def patches_in(conv: Convolution) -> int:
+def patches_in(conv: Convolution) -> Extent:
     """Of one output image."""
     return math.prod(ceil_div(size, _PATCH) for size in conv.output)
 
@@ -157,7 +158,7 @@ class _Winograd(ProductKernel):
         right: Filters,
         tiling: Tiling,
         terms: Pointer,
-        output: tuple[int, ...],
+        output: Shape,
     ) -> None:
         super().__init__(shape, left, right, tiling)
         self.terms, self.output = terms, output
