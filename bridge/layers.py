@@ -8,9 +8,11 @@ import tvm
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.attributes import DECLINED
+from bridge.relay_ops.ir.axes import example_sizes
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.ir.products import multiply_adds
 from bridge.relay_ops.quantization import Quantization
+from bridge.relay_ops.sizes import substitute
 from bridge.relay_ops.traits import Trait
 from bridge.targets.launch import Launch
 
@@ -37,7 +39,7 @@ def describe_layers(mod: tvm.IRModule, launches: Sequence[Launch]) -> list[Layer
         for path in kernels.keys() & launch.layers:
             owner = launch.layers[0]
             kernels[path][launch.kernel if path == owner else f"fused into {owner}"] = None
-    declined = DECLINED.get(mod, {})
+    declined, examples = DECLINED.get(mod, {}), example_sizes(mod)
     return [
         Layer(
             path,
@@ -45,8 +47,8 @@ def describe_layers(mod: tvm.IRModule, launches: Sequence[Launch]) -> list[Layer
             *_arithmetic(nodes, declined.get(path)),
             _scales(nodes),
             list(kernels[path]),
-            sum(map(multiply_adds, nodes)),
-            sum(multiply_adds(node) for node in nodes if node.qnn),
+            substitute(sum(map(multiply_adds, nodes)), examples),
+            substitute(sum(multiply_adds(node) for node in nodes if node.qnn), examples),
         )
         for path, nodes in groups.items()
     ]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bridge.relay_ops import sizes
-from bridge.relay_ops.sizes import Extent, Size
+from bridge.relay_ops.sizes import Extent, OpenSizeError, Size
 
 
 class Condition(NamedTuple):
@@ -21,14 +22,22 @@ class Condition(NamedTuple):
         return bool(sizes.substitute(self.violation, values) == 0)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it equates sums of products of axes, with no quotient, minimum or maximum among them."""
+        terms = self.violation.terms if isinstance(self.violation, Size) else ()
+        return all(factor.kind == "axis" for product, _ in terms for factor in product)
+
+    @property
     def fixed_axis(self) -> str | None:
         """The axis to which it leaves one size, if there is one."""
         names = sizes.axes_in(self.violation)
-        if len(names) != 1:
-            return None
-        (name,) = names
-        factors = (factor for product, _ in self.violation.terms for factor in product)
-        return name if all(factor.kind == "axis" for factor in factors) else None
+        return names.pop() if len(names) == 1 and self.is_plain else None
+
+    def refuse_if_it_fixes(self, may_fix: Collection[str]) -> None:
+        if self.fixed_axis not in (None, *may_fix):
+            raise OpenSizeError(
+                f"it needs {self.text}, so {self.fixed_axis!r} cannot be open; give that axis a fixed size"
+            )
 
     def to_json(self) -> list[Any]:
         return [sizes.to_json(self.violation), self.text, self.reason]
@@ -65,8 +74,24 @@ def equal(a: Extent, b: Extent) -> Condition:
 
 
 def unequal(a: Extent, b: Extent) -> Condition:
-    distance = sizes.positive(a - b) + sizes.positive(b - a)
-    return Condition(sizes.positive(1 - distance), f"{a} != {b}")
+    return Condition(sizes.positive(1 - _magnitude(a - b)), f"{a} != {b}")
+
+
+def all_of(parts: Sequence[Condition]) -> Condition:
+    kept = [part for part in parts if part.violation != 0]
+    return Condition(
+        sum(_magnitude(part.violation) for part in kept), " and ".join(part.text for part in kept)
+    )
+
+
+def any_of(parts: Sequence[Condition]) -> Condition:
+    return Condition(
+        math.prod(part.violation for part in parts), " or ".join(f"({part.text})" for part in parts)
+    )
+
+
+def _magnitude(extent: Extent) -> Extent:
+    return sizes.positive(extent) + sizes.positive(-extent)
 
 
 def _is_multiple(extent: Extent, unit: Extent) -> bool:

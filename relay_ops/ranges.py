@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tvm import relax
 
 from bridge.relay_ops import sizes
+from bridge.relay_ops.conditions import Condition, at_least
 from bridge.relay_ops.sizes import Extent, Size
 
 _PAST_ANY_END = 2**31 - 1
@@ -38,6 +39,14 @@ class Range(NamedTuple):
 
         first, end = position(start or 0), extent if stop is None else position(stop)
         return Range(first, -(-sizes.positive(end - first) // step), step)
+
+    def settled(self, require: Callable[[Condition], None]) -> Range:
+        """A slice of one position, unless the axis is empty, must be known to have one, so that it broadcasts."""
+        larger = {name: sizes.axis(name) + _PAST_ANY_END for name in sizes.axes_in(self.length)}
+        if not larger or sizes.substitute(self.length, larger) != 1:
+            return self
+        require(at_least(self.length, 1))
+        return Range(self.start, 1)
 
     @property
     def stop(self) -> Extent:

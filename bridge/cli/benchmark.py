@@ -93,9 +93,9 @@ def _local_rows(args: argparse.Namespace) -> list[dict[str, Any]]:
             for row, output in zip(rows, outputs, strict=True):
                 row["difference"] = _difference(output, expected, args.against)
             rows.append({"name": args.against})
-        for row, path in zip(rows, args.ARTIFACT, strict=False):
+        for row, path, given in zip(rows, args.ARTIFACT, values, strict=False):
             step(f"Measuring the load time and memory of {path}")
-            row |= footprint(path, threads)
+            row |= footprint(path, threads, [value.shape for value in given])
         step("Timing")
         timings = interleave(calls, args.seconds, args.warmup)
     for row, timing in zip(rows, timings, strict=True):

@@ -44,10 +44,10 @@ def run(args: argparse.Namespace) -> int:
 def _inputs(arrays: dict[str, Any], args: argparse.Namespace, is_onnx: bool) -> Any:
     """--input-shapes gives a PyTorch model's inputs their names, in order, as it does for compile."""
     declared = models.declared_inputs(args)
-    for name, (shape, _) in declared.items():
-        if name not in arrays or arrays[name].shape != tuple(shape):
+    for name, stated in declared.items():
+        if name not in arrays or not stated.fits(arrays[name].shape):
             raise InputError(
-                f"{args.inputs} has no array {name!r} of shape {list(shape)}, as --input-shapes says."
+                f"{args.inputs} has no array {name!r} of shape {stated}, as --input-shapes says."
             )
     if declared and not is_onnx:
         return tuple(arrays[name] for name in declared)

@@ -1,6 +1,7 @@
 """Inputs and outputs in NumPy's files."""
 
 import argparse
+import dataclasses
 import os
 import zipfile
 import zlib
@@ -9,6 +10,7 @@ from tokenize import TokenError
 from typing import TYPE_CHECKING, Any
 
 from bridge import terminal
+from bridge.cli.shapes import parse_shapes
 from bridge.files import replacing
 from bridge.relay_ops.errors import InputError
 
@@ -19,12 +21,19 @@ _HOW = 'Save the inputs by name, with numpy.savez("inputs.npz", name=array).'
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-i", "--inputs", metavar="FILE", help="a .npz file with the inputs by name")
+    parser.add_argument(
+        "-i", "--inputs", "--input", metavar="FILE", help="a .npz file with the inputs by name"
+    )
     parser.add_argument(
         "--fill-mode",
         choices=["zeros", "ones", "random"],
         default="random",
         help="what fills the inputs that --inputs does not give (default: random, the same on every run)",
+    )
+    parser.add_argument(
+        "--input-shapes",
+        metavar="SHAPES",
+        help='the sizes of their open axes, as in "ids:[8,77]" (default: those of the example)',
     )
 
 
@@ -54,7 +63,7 @@ def inputs_for(specs: Sequence["TensorSpec"], args: argparse.Namespace) -> list[
     given = {} if args.inputs is None else read_arrays(args.inputs)
     names = [spec.name for spec in specs]
     if list(given) == [""] and len(names) == 1:
-        return [_converted(given[""], specs[0])]
+        given = {names[0]: given[""]}
     if unknown := [name for name in given if name not in names]:
         held = f"an array named {unknown[0]!r}" if unknown[0] else "one array with no name"
         raise InputError(f"{args.inputs} holds {held}. The model takes {', '.join(map(str, specs))}. {_HOW}")
@@ -62,8 +71,48 @@ def inputs_for(specs: Sequence["TensorSpec"], args: argparse.Namespace) -> list[
         terminal.say(
             f"Warning: {args.inputs} lacks {', '.join(missing)}; using --fill-mode {args.fill_mode}."
         )
+    shapes = _stated_shapes(specs, args.input_shapes) | {name: array.shape for name, array in given.items()}
     return [
         _converted(given[spec.name], spec) if spec.name in given else filled(spec, args.fill_mode)
+        for spec in _sized(specs, shapes)
+    ]
+
+
+def _stated_shapes(specs: Sequence["TensorSpec"], text: str | None) -> dict[str, Sequence[int | None]]:
+    by_name, stated = {spec.name: spec for spec in specs}, {} if text is None else parse_shapes(text)
+    for name, (shape, dtype) in stated.items():
+        spec = by_name.get(name)
+        if (
+            spec is None
+            or (len(shape), dtype or spec.dtype) != (len(spec.shape), spec.dtype)
+            or any(
+                type(own) is int and size not in (None, own)
+                for size, own in zip(shape, spec.extents, strict=True)
+            )
+        ):
+            raise InputError(
+                f"--input-shapes does not fit the model for {name!r}. The model takes {', '.join(map(str, specs))}."
+            )
+    return {name: shape for name, (shape, _) in stated.items()}
+
+
+def _sized(specs: Sequence["TensorSpec"], shapes: Mapping[str, Sequence[int | None]]) -> list["TensorSpec"]:
+    """An open axis has the size that its input was given, else that of its namesake, else the example's."""
+    known = {
+        (spec.name, at): (axis, size)
+        for spec in specs
+        for at, (axis, size) in enumerate(zip(spec.axes, shapes.get(spec.name, ()), strict=False))
+        if axis and size is not None
+    }
+    by_name = dict(known.values())
+
+    def size(spec: "TensorSpec", at: int) -> int:
+        if (spec.name, at) in known:
+            return known[spec.name, at][1]
+        return by_name.get(spec.axes[at], spec.shape[at]) if spec.axes else spec.shape[at]
+
+    return [
+        dataclasses.replace(spec, shape=tuple(size(spec, at) for at in range(len(spec.shape))))
         for spec in specs
     ]
 

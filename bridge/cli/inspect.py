@@ -31,6 +31,7 @@ def _print_model(args: argparse.Namespace) -> None:
         target = models.chosen_target(args)
         from bridge.layers import describe_layers, integer_share
         from bridge.pipeline import lower
+        from bridge.relay_ops.ir.axes import example_sizes
         from bridge.targets.registry import backend_for
 
         step(f"Importing {args.FILE}")
@@ -61,6 +62,8 @@ def _print_model(args: argparse.Namespace) -> None:
     if (share := integer_share(layers)) is not None:
         # Rounded down, so that 100% means all.
         print(f"Multiply-adds: {math.floor(1000 * share) / 10:g}% in integers.")
+    if examples := example_sizes(mod):
+        print(f"Open axes, counted at: {', '.join(f'{name} = {size}' for name, size in examples.items())}.")
 
 
 def _print_artifact(path: str, as_json: bool) -> None:
@@ -74,6 +77,7 @@ def _print_artifact(path: str, as_json: bool) -> None:
     facts = [
         ("inputs", ", ".join(map(str, manifest.inputs))),
         ("outputs", ", ".join(map(str, manifest.outputs))),
+        *(("needs", condition) for condition in manifest.conditions),
     ]
     for build in manifest.builds:
         facts += [

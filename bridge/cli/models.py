@@ -22,7 +22,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--input-shapes",
         metavar="SHAPES",
-        help='as in "x:[1,900,256] ids:[1,8]:int64"; for TorchScript these name the inputs, in order',
+        help='as in "x:[1,900,256] ids:[?,8]:int64", with ? or -1 for an open axis; for TorchScript these name the '
+        "inputs, in order",
     )
 
 

@@ -76,7 +76,9 @@ def run(args: argparse.Namespace) -> int:
     if args.print_top:
         _print_top(outputs[0], args.print_top)
     if not (destination or args.print_time or args.profile or args.print_top):
-        terminal.say(f"Computed {', '.join(map(str, model.outputs))}. Use -o FILE.npz to keep the result.")
+        pairs = zip(model.outputs, outputs, strict=True)
+        computed = ", ".join(f"{spec.name!r} {spec.dtype}{list(output.shape)}" for spec, output in pairs)
+        terminal.say(f"Computed {computed}. Use -o FILE.npz to keep the result.")
     return 0
 
 
@@ -115,9 +117,13 @@ def _print_profile(model: "CompiledModel", values: Sequence[Any]) -> None:
 
     launches = profile(model, values)
     total = sum(seconds for _, seconds in launches)
+    # An artifact holds the multiply-adds of its example alone.
+    is_counted = all(
+        tuple(value.shape) == spec.shape for value, spec in zip(values, model.inputs, strict=True)
+    )
 
     def figures(seconds: float, multiply_adds: int) -> list[str]:
-        rate = f"{2 * multiply_adds / seconds / 1e9:.1f}" if multiply_adds else "-"
+        rate = f"{2 * multiply_adds / seconds / 1e9:.1f}" if multiply_adds and is_counted else "-"
         return [f"{seconds * 1e6:.1f}", f"{seconds / (total or 1):.1%}", rate]
 
     rows = [

@@ -24,8 +24,17 @@ _FORM = 'Write "name:[1,900,256]", with a space between inputs, and a dtype if n
 
 
 class Declared(NamedTuple):
-    shape: tuple[int, ...]
+    shape: tuple[int | None, ...]
+    """None for an open axis."""
     dtype: str | None
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            a in (None, b) for a, b in zip(self.shape, shape, strict=True)
+        )
+
+    def __str__(self) -> str:
+        return f"[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
 
 
 def parse_shapes(text: str) -> dict[str, Declared]:
@@ -43,15 +52,15 @@ def parse_shapes(text: str) -> dict[str, Declared]:
     return found
 
 
-def _dimensions(name: str, text: str) -> tuple[int, ...]:
+def _dimensions(name: str, text: str) -> tuple[int | None, ...]:
     sizes = [part.strip() for part in text.strip().removesuffix(",").split(",")] if text.strip() else []
     for size in sizes:
-        if not re.fullmatch(r"0|[1-9][0-9]{0,17}", size):
+        if not re.fullmatch(r"\?|-1|0|[1-9][0-9]{0,17}", size):
             raise InputError(
-                f"--input-shapes gives {name!r} the size {size!r:.40}. Shapes are static: sizes are "
-                "whole numbers, with commas between them."
+                f"--input-shapes gives {name!r} the size {size!r:.40}. Sizes are whole numbers, or ? for an "
+                "open axis, with commas between them."
             )
-    shape = tuple(map(int, sizes))
-    if math.prod(shape) > MAX_ELEMENTS:
+    shape = tuple(None if size in ("?", "-1") else int(size) for size in sizes)
+    if math.prod(size for size in shape if size is not None) > MAX_ELEMENTS:
         raise InputError(f"--input-shapes gives {name!r} more than the limit of {MAX_ELEMENTS:,} elements.")
     return shape

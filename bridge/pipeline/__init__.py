@@ -21,7 +21,14 @@ from bridge.passes.reduce_conv import reduce_conv
 from bridge.passes.sink_dequantize import sink_dequantize
 from bridge.pipeline import rules
 from bridge.pipeline.stage import Stage
-from bridge.relay_ops.ir.axes import example_sizes, require_optional_axes, with_own_variables, with_sizes
+from bridge.relay_ops.errors import UnsupportedModelError
+from bridge.relay_ops.ir.axes import (
+    conditions_of,
+    example_sizes,
+    require_optional_axes,
+    with_own_variables,
+    with_sizes,
+)
 from bridge.relay_ops.ir.graph import Rule, rewrite
 from bridge.relay_ops.ir.views import simplify_views
 from bridge.targets.backend import Backend, Plan
@@ -98,6 +105,17 @@ def to_qnn(mod: tvm.IRModule) -> tvm.IRModule:
 def fix_sizes(mod: tvm.IRModule, sizes: Mapping[str, int]) -> tvm.IRModule:
     """With what then depends on no input folded."""
     return TO_QNN[0](with_sizes(mod, sizes))
+
+
+def settle_axes(mod: tvm.IRModule) -> tvm.IRModule:
+    """Fix the axes that were open only if the model allowed it, and that it leaves one size."""
+    examples, conditions = example_sizes(mod), conditions_of(mod)
+    if broken := next((each for each in conditions if each.is_plain and not each.holds_at(examples)), None):
+        raise UnsupportedModelError(
+            f"{broken.reason} needs {broken.text}, which the example does not meet; fix those axes"
+        )
+    names = {name for condition in conditions if (name := condition.fixed_axis)}
+    return fix_sizes(mod, {name: examples[name] for name in names}) if names else mod
 
 
 def fixed(mod: tvm.IRModule, task: str) -> tvm.IRModule:

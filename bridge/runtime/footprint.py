@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from bridge.relay_ops.errors import ArtifactError
@@ -15,16 +16,16 @@ import json, sys
 sys.modules["torch"] = None
 sys.path[:] = json.loads(sys.argv[1])
 from bridge.runtime.footprint import report
-report(sys.argv[2], int(sys.argv[3]))
+report(sys.argv[2], int(sys.argv[3]), json.loads(sys.argv[4]))
 """
 
 
-def footprint(path: str, threads: int) -> dict[str, float | None]:
+def footprint(path: str, threads: int, shapes: Sequence[Sequence[int]]) -> dict[str, float | None]:
     """`load_ms`, and `peak_memory_mib` beyond Python's and NumPy's own, where Linux tells us.
 
     A process of its own keeps one artifact's memory from hiding in another's freed blocks.
     """
-    command = [sys.executable, "-c", _PROGRAM, json.dumps(sys.path), path, str(threads)]
+    command = [sys.executable, "-c", _PROGRAM, json.dumps(sys.path), path, str(threads), json.dumps(shapes)]
     child = subprocess.run(command, capture_output=True, text=True, check=False)
     if child.returncode:
         reason = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
@@ -32,14 +33,15 @@ def footprint(path: str, threads: int) -> dict[str, float | None]:
     return dict(json.loads(child.stdout.splitlines()[-1]))
 
 
-def report(path: str, threads: int) -> None:
+def report(path: str, threads: int, shapes: Sequence[Sequence[int]]) -> None:
+    import numpy as np
+
     from bridge.runtime.model import load
-    from bridge.runtime.timing import filled
 
     before, start = _memory_mib("VmRSS"), time.perf_counter()
     model = load(path, threads)
     load_ms = (time.perf_counter() - start) * 1000
-    values = [filled(spec, "zeros") for spec in model.inputs]
+    values = [np.full(shape, 0, spec.dtype) for spec, shape in zip(model.inputs, shapes, strict=True)]
     for _ in range(_CALLS):
         model(*values)
     peak = _memory_mib("VmHWM")

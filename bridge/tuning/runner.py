@@ -1,6 +1,6 @@
 """Build kernels and models in the worker, check their answers, and time them against each other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,8 +8,10 @@ import tvm
 
 from bridge.relay_ops.errors import TargetError
 from bridge.relay_ops.ir import interpreter as reference
+from bridge.relay_ops.ir.axes import example_sizes
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.sizes import substitute
 from bridge.runtime.formats.manifest import TensorSpec
 from bridge.runtime.timing import filled
 from bridge.targets.backend import Backend
@@ -47,7 +49,7 @@ class Runner:
             worker,
         )
         self.backend = backend
-        self.inputs = [_example(parameter) for parameter in Graph(mod).parameters]
+        self.inputs = [_example(parameter, example_sizes(mod)) for parameter in Graph(mod).parameters]
         self.threads = 0
         """How many the measuring machine uses."""
         self._weight_size = weight_size(mod)
@@ -69,7 +71,7 @@ class Runner:
         programs = []
         for subgraph in task.subgraphs:
             try:
-                bench = write_bench(subgraph, self.backend, tiling, self._weight_size)
+                bench = write_bench(subgraph, self.backend, tiling, self._weight_size, task.examples)
             except Exception as error:
                 raise JobError.of(error) from error
             artifact = self.worker.call(timeout, jobs.build_kernel, bench.lowered, self.target)
@@ -125,7 +127,8 @@ class Runner:
         return agrees(graph, output, self._expected[id(subgraph)])
 
 
-def _example(parameter: Node) -> np.ndarray:
+def _example(parameter: Node, sizes: Mapping[str, int]) -> np.ndarray:
+    shape = tuple(substitute(extent, sizes) for extent in parameter.shape)
     if parameter.dtype in BYTE_DTYPES:
-        return np.random.default_rng(0).integers(0, 256, parameter.shape, "uint8").view(parameter.dtype)
-    return filled(TensorSpec(parameter.layer, parameter.shape, parameter.dtype), "random")
+        return np.random.default_rng(0).integers(0, 256, shape, "uint8").view(parameter.dtype)
+    return filled(TensorSpec(parameter.layer, shape, parameter.dtype), "random")

@@ -99,8 +99,10 @@ def _conditions(name: str, call: relax.Call, shapes: list[Shape]) -> list[Condit
             return [conditions.unequal(extent, 1) for extent in data if isinstance(extent, Size)]
         return [conditions.equal(data[int(axis)], 1) for axis in attrs.axis]
     if name in _NORMS:
-        axes = attrs.axes if name in _NORMS[:2] else [attrs.axis if name == _NORMS[2] else attrs.channel_axis]
-        return [conditions.equal(data[int(axis)], own) for axis, own in zip(axes, shapes[1], strict=True)]
+        along = (
+            attrs.axes if name in _NORMS[:2] else [attrs.axis if name == _NORMS[2] else attrs.channel_axis]
+        )
+        return [conditions.equal(data[int(axis)], own) for axis, own in zip(along, shapes[1], strict=True)]
     return []
 
 

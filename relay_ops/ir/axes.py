@@ -22,6 +22,11 @@ def conditions_of(mod: tvm.IRModule) -> list[Condition]:
     return list(map(Condition.from_json, CONDITIONS.get(mod, [])))
 
 
+def usual_size(axis: int, rank: int) -> int:
+    """For an open axis that has no example. A first axis of several is taken for a batch."""
+    return 1 if axis == 0 and rank > 1 else 128
+
+
 def with_allowed_examples(mod: tvm.IRModule) -> tvm.IRModule:
     """For a source that has no example: the first sizes near the stated ones that meet the conditions, if any do."""
     stated, conditions = example_sizes(mod), conditions_of(mod)

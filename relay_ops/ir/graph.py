@@ -275,10 +275,7 @@ class Builder:
             return
         if not sizes.is_open(condition.violation):
             raise OpenSizeError(f"it needs {condition.text}, which never holds")
-        if condition.fixed_axis not in (None, *self._may_fix):
-            raise OpenSizeError(
-                f"it needs {condition.text}, so {condition.fixed_axis!r} cannot be open; fix its size"
-            )
+        condition.refuse_if_it_fixes(self._may_fix)
         self._conditions[condition.violation] = condition._replace(
             reason=condition.reason or f"layer {self.layer!r}"
         )

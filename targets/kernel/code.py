@@ -110,11 +110,11 @@ class Code:
         if isinstance(value, int | Size | tirx.Var):
             return value
         # TVM simplifies whatever a variable is bound to, and fails on some comparisons of vectors.
-        if isinstance(value, tirx.Select):
-            return Register(self, value).value
         if str(value.ty).startswith("boolx"):
             stored = Register(self, tirx.Cast(str(value.ty).replace("bool", "int8"), value))
             return tirx.Cast(str(value.ty), stored.value)
+        if isinstance(value, tirx.Select):
+            return Register(self, value).value
         variable = tirx.Var("v", value.ty)
         self.add(tirx.Bind(variable, value))
         return variable
@@ -213,3 +213,8 @@ class Code:
             found.append(self.let(modulo(position, extent)))
             position = self.let(divide(position, extent))
         return [0 if isinstance(extents[0], int) and extents[0] == 1 else position, *reversed(found)]
+
+
+def axes_of(function: tirx.PrimFunc) -> list[tirx.Var]:
+    """A function names the sizes that it takes by the axes' own variables."""
+    return [each for each in function.params if not isinstance(each.ty, tirx.BufferType)]

@@ -15,7 +15,7 @@ from bridge.relay_ops.ir.graph import Builder, Graph, Node
 from bridge.relay_ops.sizes import is_open
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.checks import NO_ZERO_DIVISOR, Check, index_into
-from bridge.targets.kernel.code import MAX_ELEMENTS
+from bridge.targets.kernel.code import MAX_ELEMENTS, axes_of
 from bridge.targets.kernel.group import Group, Partition
 from bridge.targets.kernel.terms import Load
 from bridge.targets.passes.plan_kernels import reported_for
@@ -109,9 +109,9 @@ class _ModuleWriter:
     def _call(
         self, function: tirx.PrimFunc, name: str, arguments: list[relax.Expr], types: Any
     ) -> relax.Expr:
-        """A function names the sizes that it takes by the axes' own variables."""
-        axes = [each for each in function.params if not isinstance(each.ty, tirx.BufferType)]
-        return relax.call_tir(self.functions.add_func(function, name), [*arguments, *axes], types)
+        return relax.call_tir(
+            self.functions.add_func(function, name), [*arguments, *axes_of(function)], types
+        )
 
     def _stored(self, array: np.ndarray) -> relax.Expr:
         offset, kind = (

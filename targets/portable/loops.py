@@ -32,6 +32,7 @@ def schedule_for_cpu(function: tirx.PrimFunc) -> tirx.PrimFunc:
     schedule = s_tir.Schedule(function)
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
         _thread(schedule, block)
+        _start_outside(schedule, block)
     return _unaligned(schedule.mod["main"])
 
 
@@ -61,6 +62,15 @@ def _thread(schedule: s_tir.Schedule, block: object) -> None:
     while outer < len(spatial) - 1 and math.prod(extents[:outer]) < 32:
         outer += 1
     schedule.parallel(schedule.fuse(*spatial[:outer]))
+
+
+def _start_outside(schedule: s_tir.Schedule, block: object) -> None:
+    """TVM starts a reduction on its first turn, which an open axis need not have."""
+    loops = schedule.get_loops(block)
+    if schedule.get(block).init is not None:
+        count = sum(axis.iter_type == tirx.IterVar.CommReduce for axis in schedule.get(block).iter_vars)
+        if not all(isinstance(schedule.get(loop).extent, tirx.IntImm) for loop in loops[-count:]):
+            schedule.decompose_reduction(block, loops[-count])
 
 
 def index_check(indices: Node, check: Check) -> tirx.PrimFunc:

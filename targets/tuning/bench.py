@@ -4,16 +4,18 @@ There, the other layers push a layer's weights out of the cache between its turn
 written. Running the kernel on copies of its weights in rotation, as many as add up to the model's, does the same.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.products import multiply_adds
+from bridge.relay_ops.sizes import substitute
 from bridge.targets.backend import Backend
-from bridge.targets.kernel.code import ceil_div
+from bridge.targets.kernel.code import axes_of, ceil_div
 from bridge.targets.kernel.search_space import AnyTiling
 from bridge.targets.tuning.tasks import Subgraph
 
@@ -37,16 +39,23 @@ def weight_size(mod: tvm.IRModule) -> int:
 
 
 def write_bench(
-    subgraph: Subgraph, backend: Backend, tiling: AnyTiling | None, model_weight_size: int
+    subgraph: Subgraph,
+    backend: Backend,
+    tiling: AnyTiling | None,
+    model_weight_size: int,
+    examples: Mapping[str, int],
 ) -> Bench:
-    """With no tiling, the layer gets its default."""
+    """With no tiling, the layer gets its default. A kernel with open axes is called with the example's sizes."""
     group, kernel = (
         subgraph.plan.group,
         backend.write(replace(subgraph.plan, tiling=tiling or subgraph.plan.tiling)),
     )
     wanted = ceil_div(min(model_weight_size, _BEYOND_ANY_CACHE), max(weight_size(subgraph.mod), 1))
-    copies = max(min(wanted, _MOST_COPIES, _MOST_MULTIPLY_ADDS // max(multiply_adds(group.nodes[0]), 1)), 1)
-    inputs = [relax.Var(f"input{i}", operand.expr.ty) for i, operand in enumerate(group.inputs)]
+    work = substitute(multiply_adds(group.nodes[0]), examples)
+    copies = max(min(wanted, _MOST_COPIES, _MOST_MULTIPLY_ADDS // max(work, 1)), 1)
+    graph = Graph(subgraph.mod)
+    inputs = [relax.Var(f"input{i}", operand.expr.ty) for i, operand in enumerate(graph.parameters)]
+    sizes = [tirx.IntImm("int64", examples[axis.name]) for axis in axes_of(kernel.function)]
     types = [relax.TensorType(constant.shape, constant.dtype.name) for constant in kernel.constants]
     sets = [[relax.Var(f"weights{copy}_{i}", kind) for i, kind in enumerate(types)] for copy in range(copies)]
     builder = relax.BlockBuilder()
@@ -54,7 +63,9 @@ def write_bench(
     with builder.function("main", [*inputs, *(weight for weights in sets for weight in weights)]):
         with builder.dataflow():
             for weights in sets:
-                result = builder.emit(relax.call_tir(name, [*inputs, *weights], group.root.expr.ty))
+                result = builder.emit(
+                    relax.call_tir(name, [*inputs, *weights, *sizes], graph.outputs[0].expr.ty)
+                )
             output = builder.emit_output(result)
         builder.emit_func_output(output)
     return Bench(builder.get(), kernel.constants, copies)

@@ -1,15 +1,17 @@
 """Find what can be tuned in a model, and cut each such kernel out."""
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
 from tvm import relax
 
+from bridge.relay_ops.ir.axes import example_sizes, with_sizes
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.ir.products import multiply_adds
+from bridge.relay_ops.sizes import substitute
 from bridge.targets.backend import Plan
 from bridge.targets.kernel.group import Partition
 from bridge.targets.kernel.search_space import AnyTiling, SearchSpace
@@ -24,7 +26,7 @@ class Subgraph:
     plan: Plan
     """In the model's own graph, since a backend may look beyond a kernel's ops."""
     mod: tvm.IRModule
-    """Those ops alone."""
+    """Those ops alone, at the example's sizes."""
     inputs: tuple[int, ...]
     """Which outputs of the model's probe it reads."""
     count: int
@@ -35,6 +37,8 @@ class Subgraph:
 class Task:
     """The layers that one record serves. Their weights may give them different defaults."""
 
+    examples: Mapping[str, int]
+    """The sizes of the model's open axes."""
     layers: list[str] = field(default_factory=list)
     spaces: list[SearchSpace[Any]] = field(default_factory=list)
     """One for each layer."""
@@ -50,8 +54,12 @@ class Task:
         return self.space.op
 
     @property
+    def shape(self) -> dict[str, Any]:
+        return shape_key(self.space.problem, self.examples)
+
+    @property
     def key(self) -> str:
-        return key(self.op, shape_key(self.space))
+        return key(self.op, self.shape)
 
     def admits(self, tiling: AnyTiling) -> bool:
         return all(space.admits(tiling) for space in self.spaces)
@@ -64,22 +72,25 @@ class Task:
 
 def find_tasks(planned: Partition[Plan]) -> tuple[list[Task], tvm.IRModule]:
     """The tasks in the model's order, and the probe: a model that returns what their kernels read."""
-    graph, tasks = planned.graph, collections.defaultdict[Hashable, Task](Task)
+    graph, examples = planned.graph, example_sizes(planned.graph.mod)
+    tasks = collections.defaultdict[Hashable, Task](lambda: Task(examples))
     alike: dict[tuple[Hashable, ...], list[Plan]] = collections.defaultdict(list)
     for plan in planned.steps:
         if isinstance(plan, Plan) and plan.space:
-            group, name = plan.group, (plan.space.op, plan.space.problem)
+            group, name = plan.group, key(plan.space.op, shape_key(plan.space.problem, examples))
             tasks[name].layers.append(group.nodes[0].layer)
             tasks[name].spaces.append(plan.space)
-            tasks[name].multiply_adds += multiply_adds(group.nodes[0])
+            tasks[name].multiply_adds += substitute(multiply_adds(group.nodes[0]), examples)
             types = [(node.shape, node.dtype) for node in (*group.inputs, group.root)]
             alike[name, plan.tiling, *types, *(node.op for node in group.nodes)].append(plan)
     probed: dict[Node, int] = {}
     for (found, *_), (plan, *others) in alike.items():
         inputs = tuple(probed.setdefault(node, len(probed)) for node in plan.group.inputs)
         mod = _between(graph, plan.group.inputs, [plan.group.root])
+        mod = with_sizes(mod, examples) if examples else mod
         tasks[found].subgraphs.append(Subgraph(plan, mod, inputs, 1 + len(others)))
-    return list(tasks.values()), _between(graph, graph.parameters, list(probed))
+    probe = _between(graph, graph.parameters, list(probed))
+    return list(tasks.values()), with_sizes(probe, examples) if examples else probe
 
 
 def _between(graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node]) -> tvm.IRModule:

@@ -44,6 +44,13 @@ def tensor(array, **changes):
     return made
 
 
+def _arguments(pairs):
+    tensors = [(name, value if isinstance(value, DLTensor) else tensor(value)) for name, value in pairs]
+    return (Argument * len(pairs))(*(Argument(name.encode(), ctypes.pointer(x)) for name, x in tensors)), len(
+        pairs
+    )
+
+
 class Model:
     def __init__(self, api, path, threads=0):
         self.api, self.handle = api, c_void_p(1)
@@ -60,15 +67,18 @@ class Model:
 
     def run(self, inputs, outputs):
         """Each is a list of names with arrays or DLTensors."""
-        arguments = []
-        for pairs in (inputs, outputs):
-            tensors = [value if isinstance(value, DLTensor) else tensor(value) for _, value in pairs]
-            named = (
-                Argument(name.encode(), ctypes.pointer(x))
-                for (name, _), x in zip(pairs, tensors, strict=True)
-            )
-            arguments += [(Argument * len(pairs))(*named), len(pairs)]
-        self._check(self.api.bridge_run(self.handle, *arguments))
+        self._check(self.api.bridge_run(self.handle, *_arguments(inputs), *_arguments(outputs)))
+
+    def output_shape(self, inputs, index):
+        shape = (c_int64 * 8)(*[-1] * 8)
+        self._check(self.api.bridge_output_shape(self.handle, *_arguments(inputs), index, shape))
+        return tuple(size for size in shape if size != -1)
+
+    def axes(self, kind, index):
+        port = getattr(self.api, f"bridge_{kind}")
+        port.restype, self.api.bridge_axis.restype = POINTER(Port), c_char_p
+        found = port(self.handle, index)
+        return [self.api.bridge_axis(self.handle, found, axis) for axis in range(found.contents.ndim)]
 
     def close(self):
         self.api.bridge_close(self.handle)

@@ -125,6 +125,7 @@ CASES = {
         lambda x: (x.double() * 1e-60 * 1e60).float(),
     ],
     "integers": [
+        lambda x: (torch.where(x > 0, x > 1, x < -1), torch.where(x > 0, True, x < -1), (x > 0).tril()),
         lambda x: ints(x) * 0.5,
         lambda x: ints(x) / 3,
         lambda x: ints(x) // -3,

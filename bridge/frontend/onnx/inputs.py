@@ -8,12 +8,12 @@ import onnx
 
 from bridge.relay_ops.dtypes import DTYPES
 from bridge.relay_ops.errors import InputError, UnsupportedModelError
+from bridge.relay_ops.ir.axes import usual_size
 from bridge.relay_ops.qnn import Type
 from bridge.relay_ops.sizes import axis, is_open
 
 Shapes = Mapping[str, Sequence[int | None]]
 """By input. None or -1 leaves an axis open."""
-_USUAL_LENGTH = 128
 
 
 def dtype_name(element_type: int) -> str:
@@ -66,10 +66,13 @@ def input_types(graph: onnx.GraphProto, input_shapes: Shapes | None) -> dict[str
 
 
 def example_axes(inputs: Mapping[str, Type]) -> dict[str, int]:
-    """A file has no example. A first axis of several is taken for a batch."""
-    batches = {shape[0] for shape, _ in inputs.values() if len(shape) > 1}
-    extents = (extent for shape, _ in inputs.values() for extent in shape if is_open(extent))
-    return {str(extent): 1 if extent in batches else _USUAL_LENGTH for extent in extents}
+    """A file has no example. An axis that is a batch in any input is one in all."""
+    found: dict[str, list[int]] = {}
+    for shape, _ in inputs.values():
+        for at, extent in enumerate(shape):
+            if is_open(extent):
+                found.setdefault(str(extent), []).append(usual_size(at, len(shape)))
+    return {name: min(each) for name, each in found.items()}
 
 
 def restate_shapes(graph: onnx.GraphProto, shapes: Shapes) -> None:
@@ -97,8 +100,7 @@ def assume_one_sample(graph: onnx.GraphProto) -> None:
         tensor = graph_input.type.tensor_type
         if tensor.shape.dim and isinstance(_declared(tensor)[0], str):
             warnings.warn(
-                f"Input {graph_input.name!r} leaves its batch open; using 1. See --input-shapes, where ? "
-                "keeps it open.",
+                f"Input {graph_input.name!r} leaves its batch open; using 1. See --input-shapes.",
                 stacklevel=2,
             )
             tensor.shape.dim[0].dim_value = 1

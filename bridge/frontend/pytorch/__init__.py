@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,14 +12,15 @@ import tvm
 from bridge import pipeline
 from bridge.frontend import IMPORTING
 from bridge.frontend.pytorch.arguments import warn_of_writes
+from bridge.frontend.pytorch.axes import OpenAxes, asked_axes, exported_axes
 from bridge.frontend.pytorch.calibration import calibrate
 from bridge.frontend.pytorch.capture import Capture, capture
 from bridge.frontend.pytorch.custom_ops import register_op
 from bridge.frontend.pytorch.export import to_exported_program
 from bridge.frontend.pytorch.importer import to_relax
-from bridge.frontend.pytorch.inputs import example_call
+from bridge.frontend.pytorch.inputs import Call, example_call
 from bridge.frontend.pytorch.loading import as_module, load_model
-from bridge.relay_ops.errors import reported
+from bridge.relay_ops.errors import InputError, UnsupportedModelError, reported
 
 __all__ = [
     "capture_model",
@@ -31,19 +33,50 @@ __all__ = [
 
 
 def from_pytorch_quantized(
-    model: Any, example_inputs: Any = None, *, calibration: Iterable[Any] | None = None
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    calibration: Iterable[Any] | None = None,
+    dynamic_shapes: Any = None,
 ) -> tvm.IRModule:
     """Import a quantized model as a Relax module of `qnn.*` ops. The model is left as it was.
 
     Args:
         model: A module (eager, FX, TorchScript or PT2E), an ExportedProgram, or the path of a saved one.
         example_inputs: A tensor, a tuple, a dict by keyword, `[(name, shape)]` or `[(name, (shape, dtype))]`.
-            They fix shapes and dtypes; their values change nothing. A traced script or an exported program
-            needs none.
+            They give shapes and dtypes; their values change nothing. None or -1 in a shape leaves that axis
+            open. A traced script or an exported program needs none.
         calibration: Batches of real inputs, each like `example_inputs`. They set the scale of any float value
             that reaches a quantized layer without one. Without them, that scale is chosen on each call.
+        dynamic_shapes: The axes whose sizes vary from call to call, as `torch.export` takes them. An input that
+            is left out is fixed. With no `example_inputs` either, an exported program's own axes stay open.
     """
-    return pipeline.import_model(lambda: to_relax(capture_model(model, example_inputs, calibration))[0])
+    with IMPORTING, reported("import this model"):
+        module = as_module(model)
+        call = example_call(module, example_inputs)
+        if dynamic_shapes is None and call.open_axes:
+            opened = call.open_axes.items()
+            dynamic_shapes = {name: dict.fromkeys(at, torch.export.Dim.DYNAMIC) for name, at in opened}
+        if dynamic_shapes is not None:
+            axes = asked_axes(module, call, dynamic_shapes)
+        elif example_inputs is None and not isinstance(model, torch.nn.Module):
+            axes = exported_axes(module, call)
+        else:
+            axes = OpenAxes()
+    if axes.may_fix and isinstance(calibration, Iterator):
+        calibration = list(calibration)  # It may be needed twice.
+
+    def imported(axes: OpenAxes) -> tvm.IRModule:
+        return pipeline.import_model(lambda: to_relax(_capture(module, call, calibration, axes))[0])
+
+    try:
+        mod = imported(axes)
+    except UnsupportedModelError as error:
+        if not axes.examples or set(axes.examples) - set(axes.may_fix):
+            raise
+        mod = imported(OpenAxes())
+        warnings.warn(f"The shapes are fixed at the example's, since with open axes {error}", stacklevel=2)
+    return pipeline.settle_axes(mod)
 
 
 def export_quantized(
@@ -59,7 +92,23 @@ def capture_model(
 ) -> Capture:
     with IMPORTING:
         module = as_module(model)
-        captured = capture(module, example_call(module, example_inputs))
+        call = example_call(module, example_inputs)
+        if call.open_axes:
+            raise InputError(f"this needs fixed shapes; give every size of {next(iter(call.open_axes))!r}")
+        return _capture(module, call, calibration, OpenAxes())
+
+
+def _capture(
+    module: torch.nn.Module, call: Call, calibration: Iterable[Any] | None, axes: OpenAxes
+) -> Capture:
+    with IMPORTING:
+        try:
+            captured = capture(module, call, axes)
+        except InputError as error:
+            if not axes.examples:
+                raise
+            capture(module, call)  # If this fails too, the example is at fault.
+            raise UnsupportedModelError(f"{error}. It runs with fixed sizes; give them") from error
         warn_of_writes(captured.call, captured.overwritten)
         if calibration is not None:
             calibrate(module, captured, calibration)

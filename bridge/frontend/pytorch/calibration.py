@@ -42,7 +42,7 @@ def calibrate(model: nn.Module, captured: Capture, batches: Any) -> None:
     for batch in [batches] if isinstance(batches, torch.Tensor | np.ndarray | Mapping) else batches:
         call = _like(captured.call, batch)
         if _types(call) not in by_types:  # A graph takes one set of shapes.
-            same = _types(call) == _types(captured.call)
+            same = _types(call) == _types(captured.call) and not captured.axes.examples
             by_types[_types(call)] = _Ranges(captured if same else capture(model, call))
         by_types[_types(call)].run(*(to_float(tensor).detach() for tensor in call.inputs.values()))
     if not by_types:

@@ -9,13 +9,16 @@ from torch import fx, nn
 
 from bridge.frontend.pytorch import decoys
 from bridge.frontend.pytorch.arguments import signature_of
+from bridge.frontend.pytorch.axes import OpenAxes
 from bridge.frontend.pytorch.inputs import Call
 from bridge.frontend.pytorch.primitives import DEQUANTIZING
 from bridge.frontend.pytorch.recording import Outputs, Recording, prepared
-from bridge.frontend.pytorch.repetition import unrepeatable
+from bridge.frontend.pytorch.refusals import Origin, failing_line
+from bridge.frontend.pytorch.repetition import conditions_on_small_sizes, unrepeatable
 from bridge.frontend.pytorch.tape import MissingScale, Tape
 from bridge.refusals import Refusal, refuse_all
 from bridge.relay_ops.errors import InputError, UnsupportedModelError, cause_of
+from bridge.relay_ops.sizes import OpenSizeError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,20 +32,25 @@ class Capture:
     """The arguments that the model writes to. The graph does not."""
     missing_scales: list[MissingScale]
     """In the graph's order, as captured. Calibration rewrites their nodes in place."""
+    axes: OpenAxes
+    """With the conditions that the model's own code set."""
 
     @property
     def signature(self) -> dict[str, Any] | None:
         return signature_of(self.call, self.overwritten)
 
 
-def capture(model: nn.Module, call: Call) -> Capture:
-    tape = Tape()
+def capture(model: nn.Module, call: Call, axes: OpenAxes | None = None) -> Capture:
+    axes = axes or OpenAxes()
+    tape = Tape(axes)
     with prepared(model, call, tape) as ready:
         recording = Recording(model, call, tape, ready)
         outputs, overwritten = _first_call(recording, call), recording.overwritten
         refuse_all([*_refused_nodes(outputs.nodes), *tape.all_refusals])
         if refusal := unrepeatable(recording, outputs):
             refuse_all([refusal])
+        if tape.symbols:
+            axes.conditions += conditions_on_small_sizes(recording, outputs)
     if recording.unknown_output:
         raise UnsupportedModelError(
             f"the model returns a {recording.unknown_output}; return tensors, in tuples, lists or dicts "
@@ -63,7 +71,7 @@ def capture(model: nn.Module, call: Call) -> Capture:
     live = set(tape.graph.nodes)
     missing_scales = [missing for missing in tape.missing_scales if missing.dequantize in live]
     module = fx.GraphModule(tape.constants, tape.graph)
-    return Capture(module, call, outputs.structure, overwritten, missing_scales)
+    return Capture(module, call, outputs.structure, overwritten, missing_scales, axes)
 
 
 def _first_call(recording: Recording, call: Call) -> Outputs:
@@ -71,6 +79,8 @@ def _first_call(recording: Recording, call: Call) -> Outputs:
     try:
         return recording.call(decoys.TRUE)
     except Exception as error:
+        if isinstance(error, OpenSizeError) and not tape.refusals:  # It came between two ops.
+            tape.refuse(str(error), Origin(tape.layer, "a size in Python", failing_line(error)))
         refuse_all([*_refused_nodes(set(tape.graph.nodes)), *tape.all_refusals] if tape.refusals else [])
         shapes = ", ".join(f"{name}: {x.dtype} {list(x.shape)}" for name, x in call.inputs.items())
         # TorchScript puts its own traceback first.

@@ -7,6 +7,7 @@ that reads the memory, in any way or from any thread, then computes something el
 import torch
 
 from bridge.frontend.pytorch.memory import Region
+from bridge.frontend.pytorch.open_tensors import OpenTensor
 from bridge.frontend.pytorch.tape import Tape, unrecorded
 from bridge.frontend.pytorch.values import CODE_DTYPES
 
@@ -16,6 +17,8 @@ _FAR_FLOAT, _FAR_INTEGER = 1e9, 10**6
 
 @unrecorded
 def fill(tape: Tape, handle: torch.Tensor, decoy: int) -> None:
+    if isinstance(handle, OpenTensor):
+        return
     tape.unfilled.discard(handle.untyped_storage())
     dtype = CODE_DTYPES.get(handle.dtype, handle.dtype)
     once = tuple(slice(None if stride else 1) for stride in handle.stride())

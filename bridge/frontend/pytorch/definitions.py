@@ -30,7 +30,8 @@ def expand(
     # Only the first call of the model computes the example's values.
     kernel = None if tape.is_repeating else kernel_check.run_kernel(tape, op, arguments)
     line, (guard, recorder) = tape.line, modes
-    with torch._C._EnableTorchFunction(), guard, recorder:  # PyTorch disables function modes inside an op.
+    # PyTorch disables function modes inside an op.
+    with torch._C._EnableTorchFunction(), guard, recorder, tape.asked_by(model=True):
         result = _call(op, definition, arguments)
     tape.line = line
     if kernel and (reason := kernel_check.disagreement(tape, kernel, result, arguments)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,19 @@ from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from bridge.frontend.pytorch.capture import Capture
+from bridge.frontend.pytorch.open_shapes import pool_window
 from bridge.frontend.pytorch.values import dtype_name
 from bridge.refusals import Refusal, reason_for, refuse_all
-from bridge.relay_ops import qnn
+from bridge.relay_ops import qnn, sizes
+from bridge.relay_ops.conditions import at_least
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir import attributes
-from bridge.relay_ops.ir.graph import Builder, Graph
+from bridge.relay_ops.ir.agreement import fitted
+from bridge.relay_ops.ir.graph import Builder, Graph, empty_module
+from bridge.relay_ops.ir.padding import padded
+from bridge.relay_ops.ir.views import counting
 from bridge.relay_ops.quantization import Quantization, along
+from bridge.relay_ops.ranges import Range, take_ranges
 from bridge.relay_ops.window import Window, transposed_convolution
 
 _DTYPES = ("bool", "uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "float64")
@@ -37,13 +44,17 @@ def to_relax(captured: Capture) -> tuple[tvm.IRModule, dict[fx.Node, relax.Expr]
             importer.convert(node)
         except Exception as error:  # TVM's converters raise anything at what they do not expect.
             refusals[node.meta["origin"].refusal(reason_for(error)), node.meta["source_op"]] = None
-            importer.env[node] = tree_map_only(torch.Tensor, _variable, node.meta["val"])
+            importer.env[node] = tree_map_only(torch.Tensor, partial(_variable, node=node), node.meta["val"])
     refuse_all(refusal for refusal, _ in refusals)
     return importer.finish(), importer.env
 
 
-def _variable(like: torch.Tensor, name: str = "") -> relax.Var:
-    return relax.Var(name, relax.TensorType(tuple(like.shape), dtype_name(like.dtype)))
+def _type(like: torch.Tensor, node: fx.Node) -> qnn.Type:
+    return qnn.Type(node.meta.get("extents") or tuple(like.shape), dtype_name(like.dtype))
+
+
+def _variable(like: torch.Tensor, node: fx.Node, name: str = "") -> relax.Var:
+    return relax.Var(name, relax.TensorType(*_type(like, node)))
 
 
 class _Emitter:
@@ -61,19 +72,21 @@ class _Importer(ExportedProgramImporter):
         super().__init__()
         self._module, graph = captured.module, captured.module.graph
         inputs = {
-            node: _variable(node.meta["val"], node.meta["layer"])
+            node: _variable(node.meta["val"], node, node.meta["layer"])
             for node in graph.find_nodes(op="placeholder")
         }
         self.env.update(inputs)
         self._outputs = graph.output_node().args[0]
-        parameters = list(inputs.values())
-        body = parameters[0] if isinstance(captured.structure, int) else relax.Tuple(parameters)
-        main = relax.Function(parameters, relax.BlockBuilder().normalize(body))
-        mod = tvm.IRModule({"main": main.with_attr("global_symbol", "main")})
+        mod = empty_module(list(inputs.values()), returns_tuple=not isinstance(captured.structure, int))
         attributes.OUTPUTS.set(mod, captured.structure)
         if captured.signature is not None:
             attributes.ARGUMENTS.set(mod, captured.signature)
-        self._builder = Builder(Graph(mod))
+        if captured.axes.examples:
+            attributes.AXES.set(mod, captured.axes.examples)
+            attributes.MAY_FIX_AXES.set(mod, captured.axes.may_fix)
+        self._builder, self._examples = Builder(Graph(mod)), captured.axes.examples
+        for condition in captured.axes.conditions:
+            self._builder.require(condition)
         self.block_builder = _Emitter(self._builder)
         self._chosen: dict[relax.Expr, relax.Expr] = {}
         """Maps each dynamic scale and zero point, cast to PyTorch's dtype, back to its float32 scalar."""
@@ -104,16 +117,59 @@ class _Importer(ExportedProgramImporter):
                 raise UnsupportedModelError(f"{tensor.dtype} is not supported; use float32")
         self._load_constants(node.all_input_nodes)
         self._builder.layer = node.meta["layer"]
-        result = self.convert_map[node.target.__name__](node)
+        result = self._with_open_axes(node) if self._examples else None
+        if result is None:
+            result = self.convert_map[node.target.__name__](node)
         self.env[node] = result if isinstance(result, tuple) else self.block_builder.emit(result)
         expected = node.meta["val"]
         if isinstance(expected, torch.Tensor):
-            found = qnn.Type.of(self.env[node])
-            if found != (tuple(expected.shape), dtype_name(expected.dtype)):
+            found, wanted = qnn.Type.of(self.env[node]), _type(expected, node)
+            at_example = tuple(sizes.substitute(extent, self._examples) for extent in found.shape)
+            if (at_example, found.dtype) != (tuple(expected.shape), wanted.dtype):
                 raise UnsupportedModelError(
                     f"TVM gives {found.dtype} {list(found.shape)} where PyTorch gives "
                     f"{expected.dtype} {list(expected.shape)}"
                 )
+            self.env[node] = self.block_builder.emit(
+                fitted(self.env[node], wanted.shape, self._builder.require)
+            )
+
+    def _with_open_axes(self, node: fx.Node) -> relax.Expr | None:
+        """For the ops whose converters in TVM take sizes to be fixed."""
+        name, (first, *rest) = node.target.__name__.partition(".")[0], self.retrieve_args(node)
+        shape = node.meta.get("extents")
+        if shape is None:
+            return None
+        match name, rest:
+            case "arange", _:
+                return counting(shape[0], "int64", first)
+            case "reshape" | "expand", _:
+                return (relax.op.reshape if name == "reshape" else relax.op.broadcast_to)(first, shape)
+            case "slice", [axis, start, _, step]:
+                ranges = [Range(start, n, step) if at == axis else Range(0, n) for at, n in enumerate(shape)]
+                return take_ranges(first, ranges, is_open=True)
+            case "constant_pad_nd", [amounts, value]:
+                pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+                pairs = [(0, 0)] * (len(shape) - len(pairs)) + pairs
+                return padded(first, pairs, "constant", value, self.block_builder.emit, self._builder.require)
+            case "layer_norm", [_, weight, bias, epsilon]:
+                return relax.op.nn.layer_norm(first, weight, bias, [-1], epsilon)
+            case "upsample_bilinear2d", [size, aligns_corners, _]:
+                for extent in size if aligns_corners else ():  # TVM's loops are wrong for one pixel.
+                    self._builder.require(at_least(extent, 2))
+                coordinates = "align_corners" if aligns_corners else "half_pixel"
+                return relax.op.image.resize2d(first, size, coordinate_transformation_mode=coordinates)
+            case _, [_, _, padding, *options] if name[:-2] in ("max_pool", "avg_pool"):
+                window, counts_padding = pool_window(name, *rest), name.startswith("avg") and options[1]
+                if counts_padding and any(padding) and window.before != window.after:
+                    raise UnsupportedModelError(
+                        "with ceil_mode it cannot count padding on open axes; fix their sizes"
+                    )
+                geometry = (window.kernel, window.strides, window.padding, window.dilation)
+                return getattr(relax.op.nn, name)(
+                    first, *geometry, count_include_pad=counts_padding and any(padding)
+                )
+        return None
 
     def finish(self) -> tvm.IRModule:
         self._load_constants(self._outputs)

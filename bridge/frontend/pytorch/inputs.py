@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from bridge.frontend.pytorch import torchscript
 from bridge.relay_ops.errors import InputError
+from bridge.relay_ops.ir.axes import usual_size
 
 _FORMS = 'a tensor, a tuple, a dict by keyword, or [("name", shape)] or [("name", (shape, dtype))]'
 
@@ -25,6 +26,8 @@ class Call:
     arguments: dict[str, Any]
     keywords: tuple[str, ...] = ()
     """The names of those that are passed by keyword."""
+    open_axes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By argument, the axes to which a list of shapes gave no size."""
 
     @property
     def inputs(self) -> dict[str, torch.Tensor]:
@@ -62,7 +65,7 @@ def example_call(model: nn.Module, example_inputs: Any) -> Call:
     else:
         call = call_of_values(names, example_inputs)
     if declared:
-        call = _as_exported(model, call, declared)
+        call = replace(_as_exported(model, call, declared), open_axes=call.open_axes)
     if not call.inputs:
         raise InputError(f"example_inputs holds no tensor; give {_FORMS}")
     for name, tensor in call.inputs.items():
@@ -121,20 +124,34 @@ def _call_of_shapes(model: nn.Module, names: list[str], entries: Any, declared: 
         known = torchscript.traced_inputs(model) or []
     by_name = not torchscript.is_script(model) and set(given) <= set(names)
     likes = (declared.inputs if declared else {}) if by_name else dict(zip(given, known, strict=False))
-    arguments = {
-        name: _zeros(name, spec, getattr(likes.get(name), "dtype", torch.float32)) for name, spec in entries
-    }
-    return Call(arguments, tuple(given) if by_name else ())
+    arguments, open_axes = {}, {}
+    for name, spec in entries:
+        shape, dtype = _shape_and_dtype(name, spec, getattr(likes.get(name), "dtype", torch.float32))
+        open_axes[name] = [at for at, size in enumerate(shape) if size in (None, -1)]
+        own = getattr(likes.get(name), "shape", ())
+        for at in open_axes[name]:
+            shape[at] = own[at] if len(own) == len(shape) else usual_size(at, len(shape))
+        arguments[name] = _zeros(name, shape, dtype)
+    return Call(
+        arguments, tuple(given) if by_name else (), {name: at for name, at in open_axes.items() if at}
+    )
 
 
-def _zeros(name: str, spec: Any, dtype: Any) -> torch.Tensor:
+def _shape_and_dtype(name: str, spec: Any, dtype: Any) -> tuple[list[Any], Any]:
     shape = spec
     if isinstance(spec, list | tuple) and len(spec) == 2 and isinstance(spec[0], list | tuple):
         shape, dtype = spec
     if not isinstance(shape, list | tuple) or not all(
-        isinstance(n, int | np.integer) and n >= 0 for n in shape
+        n is None or (isinstance(n, int | np.integer) and n >= -1) for n in shape
     ):
-        raise InputError(f"the shape of input {name!r} must be whole numbers, 0 or more, not {shape!r}")
+        raise InputError(
+            f"the shape of input {name!r} must be whole numbers, 0 or more, with None or -1 for an open axis, "
+            f"not {shape!r}"
+        )
+    return list(shape), dtype
+
+
+def _zeros(name: str, shape: Sequence[int], dtype: Any) -> torch.Tensor:
     try:
         if not isinstance(dtype, torch.dtype):
             dtype = torch.from_numpy(np.zeros((), "float32" if dtype == "float" else dtype)).dtype

@@ -33,7 +33,9 @@ def run_kernel(tape: Tape, op: OpOverload, arguments: dict[str, Any]) -> KernelR
     """Run the op on copies of the example, or else on meta tensors for shapes alone. None if neither works."""
     is_quantized = any(x.is_quantized for x in schemas.find_each(Tensor, arguments))
     for device in ["cpu"] if is_quantized else ["cpu", "meta"]:  # A meta tensor has no scale.
-        copies = tree_map_only(Tensor, lambda x, to=device: tape.example(x).to(to, copy=True), arguments)
+        copies = tree_map_only(
+            Tensor, lambda x, to=device: tape.example(x).to(to, copy=True), dict(tape.at_example(arguments))
+        )
         args, kwargs = schemas.split(op, copies)
         # There may be no kernel for these tensors, or one that rejects them with any exception.
         with contextlib.suppress(Exception), torch.random.fork_rng([]):

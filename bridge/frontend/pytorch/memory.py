@@ -10,10 +10,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
+from bridge.frontend.pytorch.open_tensors import OpenTensor
 from bridge.frontend.pytorch.values import Value, same_bits
 from bridge.relay_ops.errors import UnsupportedModelError
 
@@ -73,9 +74,17 @@ class Memory:
         self._emit, self._constant = emit, constant
         self._traced: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
         self._constants: WeakKeyDictionary[torch.UntypedStorage, dict[Region, Value]] = WeakKeyDictionary()
+        self._open: WeakValueDictionary[int, OpenTensor] = WeakValueDictionary()
+        """Those that are no views."""
+
+    def bind_open(self, tensor: OpenTensor) -> OpenTensor:
+        self._open[id(tensor)] = tensor
+        return tensor
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor is a handle for a graph value. Otherwise it is a constant with real elements."""
+        if isinstance(tensor, OpenTensor):
+            return True
         has_storage = tensor.layout == torch.strided and tensor.numel() > 0
         return has_storage and tensor.untyped_storage() in self._traced
 
@@ -93,6 +102,11 @@ class Memory:
             self._traced[storage] = _Contents(region, value)
 
     def read(self, tensor: torch.Tensor) -> Value:
+        if isinstance(tensor, OpenTensor):
+            if tensor.base is not None and (base := self.read(tensor.base)).number != tensor.read_from:
+                tensor.value = self._emit(tensor.step[0], base, *tensor.step[1:]) if tensor.step else base
+                tensor.read_from = base.number
+            return tensor.value
         region = Region.of(tensor)
         if self.is_traced(tensor):
             contents = self._contents(tensor)
@@ -107,6 +121,10 @@ class Memory:
         return replace(known[region]) if tensor.is_quantized else known[region]
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
+        if isinstance(tensor, OpenTensor):
+            assert tensor.base is None, "a write to an open view is made to its base"
+            tensor.value = value
+            return
         region, storage = Region.of(tensor), tensor.untyped_storage()
         size = storage.nbytes() // tensor.element_size()
         if tensor.numel() == size:
@@ -123,6 +141,8 @@ class Memory:
 
     def replace_all(self, change: Callable[[Value], Value]) -> None:
         """Change what has been written to every storage that is still alive."""
+        for tensor in list(self._open.values()):
+            tensor.value = change(tensor.value)
         for contents in list(self._traced.values()):
             contents.pieces = list(map(change, contents.pieces))
             contents.known = {contents.first: contents.pieces[0]} if len(contents.pieces) == 1 else {}

@@ -12,7 +12,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor
 from bridge.frontend.pytorch.refusals import READS_VALUE
+from bridge.frontend.pytorch.rules.open_numbers import as_tensor
+from bridge.frontend.pytorch.schemas import find_each
 from bridge.frontend.pytorch.tape import Tape, unrecorded
 
 _PRINTERS = ("__repr__", "__format__")
@@ -36,7 +39,10 @@ class ReadGuard(TorchFunctionMode):
             if answer and not args[0].is_quantized and tape.varies(args[0]):
                 return answer
         if name not in _READERS + _PRINTERS:
-            return function(*args, **kwargs)
+            if tape.symbols is None:
+                return function(*args, **kwargs)
+            with tape.asked_by(model=False):
+                return _on_open_axes(function, name, args, kwargs)
         tensor, *rest = args
         if name in _READERS:
             self._before_write(tensor)
@@ -46,3 +52,16 @@ class ReadGuard(TorchFunctionMode):
         if name in _READERS or not tape.varies(tensor):
             tensor = tape.example(tensor)
         return unrecorded(function)(tensor, *rest, **kwargs)
+
+
+def _on_open_axes(
+    function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """PyTorch would answer these from an open tensor's nominal strides, or fix the sizes among the arguments."""
+    if name in ("tensor", "as_tensor") and args and find_each(SYMBOLIC_NUMBERS, args[:1]):
+        return as_tensor(args[0]).to(dtype=kwargs.get("dtype"))
+    if name in ("contiguous", "is_contiguous") and isinstance(args[0], OpenTensor):
+        is_so = args[0].twin.is_contiguous(*args[1:], **kwargs)
+        layout = kwargs.get("memory_format", torch.contiguous_format)
+        return is_so if name == "is_contiguous" else args[0] if is_so else args[0].clone(memory_format=layout)
+    return function(*args, **kwargs)

@@ -20,11 +20,14 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from bridge.frontend.pytorch import decoys, definitions, schemas, unpacking
 from bridge.frontend.pytorch.custom_ops import definition_of
+from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor, root_of
 from bridge.frontend.pytorch.primitives import DEQUANTIZING, PRIMITIVES, overloads
 from bridge.frontend.pytorch.read_guard import ReadGuard
 from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, DeclinedError, current_line
 from bridge.frontend.pytorch.rules import RULES, quantization
-from bridge.frontend.pytorch.rules.registry import record
+from bridge.frontend.pytorch.rules.open_numbers import TAKE_SIZES, as_tensor
+from bridge.frontend.pytorch.rules.open_views import into_base
+from bridge.frontend.pytorch.rules.registry import OPEN_RULES, record, varies
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.torchscript import ENTER_LAYER
 from bridge.frontend.pytorch.unsupported import refuse, refuse_unknown, run_on_examples
@@ -75,7 +78,8 @@ class Recorder(TorchDispatchMode):
         self._op_stack.append(op)
         try:
             if isinstance(op, OpOverload):
-                result = self._dispatch(op, args, kwargs or {})
+                with tape.asked_by(model=False):
+                    result = self._dispatch(op, args, kwargs or {})
             elif op.name() in _FUNCTIONALIZED:
                 on_copies = op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
                 result = self._under_recorder(on_copies, *args, **(kwargs or {}))
@@ -92,6 +96,7 @@ class Recorder(TorchDispatchMode):
 
     def _fill_handles(self, results: list[torch.Tensor]) -> None:
         """Fill the handles that the model can see. Intermediate results of rules need no contents."""
+        results = [x for x in results if not isinstance(x, OpenTensor)]
         new = [x for x in results if self._memory.is_traced(x) and x.untyped_storage() in self._tape.unfilled]
         for handle in (*new, *self._written):
             decoys.fill(self._tape, handle, self._decoy)
@@ -105,6 +110,11 @@ class Recorder(TorchDispatchMode):
         arguments = schemas.bind(op, args, kwargs)
         if (definition := definition_of(op)) is not None:
             return self._expand(op, definition, arguments)
+        has_sizes = self._tape.symbols is not None and bool(schemas.find_each(SYMBOLIC_NUMBERS, arguments))
+        if has_sizes or any(isinstance(tensor, OpenTensor) for tensor in tensors):
+            if (result := self._on_open_axes(op, arguments)) is not NotImplemented:
+                return result
+            tensors = _tensors(arguments)
         rule = RULES.get(op)
         if schemas.is_composite(op) and not rule and op not in PRIMITIVES:
             is_plain = not any(tensor.is_quantized for tensor in tensors)
@@ -121,7 +131,7 @@ class Recorder(TorchDispatchMode):
             return empty
         keeps_codes = op in DEQUANTIZING or (rule and rule.on_constants)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if not (keeps_codes or is_random or any(map(self._memory.is_traced, tensors))):
+        if not (keeps_codes or is_random or has_sizes or any(map(self._memory.is_traced, tensors))):
             try:
                 return op(*args, **kwargs)
             except RuntimeError as error:
@@ -132,6 +142,19 @@ class Recorder(TorchDispatchMode):
         if rule and op.namespace == "quantized":
             unpacking.check(op, arguments, partial(self._convert, op))
         return self._convert(op, arguments)
+
+    def _on_open_axes(self, op: OpOverload, arguments: Arguments) -> Any:
+        """Apply the op's rule for open axes, if it has one. Sizes that it takes as numbers become tensors."""
+        numbers = [name for name in schemas.numbers(op) if isinstance(arguments[name], SYMBOLIC_NUMBERS)]
+        if numbers and op not in TAKE_SIZES and not schemas.written(op):
+            arguments |= {name: self._under_recorder(as_tensor, arguments[name]) for name in numbers}
+            if op not in RULES and op not in OPEN_RULES:  # PyTorch picks the overload that takes tensors.
+                args, kwargs = schemas.split(op, arguments)
+                return self._under_recorder(op.overloadpacket, *args, **kwargs)
+        if op not in OPEN_RULES:
+            return NotImplemented
+        args, kwargs = schemas.split(op, arguments)
+        return self._under_recorder(OPEN_RULES[op], *args, **kwargs)
 
     def _expand(self, op: OpOverload, definition: Callable[..., Any], arguments: Arguments) -> Any:
         if op in self._defining:
@@ -160,10 +183,10 @@ class Recorder(TorchDispatchMode):
         if schemas.is_composite(op):
             return self._compose(op, arguments)
         if op.is_view:
-            return op(*args, **kwargs)  # Memory resolves any view from its strides.
+            return op(*args, **kwargs)  # Memory resolves any view from its strides. An open tensor refuses.
         if torch.Tag.nondeterministic_seeded in op.tags:
             return refuse(self._tape, op, arguments, DRAWS_RANDOM)
-        if not any(map(self._tape.varies, _tensors(arguments))):
+        if not varies(arguments):
             return run_on_examples(self._tape, op, arguments)
         if op in decomposition_table and op not in self._op_stack[:-1]:
             result = self._under_recorder(decomposition_table[op], *args, **kwargs)
@@ -209,7 +232,7 @@ class Recorder(TorchDispatchMode):
         targets = _tensors([arguments[name] for name in schemas.written(op)])
         args, kwargs = schemas.split(op, arguments)
         for target in targets:
-            self._before_write(target)
+            self._before_write(root_of(target))
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if not is_random and not any(map(self._memory.is_traced, _tensors(arguments))):
             for target in targets:
@@ -230,12 +253,14 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags and functional and functional.is_view:
             return op(*args, **kwargs)
         for target, result in zip(targets, _tensors(results), strict=False):
-            if target.shape != result.shape:
+            if not isinstance(target, OpenTensor) and target.shape != result.shape:
                 target.resize_(result.shape)
             if not target.is_quantized:
                 result = self._under_recorder(
                     lambda x, dtype: quantization.to_float(x).to(dtype), result, target.dtype
                 )
+            if isinstance(target, OpenTensor):
+                target, result = self._under_recorder(into_base, target, result)
             if target.numel():
                 self._memory.write(target, self._tape.value(result))
                 self._written.append(target)

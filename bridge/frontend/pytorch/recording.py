@@ -19,8 +19,10 @@ from bridge.frontend.pytorch.arguments import for_next_call, overwritten
 from bridge.frontend.pytorch.inputs import Call
 from bridge.frontend.pytorch.layers import follow_layers
 from bridge.frontend.pytorch.observers import freeze_observers
+from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS
 from bridge.frontend.pytorch.read_guard import ReadGuard
 from bridge.frontend.pytorch.recorder import Recorder
+from bridge.frontend.pytorch.rules.open_numbers import as_tensor
 from bridge.frontend.pytorch.rules.quantization import quantize_as, to_float
 from bridge.frontend.pytorch.sealed import GlobalRandom, Sealed
 from bridge.frontend.pytorch.snapshot import Snapshot
@@ -87,8 +89,13 @@ class Recording:
             call,
             ready.run,
         )
+        shapes = tape.symbols.axes.shapes if tape.symbols else {}
         self.inputs = [
-            tape.input(name, to_float(x.detach()).resolve_neg().clone(memory_format=torch.contiguous_format))
+            tape.input(
+                name,
+                to_float(x.detach()).resolve_neg().clone(memory_format=torch.contiguous_format),
+                extents=shapes.get(name, ()),
+            )
             for name, x in call.inputs.items()
         ]
         self.overwritten: set[str] = set()
@@ -131,7 +138,8 @@ class Recording:
             )
             self._is_first = False
             args, kwargs = call.split(self._arguments)
-            result = self._run(*args, **kwargs)
+            with tape.asked_by(model=True):
+                result = self._run(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         self._returned = set()
         structure = self._flatten(result, tensors)
@@ -148,8 +156,11 @@ class Recording:
             return None
         if isinstance(result, Sealed):
             result._refuse()
+        if isinstance(result, SYMBOLIC_NUMBERS):
+            with Recorder(self.tape, self._before_write, decoys.TRUE):
+                result = as_tensor(result)
         if isinstance(result, torch.Tensor | bool | int | float):
-            tensors.append(torch.as_tensor(result))
+            tensors.append(result if isinstance(result, torch.Tensor) else torch.as_tensor(result))
             return len(tensors) - 1
         if isinstance(result, list | dict):
             self._returned.add(id(result))

@@ -9,6 +9,7 @@ The calls go on until no new location changes, because state may advance one ste
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
@@ -24,8 +25,11 @@ from bridge.frontend.pytorch.state import seal
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.values import Value
 from bridge.refusals import Refusal, listed
+from bridge.relay_ops.conditions import Condition
+from bridge.relay_ops.sizes import axes_in
 
 _MAX_REPEATS = 12
+_MOST_SMALL_AXES = 4
 _ESCAPES = (
     "takes an input's value and reads it into Python, or depends on something outside the model, such as the "
     "clock; compute with PyTorch's ops, in the calling thread"
@@ -108,7 +112,7 @@ class _Check:
     def _as_state(self, value: Value) -> Value:
         if not value.varies and value.node in self._nodes:  # Any other constant is new on each call.
             return value
-        unknown = self._tape.input("state", value.example, value.node.meta["origin"])
+        unknown = self._tape.input("state", value.example, value.node.meta["origin"], value.extents)
         return replace(unknown, quantization=value.quantization)
 
     def _is_same(self, outputs: Outputs) -> bool:
@@ -125,3 +129,27 @@ class _Check:
                 if node.meta["origin"] is not None:
                     return node.meta["origin"]
         return Origin("", "forward")
+
+
+def conditions_on_small_sizes(recording: Recording, first: Outputs) -> list[Condition]:
+    """The model's tests for a size of 0 or 1 that matter: those where the other answer makes it compute otherwise."""
+    symbols = recording.tape.symbols
+    assert symbols is not None
+    asked, recorded = dict(symbols.small), len(symbols.axes.conditions)
+    names = sorted(axes_in(*(condition.violation for condition in asked.values())))
+    if len(names) > _MOST_SMALL_AXES:
+        return list(asked.values())
+    check, tried, kept = _Check(recording, first), set[tuple[Condition, ...]]([()]), dict[Condition, None]()
+    for small in itertools.product((2, 1, 0), repeat=len(names)):
+        pretended = dict(zip(names, small, strict=True))
+        broken = tuple(condition for condition in asked.values() if not condition.holds_at(pretended))
+        if broken not in tried and not set(broken) & kept.keys():
+            tried.add(broken)
+            symbols.pretended, symbols.small = pretended, {}
+            differs = check.repeat(HIGH) is not None or not symbols.small.keys() <= asked.keys()
+            if differs or not set(symbols.axes.conditions[recorded:]) <= set(
+                symbols.axes.conditions[:recorded]
+            ):
+                kept |= dict.fromkeys(broken)
+            del symbols.axes.conditions[recorded:]
+    return list(kept)

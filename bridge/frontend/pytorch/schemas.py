@@ -9,12 +9,12 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
 
-def map_each(kind: type, function: Callable[[Any], Any], arguments: Any) -> Any:
+def map_each(kind: type | tuple[type, ...], function: Callable[[Any], Any], arguments: Any) -> Any:
     """Map `function` over the items of type `kind` in an op's arguments or results. Faster than a pytree."""
     return map_aggregate(arguments, lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf)
 
 
-def find_each(kind: type, arguments: Any) -> list[Any]:
+def find_each(kind: type | tuple[type, ...], arguments: Any) -> list[Any]:
     found: list[Any] = []
     map_each(kind, found.append, arguments)
     return found
@@ -40,6 +40,13 @@ def written(op: OpOverload) -> tuple[str, ...]:
     return tuple(
         formal.name for formal in op._schema.arguments if formal.alias_info and formal.alias_info.is_write
     )
+
+
+@cache
+def numbers(op: OpOverload) -> tuple[str, ...]:
+    """The names of the arguments that are elements, as tensors or as numbers, and not sizes or options."""
+    kinds = ("Tensor", "number", "Optional[Tensor]", "Optional[number]")
+    return tuple(formal.name for formal in op._schema.arguments if str(formal.type) in kinds)
 
 
 def is_extension(op: OpOverload) -> bool:

@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, wraps
 from types import FrameType
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines the quantized_decomposed ops.
 from torch import fx
 
+from bridge.frontend.pytorch.axes import OpenAxes
 from bridge.frontend.pytorch.memory import Memory
+from bridge.frontend.pytorch.open_shapes import result_extents
+from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor
 from bridge.frontend.pytorch.primitives import ON_EXAMPLES
 from bridge.frontend.pytorch.refusals import Origin, current_line
 from bridge.frontend.pytorch.schemas import find_each, map_each
@@ -34,8 +38,13 @@ from bridge.frontend.pytorch.values import (
     same_bits,
 )
 from bridge.refusals import Refusal
+from bridge.relay_ops.conditions import Condition
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization
+from bridge.relay_ops.sizes import Shape, Size, is_open
+
+if TYPE_CHECKING:
+    from bridge.frontend.pytorch.symbols import Symbols
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 
@@ -81,7 +90,12 @@ class MissingScale(NamedTuple):
 class Tape:
     """The graph being recorded. Later calls reuse the first call's nodes, and add only the ops that differ."""
 
-    def __init__(self) -> None:
+    def __init__(self, axes: OpenAxes | None = None) -> None:
+        self.symbols: Symbols | None = None
+        if axes is not None and axes.examples:
+            from bridge.frontend.pytorch.symbols import Symbols  # It brings SymPy, which takes a second.
+
+            self.symbols = Symbols(axes, self._explain)
         self.graph = fx.Graph()
         self.constants: dict[str, torch.Tensor] = {}
         self.memory = Memory(self.emit, self._constant)
@@ -116,6 +130,32 @@ class Tape:
         """The origin of something that the model does between two ops."""
         return Origin(self.layer, op, current_line(self.caller))
 
+    def _explain(self, condition: Condition) -> Condition:
+        line = current_line(self.caller)
+        return condition._replace(
+            reason=(f"layer {self.layer!r}" if self.layer else "the model") + f" ({line})" * bool(line)
+        )
+
+    @contextmanager
+    def asked_by(self, *, model: bool) -> Iterator[None]:
+        """Who asks about open sizes in here: the model's own code, or else PyTorch's or ours."""
+        if self.symbols is None:
+            yield
+            return
+        outer, self.symbols.model_is_asking = self.symbols.model_is_asking, model
+        try:
+            yield
+        finally:
+            self.symbols.model_is_asking = outer
+
+    def at_example(self, arguments: Any) -> Any:
+        """With a number in the place of each size, or of whatever was computed from some."""
+        if self.symbols is None:
+            return arguments
+        return map_each(
+            SYMBOLIC_NUMBERS, lambda number: number.node.hint, map_each(Size, self.symbols.example, arguments)
+        )
+
     def refuse(self, reason: str, origin: Origin | None = None) -> None:
         self.refusals[origin or self.origin, reason, self.source_op] = None
 
@@ -130,9 +170,11 @@ class Tape:
         return self.layer or self.origin.op.partition(".")[2] + (f"_{earlier}" if earlier else "")
 
     @unrecorded
-    def input(self, name: str, example: torch.Tensor, origin: Origin | None = None) -> Value:
+    def input(
+        self, name: str, example: torch.Tensor, origin: Origin | None = None, extents: Shape = ()
+    ) -> Value:
         node = self.graph.placeholder(f"input_{len(self.graph.nodes)}")
-        node.meta.update(val=_like(example), layer=name, origin=origin)
+        node.meta.update(val=_like(example), layer=name, origin=origin, extents=extents)
         return self._new(node, example)
 
     @unrecorded
@@ -147,6 +189,14 @@ class Tape:
         self, value: Value, quantized: bool = False, strides: Sequence[int] | None = None
     ) -> torch.Tensor:
         """A new tensor that stands for the value."""
+        if self.symbols is not None and is_open(*value.extents):
+            twin = torch.empty_strided(
+                value.shape, value.strides if strides is None else strides, device="meta"
+            )
+            shape = list(map(self.symbols.symbolic, value.extents))
+            return self.memory.bind_open(
+                OpenTensor.of(value, shape, twin, quantized and bool(value.quantization))
+            )
         if quantized and (codes := value.quantization) is not None:
             options = {"scale": float(codes.scale), "zero_point": int(codes.zero_point)}
             tensor = torch._empty_affine_quantized(
@@ -172,7 +222,9 @@ class Tape:
     @unrecorded
     def emit(self, op: torch._ops.OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Run an op on values and record it. Gives a value, or a tuple of them."""
-        run = partial(_run, op, args, kwargs)
+        if self.symbols is not None:
+            args = map_each(torch.SymInt, self.symbols.extent, args)
+        run = partial(_run, op, self.at_example(args), kwargs)
         # repr tells 1 from 1.0 and 0.0 from -0.0, and makes NaN equal to itself.
         key = op, repr(map_each(Value, lambda value: f"#{value.number}", (args, kwargs)))
         earlier = self._computed.get(key)
@@ -185,9 +237,11 @@ class Tape:
         node = self.call(op, args, kwargs, result)
         is_one, varies = (
             isinstance(result, torch.Tensor),
-            any(value.varies for value in find_each(Value, args)),
+            any(value.varies for value in find_each(Value, args)) or bool(find_each(Size, args)),
         )
         results = [(node, result)] if is_one else [(self.item(node, n), x) for n, x in enumerate(result)]
+        if self.symbols is not None:
+            self._note_extents(op, args, results)
         values = [self._new(source, example, varies) for source, example in results]
         if earlier:
             values = [replace(new, number=old.number) for new, old in zip(values, earlier, strict=True)]
@@ -196,6 +250,18 @@ class Tape:
             values = [replace(values[0], quantization=quantization, table=table)]
         self._computed.setdefault(key, tuple(map(without_example, values)))
         return values[0] if is_one else tuple(values)
+
+    def _note_extents(
+        self, op: Any, args: Sequence[Any], results: list[tuple[fx.Node, torch.Tensor]]
+    ) -> None:
+        if find_each(Size, (args, [value.extents for value in find_each(Value, args)])):
+            extents = result_extents(op, args)
+            for node, example in results:
+                if self.at_example(extents) != example.shape:
+                    raise UnsupportedModelError(
+                        "an open axis has the size 1 in the example, and is broadcast; fix it, or give a larger example"
+                    )
+                node.meta["extents"] = extents
 
     @unrecorded
     def refused(self, sources: Sequence[Value], example: torch.Tensor, reason: str) -> torch.Tensor:

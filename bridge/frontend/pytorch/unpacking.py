@@ -102,7 +102,7 @@ def _probe(op: OpOverload, arguments: Arguments, layer: Unpacked) -> Arguments:
     def other(x: Tensor) -> Tensor:
         if _kind(layer.packed) == "Embedding":
             return tape.example(x)
-        codes = _random_codes(x.shape)
+        codes = _random_codes(tape.at_example(tuple(x.shape)))
         if "dynamic" in op.name():
             codes.view(-1)[:1] = 255  # The rest then keep to 7 bits under either range.
             return codes / 255

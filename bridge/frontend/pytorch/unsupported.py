@@ -19,7 +19,9 @@ from bridge.relay_ops.errors import UnsupportedModelError
 
 def run_on_examples(tape: Tape, op: OpOverload, arguments: dict[str, Any]) -> Any:
     """What PyTorch's own kernel returns for the values of this call."""
-    examples = tree_map_only(torch.Tensor, lambda x: tape.example(x).clone(), arguments)
+    examples = tree_map_only(
+        torch.Tensor, lambda x: tape.example(x).clone(), dict(tape.at_example(arguments))
+    )
     args, kwargs = schemas.split(op, examples | {"generator": None})
     with torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in op.tags):
         return op(*args, **kwargs)

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from bridge.relay_ops.quantization import Quantization
+from bridge.relay_ops.sizes import Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,11 @@ class Value:
     @property
     def shape(self) -> torch.Size:
         return self.node.meta["val"].shape
+
+    @property
+    def extents(self) -> Shape:
+        """`shape` is that of the example. This has the open axes."""
+        return self.node.meta.get("extents") or tuple(self.shape)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -123,7 +123,7 @@ def _slice(ctx: NodeContext) -> Value:
         if step < 0 and is_open(*shape):  # The same positions, counted from the other end.
             data, start, end, step = op.flip(data, axis), -1 - start, None if end is None else -1 - end, -step
             start = minimum(start, size - 1) if start >= 0 else start
-        kept = Range.sliced(size, start, end, step)
+        kept = Range.sliced(size, start, end, step).settled(ctx.importer.require)
         ranges[axis] = Range(kept.start, kept.length) if kept.length in (0, 1) else kept
     if 0 in (lengths := [kept.length for kept in ranges]) and not is_open(*lengths):
         return np.empty(lengths, ctx.dtype(0))

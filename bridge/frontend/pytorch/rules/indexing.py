@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bridge.frontend.pytorch.primitives import aten, overloads
 from bridge.frontend.pytorch.refusals import DeclinedError
-from bridge.frontend.pytorch.rules.registry import record, rule, varies
+from bridge.frontend.pytorch.rules.registry import record, require_fixed, rule, varies
 from bridge.relay_ops.errors import UnsupportedModelError
 
 
@@ -23,10 +23,11 @@ def take(x: Tensor, dim: int, indices: Tensor) -> Tensor:
     return taken.view(*x.shape[:dim], *(indices.shape or [1]), *x.shape[dim + 1 :])
 
 
-rule("embedding")(lambda weight, indices, *_: take(weight, 0, indices).view(*indices.shape, -1))
+rule("embedding")(lambda weight, indices, *_: take(weight, 0, indices).view(*indices.shape, weight.shape[-1]))
 
 
 def _positions(like: Tensor, start: int = 0) -> Tensor:
+    require_fixed(*like.shape)
     return torch.arange(start, start + like.numel()).view(like.shape)
 
 
@@ -49,6 +50,10 @@ def _index(x: Tensor, given: list[Tensor | None]) -> Tensor:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         if is_mask and varies(index):
             raise DeclinedError("its shape depends on an input's value; use torch.where")
+        for size, wanted in zip(
+            x.shape[len(indices) :], index.shape if index is not None and is_mask else (), strict=False
+        ):
+            torch._check(size == wanted)
         indices += index.nonzero().unbind(1) if index is not None and is_mask else [index]
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
     axes, sizes = list(used), [x.shape[axis] for axis in used]
@@ -79,6 +84,7 @@ def _one_hot(x: Tensor, classes: int) -> Tensor:
 
 def along_each_axis(x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
     """Rewrite a separable selection as one gather per axis. Running it on positions gives the indices."""
+    require_fixed(*x.shape)
     moved = move(torch.arange(x.numel(), dtype=torch.float64).view(x.shape)).long()
     for axis, size in enumerate(x.shape):
         line = moved[(0,) * axis + (slice(None),) + (0,) * (x.ndim - axis - 1)]

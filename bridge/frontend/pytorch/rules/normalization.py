@@ -55,6 +55,8 @@ rule("_native_batch_norm_legit.no_stats")(
 
 @rule("layer_norm")
 def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any) -> Tensor:
+    for size, wanted in zip(x.shape[x.ndim - len(shape) :], shape, strict=True):
+        torch._check(size == wanted)
     rows = x.flatten(x.ndim - len(shape))
     weight = rows.new_ones(rows.shape[-1]) if weight is None else weight.flatten()
     bias = rows.new_zeros(rows.shape[-1]) if bias is None else bias.flatten()
@@ -63,7 +65,7 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float,
 
 @rule("group_norm")
 def _group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Tensor:
-    rows = x.reshape(len(x), groups, -1)
+    rows = x.reshape(x.shape[0], groups, -1)
     return _affine(_layer_norm(rows, [rows.shape[-1]], None, None, eps).view(x.shape), weight, bias)
 
 

@@ -101,8 +101,8 @@ def _embedding_bag(packed: Any, indices: Tensor, offsets: Tensor | None, *option
         rows = rows * sample_weights[..., None]
     if offsets is None:
         return rows.sum(1)[: -1 if has_last_offset else None]  # PyTorch drops the last bag.
-    bounds = offsets if has_last_offset else F.pad(offsets, (0, 1), value=len(indices))
-    positions = torch.arange(len(indices))
+    bounds = offsets if has_last_offset else torch.cat([offsets, offsets.new_full([1], indices.shape[0])])
+    positions = torch.arange(indices.shape[0])
     return ((positions >= bounds[:-1, None]) & (positions < bounds[1:, None])).float() @ rows
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bridge.frontend.pytorch.primitives import aten
-from bridge.frontend.pytorch.rules.registry import record, rule
+from bridge.frontend.pytorch.rules.registry import record, require_fixed, rule
 
 
 def _axes(x: Tensor, dims: list[int] | int | None) -> list[int]:
@@ -71,7 +71,7 @@ def _variance_and_mean(
 ) -> tuple[Tensor, Tensor]:
     axes = _axes(x, dims)
     deviation, count = x - x.mean(axes, True), math.prod(x.shape[axis] for axis in axes)
-    freedom = max(count - (1 if correction is None else correction), 0)
+    freedom = torch.sym_max(count - (1 if correction is None else correction), 0)
     return (deviation * deviation).sum(axes, keepdim) / freedom, x.mean(axes, keepdim)
 
 
@@ -86,5 +86,12 @@ def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: An
 
 
 rule("cumsum")(lambda x, dim, dtype: record(aten.cumsum.default, _accumulator(x, dtype), dim % x.ndim))
-rule("topk")(lambda x, k, dim, largest, _sorted: record(aten.topk.default, x, k, dim % x.ndim, largest, True))
+
+
+@rule("topk")
+def _top(x: Tensor, count: int, dim: int, largest: bool, _sorted: bool) -> Tensor:
+    require_fixed(count)
+    return record(aten.topk.default, x, count, dim % x.ndim, largest, True)
+
+
 rule("sort sort.stable")(lambda x, dim, descending, stable=None: x.topk(x.shape[dim], dim, descending))

@@ -27,6 +27,8 @@ class Rule(NamedTuple):
 
 
 RULES: dict[OpOverload, Rule] = {}
+OPEN_RULES: dict[OpOverload, Callable[..., Any]] = {}
+"""These come first, for a call with an open tensor or size. They get quantized tensors as they are."""
 
 
 def rule(
@@ -45,6 +47,30 @@ def rule(
     return register
 
 
+def open_rule(ops: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        OPEN_RULES.update(dict.fromkeys(overloads(ops), function))
+        return function
+
+    return register
+
+
+def symbols() -> Any:
+    """The capture's `Symbols`, where some axis is open."""
+    return ACTIVE.get().symbols
+
+
+def extents(sizes: Any) -> Any:
+    """Sizes, nested in any way, as extents."""
+    return map_each(torch.SymInt, lambda size: symbols().extent(size), tuple(sizes))
+
+
+def require_fixed(*sizes: Any) -> None:
+    """For a rule that cannot work with an open one."""
+    for size in find_each(torch.SymInt, sizes):
+        symbols().extent(size).refuse()
+
+
 @unrecorded
 def record(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Record a primitive with exactly these arguments, or compute it now if they are constant."""
@@ -55,10 +81,13 @@ def record(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def varies(*arguments: Any) -> bool:
-    """Whether any tensor among them depends on an input."""
-    return any(map(ACTIVE.get().varies, find_each(torch.Tensor, arguments)))
+    """Whether any tensor or size among them depends on an input."""
+    tape = ACTIVE.get()
+    has_sizes = tape.symbols is not None and bool(find_each(torch.SymInt, arguments))
+    return has_sizes or any(map(tape.varies, find_each(torch.Tensor, arguments)))
 
 
+@unrecorded
 def unavailable(shape: Sequence[int], reason: str, dtype: torch.dtype = torch.int64) -> torch.Tensor:
     """One of an op's results that cannot be converted. It is refused only if the model uses it."""
-    return ACTIVE.get().refused([], torch.zeros(shape, dtype=dtype), reason)
+    return ACTIVE.get().refused([], torch.zeros(ACTIVE.get().at_example(tuple(shape)), dtype=dtype), reason)

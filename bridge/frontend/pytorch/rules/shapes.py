@@ -116,7 +116,7 @@ def _clone(x: Tensor, memory_format: torch.memory_format | None = None) -> Tenso
 @rule("_to_copy", on_quantized=True)
 def _convert(x: Tensor, dtype: torch.dtype | None, memory_format: Any, **_: Any) -> Tensor:
     if dtype in (None, x.dtype):
-        return _clone(x, memory_format=memory_format)
+        return x.clone(memory_format=memory_format)
     x = to_float(x)
     if dtype == torch.bool:
         return x != 0

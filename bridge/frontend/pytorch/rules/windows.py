@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 
 from bridge.frontend.pytorch.primitives import aten, overloads
 from bridge.frontend.pytorch.rules.indexing import along_each_axis, take
-from bridge.frontend.pytorch.rules.registry import record, rule, unavailable
+from bridge.frontend.pytorch.rules.registry import record, require_fixed, rule, unavailable, varies
 
 
 def per_axis(values: list[int] | int, rank: int) -> list[int]:
@@ -29,11 +29,13 @@ def _register_pools(rank: int) -> None:
     def window(op: Any, x: Tensor, kernel: Any, stride: Any, *rest: Any, ceil_mode: bool) -> list[Any]:
         """Drops `ceil_mode` where it has no effect, because more kernels support a pool without it."""
         sizes = [per_axis(option, rank) for option in (kernel, stride or kernel, *rest)]
+        if not ceil_mode or varies(tuple(x.shape[-rank:])):
+            return [*sizes, ceil_mode]
         image = torch.zeros(1, *x.shape[-rank:])
         fits = all(n + 2 * pad >= k for n, pad, k in zip(image.shape[1:], sizes[2], sizes[0], strict=True))
         return [
             *sizes,
-            ceil_mode and (not fits or op(image, *sizes, True).shape != op(image, *sizes, False).shape),
+            not fits or op(image, *sizes, True).shape != op(image, *sizes, False).shape,
         ]
 
     @rule(max_pool)
@@ -59,11 +61,13 @@ def _register_pools(rank: int) -> None:
         options = [*window(avg_pool, x, kernel, stride, padding, ceil_mode=ceil_mode), counts_padding]
         if divisor is None:
             return pool(avg_pool, x, *options)
+        require_fixed(*x.shape[-rank:])
         ones = torch.ones(1, *x.shape[-rank:])
         return pool(avg_pool, x, *options) * (avg_pool(ones, *options, divisor) / avg_pool(ones, *options))
 
     @rule(adaptive)
     def adaptive_average(x: Tensor, size: list[int]) -> Tensor:
+        require_fixed(*per_axis(size, rank))
         return pool(adaptive, x, per_axis(size, rank))
 
     if rank > 1:
@@ -72,6 +76,10 @@ def _register_pools(rank: int) -> None:
     @rule(f"adaptive_max_pool{rank}d")
     def adaptive_largest(x: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
         for axis, count in enumerate(per_axis(size, rank), x.ndim - rank):
+            if count == 1:
+                x = x.amax(axis, keepdim=True)
+                continue
+            require_fixed(x.shape[axis], count)
             steps, length = torch.arange(count), x.shape[axis]
             first, last = steps * length // count, ((steps + 1) * length - 1) // count
             taps = first[:, None] + torch.arange(int((last - first).max()) + 1)
@@ -111,7 +119,7 @@ def _register_linear(op: Any) -> None:
         factors = tuple(
             None if a == b else factor for factor, a, b in zip(factors, x.shape[2:], size, strict=True)
         )
-        if len(size) == 2 and min(size) > 1 and (align_corners or _is_plain(x, size, factors)):
+        if len(size) == 2 and all(n != 1 for n in size) and (align_corners or _is_plain(x, size, factors)):
             return record(aten.upsample_bilinear2d.vec, x, size, align_corners, None)
         return decomposition_table[op](x, size, align_corners, *factors)
 

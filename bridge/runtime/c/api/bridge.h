@@ -50,7 +50,7 @@ typedef struct {
   const char* name;  // In UTF-8. The outputs are output_0, output_1, ...
   DLDataType dtype;
   int32_t ndim;
-  const int64_t* shape;
+  const int64_t* shape;  // For an open axis, it has the size of the example that the model was imported with.
 } BridgePort;
 
 int bridge_input_count(const BridgeModel* model);
@@ -59,15 +59,25 @@ int bridge_output_count(const BridgeModel* model);
 const BridgePort* bridge_input(const BridgeModel* model, int index);
 const BridgePort* bridge_output(const BridgeModel* model, int index);
 
+// If the axis is open, so that its size varies from call to call: its name, or its formula. Else NULL.
+// `port` is one that the functions above gave for this model.
+const char* bridge_axis(const BridgeModel* model, const BridgePort* port, int axis);
+
 typedef struct {
   const char* name;
   const DLTensor* tensor;
 } BridgeArgument;
 
+// Writes the shape that output `index` has for these inputs to `shape`, which needs room for the port's `ndim`.
+// The inputs' data is not read, and may be NULL.
+BridgeStatus bridge_output_shape(const BridgeModel* model, const BridgeArgument* inputs, int input_count, int index,
+                                 int64_t* shape);
+
 // Reads the inputs and fills the outputs. All the memory is the caller's, and is used where it lies.
 //
-// Give every input and every output once, in any order, with its port's dtype and shape. Each tensor must be on
-// kDLCPU, contiguous, and aligned to its element's size; 64 bytes is faster. No output may overlap another tensor.
+// Give every input and every output once, in any order, with its port's dtype and shape. With open axes, an
+// output has the shape that bridge_output_shape gives. Each tensor must be on kDLCPU, contiguous, and aligned to its
+// element's size; 64 bytes is faster. No output may overlap another tensor.
 // After a failure, the outputs hold no result, and the model can be run again.
 //
 // Any number of threads may run one model at once, and so may a forked child.

@@ -48,6 +48,10 @@ struct BridgeModel {
   const Interface* interface;
   __typeof__(bridge_library_watch)* watch;
   __typeof__(bridge_library_run)* run;
+  // These three are NULL in a library from before there were open axes.
+  __typeof__(bridge_library_axis)* axis;
+  __typeof__(bridge_library_shapes)* shapes;
+  __typeof__(bridge_library_run_shaped)* run_shaped;
   __typeof__(bridge_library_close)* close;
   __typeof__(bridge_library_error)* error;
 };

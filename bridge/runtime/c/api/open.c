@@ -63,6 +63,8 @@ static const Pool* shared_pool(BridgeModel* model) {
 static BridgeStatus start(BridgeModel* model) {
   model->interface = EXPORTED(model, interface);
   model->watch = EXPORTED(model, watch), model->run = EXPORTED(model, run);
+  model->axis = EXPORTED(model, axis), model->shapes = EXPORTED(model, shapes);
+  model->run_shaped = EXPORTED(model, run_shaped);
   model->close = EXPORTED(model, close), model->error = EXPORTED(model, error);
   if (!model->interface) return bridge_fail(BRIDGE_ARTIFACT_ERROR, "The library holds no model. Compile it again.");
   if (model->interface->device_type != kDLCPU) {
