@@ -1,11 +1,12 @@
 """One workload, checked and timed in every runtime."""
 
+import functools
 import hashlib
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
@@ -27,6 +28,15 @@ _ONLY_PEERS = {"axis1": ["torch-fp32"], "distilbert": ["torch-fp32", "torch-int8
 
 class WrongAnswerError(Exception):
     pass
+
+
+def openvino_model(path: Path, threads: int, **hints: str) -> Callable[[Mapping[str, Any]], Any]:
+    """From a feed to the first output."""
+    import openvino
+
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, **hints}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
 class Contest:
@@ -143,12 +153,9 @@ class Contest:
 
     def _openvino(self, threads: int) -> Call:
         """In float32, or in its default precision for float layers if that is faster and as accurate."""
-        import openvino
 
         def start(path: Path, **hints: str) -> Call:
-            settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, **hints}
-            request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-            return lambda: request.infer(self.feed, share_inputs=True, share_outputs=True)[0]
+            return functools.partial(openvino_model(path, threads, **hints), self.feed)
 
         path = self.onnx_file()
         try:

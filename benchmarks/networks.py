@@ -83,6 +83,30 @@ def mobilenet_v2() -> nn.Module:
     return nn.Sequential(*layers, conv_bn(width, 1280, 1, relu=True), *head(1280))
 
 
+class UNet(nn.Module):
+    """One level, with those below it inside."""
+
+    def __init__(self, inputs: int, width: int, levels: int) -> None:
+        super().__init__()
+
+        def pair(channels: int) -> nn.Module:
+            return nn.Sequential(conv_bn(channels, width, 3, relu=True), conv_bn(width, width, 3, relu=True))
+
+        self.enter, self.below = pair(inputs), None
+        if levels > 1:
+            up = (
+                nn.ConvTranspose2d(2 * width, width, 2, 2)
+                if levels % 2
+                else nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), conv_bn(2 * width, width, 1))
+            )
+            self.below = nn.Sequential(nn.MaxPool2d(2), UNet(width, 2 * width, levels - 1), up)
+            self.leave = pair(2 * width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.enter(x)
+        return x if self.below is None else self.leave(torch.cat([x, self.below(x)], 1))
+
+
 class EncoderLayer(nn.Module):
     def __init__(self, width: int, heads: int, tokens: int, batch: int = 1) -> None:
         super().__init__()

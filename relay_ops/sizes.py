@@ -303,6 +303,7 @@ def _sum(terms: _Terms) -> Extent:
     return Size(tuple(kept)) if kept and kept[0][0] else counts[()]
 
 
+@functools.lru_cache(2**12)
 def _exact_quotient(extent: Extent, divisor: Extent) -> Extent | None:
     """Long division."""
     (lead, by), quotient = _terms(divisor)[0], 0

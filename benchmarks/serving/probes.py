@@ -40,7 +40,7 @@ def _open(path: str, threads: int | None = None) -> Call:
     return lambda: session.run(None, feed)[0]
 
 
-def _megabytes(field: str) -> float:
+def megabytes(field: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(field))
 
@@ -50,14 +50,14 @@ def memory(path: str) -> Figures:
     call = _open(path)
     for _ in range(3):
         call()
-    return {"peak": _megabytes("VmHWM")}
+    return {"peak": megabytes("VmHWM")}
 
 
 def reloading(path: str, loads: int) -> Figures:
     def held() -> Figures:
         mappings = len(Path("/proc/self/maps").read_text().splitlines())
         files, threads = (len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task"))
-        return {"megabytes": _megabytes("VmRSS"), "mappings": mappings, "files": files, "threads": threads}
+        return {"megabytes": megabytes("VmRSS"), "mappings": mappings, "files": files, "threads": threads}
 
     for _ in range(5):
         _open(path)()
@@ -87,7 +87,7 @@ def compiling(path: str, pytorch_layers: int = 0) -> Figures:
     else:
         mod = bridge.from_onnx_quantized(path)
     bridge.compile(mod).save(Path(path).with_suffix(".tar"))
-    return {"peak": _megabytes("VmHWM")}
+    return {"peak": megabytes("VmHWM")}
 
 
 def contention(path: str, seconds: int) -> Figures:

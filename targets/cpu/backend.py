@@ -65,7 +65,18 @@ class CpuBackend(KernelBackend[CpuWriter]):
         if plan.space is None:
             return write_depthwise(writer, product)
         assert isinstance(plan.space, CpuSearchSpace) and isinstance(plan.tiling, Tiling)
-        return algorithms.write_product(writer, product, plan.space.shape_for(plan.tiling), plan.tiling)
+        space = plan.space
+
+        def write(tiling: Tiling) -> str:
+            return algorithms.write_product(writer, product, space.shape_for(tiling), tiling)
+
+        if (other := space.for_small_calls(plan.tiling)) is None:
+            return write(plan.tiling)
+        is_small, small_tiling = other
+        with writer.code.when(is_small):
+            write(small_tiling)
+        with writer.code.when(tirx.Not(is_small)):
+            return f"{write(plan.tiling)}, direct if small"
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return schedule_for_cpu(function)

@@ -115,6 +115,9 @@ class Code:
             return tirx.Cast(str(value.ty), stored.value)
         if isinstance(value, tirx.Select):
             return Register(self, value).value
+        # It also expands the variables in a value. A register hides them, or open sizes would take it seconds.
+        if str(value.ty) == "int64":
+            value = Register(self, value).value
         variable = tirx.Var("v", value.ty)
         self.add(tirx.Bind(variable, value))
         return variable

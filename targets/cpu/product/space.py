@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.cpu.product.algorithms import shape_of
 from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling, candidates, default_tiling
-from bridge.targets.cpu.product.variants import variants_of
+from bridge.targets.cpu.product.variants import too_small_for_winograd, variants_of
 from bridge.targets.cpu.vector.processor import USUAL_CORES, Processor
-from bridge.targets.kernel.code import ceil_div
+from bridge.targets.kernel.code import Expr, ceil_div
+from bridge.targets.kernel.problems import Convolution
 from bridge.targets.kernel.search_space import Fields, SearchSpace
 from bridge.targets.kernel.terms import Term
 
@@ -32,6 +33,15 @@ class CpuSearchSpace(SearchSpace[Tiling]):
 
     def shape_for(self, tiling: Tiling) -> ProductShape:
         return self.shapes[tiling.variant]
+
+    def for_small_calls(self, tiling: Tiling) -> tuple[Expr, Tiling] | None:
+        """If some calls are better served by another algorithm: which ones, and its tiling."""
+        if tiling.algorithm != Algorithm.WINOGRAD:
+            return None
+        assert isinstance(self.problem, Convolution)
+        direct = next(shape for shape in self.shapes.values() if shape.algorithm is Algorithm.DIRECT)
+        is_small = too_small_for_winograd(direct.processor, self.problem)
+        return None if is_small is None else (is_small, default_tiling(direct))
 
     def candidates(self) -> list[Tiling]:
         return [tiling for shape in self.shapes.values() for tiling in candidates(shape)]

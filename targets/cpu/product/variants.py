@@ -23,7 +23,10 @@ from bridge.targets.cpu.product.microkernels.short_sums import (
 from bridge.targets.cpu.product.operands import prepare_weights
 from bridge.targets.cpu.product.tiling import Algorithm
 from bridge.targets.cpu.product.winograd import kernel as winograd
+from bridge.targets.cpu.product.winograd.filters import POSITIONS
 from bridge.targets.cpu.vector.isa import Dot, Isa
+from bridge.targets.cpu.vector.processor import Processor
+from bridge.targets.kernel.code import Expr, index
 from bridge.targets.kernel.problems import Convolution, Matmul, problem_of
 from bridge.targets.kernel.terms import Term
 
@@ -100,6 +103,14 @@ def _usual_winograd(isa: Isa, conv: Convolution) -> Algorithm | None:
     if patches >= _FEWEST_FOR_STORED:
         return Algorithm.WINOGRAD
     return Algorithm.FRESH_WINOGRAD if patches >= _FEWEST_FOR_FRESH and not isa.has_byte_dot else None
+
+
+def too_small_for_winograd(processor: Processor, conv: Convolution) -> Expr | None:
+    """Whether a call's open image has too few patches to repay fetching filters that the cache cannot hold."""
+    filter_size = 2 * POSITIONS * conv.in_channels * conv.out_channels
+    if not is_open(*conv.image) or filter_size <= 2 * processor.l2_size:
+        return None
+    return index(conv.batches * winograd.patches_in(conv)) < _FEWEST_FOR_FRESH
 
 
 def _microkernels(
