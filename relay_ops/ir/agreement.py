@@ -77,6 +77,20 @@ def agreed(call: relax.Call, require: Require) -> relax.Expr:
     return call
 
 
+def stated_shape(call: relax.Call, name: str) -> Shape | None:
+    """Of a call whose open bounds give its extents. TVM would simplify those by what it assumes of other tensors."""
+    if name == "arange" and all(str(arg.ty) == "int64" for arg in call.args):
+        shape, bounds = [0], [(0, *map(sizes.from_tir, call.args))]
+    elif name == "strided_slice" and call.attrs.assume_inbound:
+        shape = list(Type.of(call.args[0]).shape)
+        bounds = list(zip(*(map(sizes.from_tir, arg.fields) for arg in call.args[1:]), strict=True))
+    else:
+        return None
+    for axis, start, stop, step in bounds:
+        shape[axis] = -((start - stop) // step)
+    return tuple(shape) if sizes.is_open(*shape) else None
+
+
 def _conditions(name: str, call: relax.Call, shapes: list[Shape]) -> list[Condition]:
     data, attrs = shapes[0], call.attrs
     if TRAITS.get(name, Trait.NONE) & (Trait.CONVOLUTION | Trait.POOL) or name.startswith("image.resize"):

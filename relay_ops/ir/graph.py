@@ -19,7 +19,7 @@ from tvm import relax
 
 from bridge.relay_ops import conditions, qnn, sizes
 from bridge.relay_ops.conditions import Condition
-from bridge.relay_ops.ir.agreement import agreed, broadcast_together
+from bridge.relay_ops.ir.agreement import agreed, broadcast_together, stated_shape
 from bridge.relay_ops.ir.attributes import AXES, CONDITIONS, DECLINED, MAY_FIX_AXES
 from bridge.relay_ops.sizes import Extent, OpenSizeError, Shape
 from bridge.relay_ops.traits import TRAITS, Trait
@@ -339,7 +339,7 @@ class Builder:
                 raise OpenSizeError(
                     "its result's shape cannot be found from open axes; give them fixed sizes"
                 )
-            shape = list(map(sizes.from_tir, kind.shape))
+            shape = stated_shape(value, name) or tuple(map(sizes.from_tir, kind.shape))
             for axis, extent in enumerate(shape):
                 self.require(conditions.at_least(extent, int(has_window and axis > 0)))
             return relax.TensorType(shape, kind.dtype)

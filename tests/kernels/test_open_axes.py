@@ -196,3 +196,12 @@ def test_dynamic_quantization_sees_no_element_beyond_the_tensor(isa):
         return qnn.DynamicQuantize("uint8", 0, 255)(x, *chosen)
 
     check_sizes(isa, open_module(network, ((A, B), "float32")), PAIRS)
+
+
+@both_widths
+def test_wide_winograd_gives_way_to_the_direct_kernel_on_small_images(isa):
+    weights = np.random.default_rng(0).integers(-20, 21, (208, 208, 3, 3)).astype("int8")
+    conv = qnn.Conv2d(60, np.array(0, "int32"), (1, 1), (1,) * 4, (1, 1), 1)
+    mod = open_module(lambda emit, x: conv(x, qnn.constant(weights)), ((1, 208, A, B), "uint8"))
+    built = check_sizes(isa, mod, [(1, 1), (4, 44), (4, 45), (13, 17)])
+    assert any("direct if small" in launch.kernel for launch in built.lowered.launches)

@@ -27,6 +27,12 @@ class Fn(nn.Module):
         return self.function(self, x)
 
 
+def rounded(x):
+    """Quantized and dequantized, in ops that torch.export takes."""
+    ops, codes = torch.ops.quantized_decomposed, (1 / 8, 0, -128, 127, torch.int8)
+    return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *codes), *codes)
+
+
 def with_stubs(model, qconfig=None):
     wrapped = nn.Sequential(tq.QuantStub(), copy.deepcopy(model), tq.DeQuantStub()).eval()
     wrapped.qconfig = qconfig or tq.get_default_qconfig(torch.backends.quantized.engine)

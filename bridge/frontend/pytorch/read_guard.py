@@ -20,6 +20,7 @@ from bridge.frontend.pytorch.tape import Tape, unrecorded
 
 _PRINTERS = ("__repr__", "__format__")
 _READERS = ("tolist", "numpy", "__array__", "__dlpack__", "apply_", "map_")
+_TAKE_NUMBERS = ("tensor", "as_tensor")
 _CHECKS_INPUTS = "torch.ao.nn.quantized.functional"
 _AS_IF_QUANTIZED = {"is_quantized": True, "dtype": torch.quint8}
 """What that module is told about a float tensor. It would reject one in Python, but our rules accept it."""
@@ -41,6 +42,9 @@ class ReadGuard(TorchFunctionMode):
         if name not in _READERS + _PRINTERS:
             if tape.symbols is None:
                 return function(*args, **kwargs)
+            if name not in _TAKE_NUMBERS:
+                # A truth about sizes, such as `is_causal=tokens > 1`, is its giver's question.
+                args, kwargs = tuple(map(_decided, args)), {key: _decided(arg) for key, arg in kwargs.items()}
             with tape.asked_by(model=False):
                 return _on_open_axes(function, name, args, kwargs)
         tensor, *rest = args
@@ -54,11 +58,15 @@ class ReadGuard(TorchFunctionMode):
         return unrecorded(function)(tensor, *rest, **kwargs)
 
 
+def _decided(argument: Any) -> Any:
+    return bool(argument) if isinstance(argument, torch.SymBool) else argument
+
+
 def _on_open_axes(
     function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """PyTorch would answer these from an open tensor's nominal strides, or fix the sizes among the arguments."""
-    if name in ("tensor", "as_tensor") and args and find_each(SYMBOLIC_NUMBERS, args[:1]):
+    if name in _TAKE_NUMBERS and args and find_each(SYMBOLIC_NUMBERS, args[:1]):
         return as_tensor(args[0]).to(dtype=kwargs.get("dtype"))
     if name in ("contiguous", "is_contiguous") and isinstance(args[0], OpenTensor):
         is_so = args[0].twin.is_contiguous(*args[1:], **kwargs)

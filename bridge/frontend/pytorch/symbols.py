@@ -7,8 +7,11 @@ may take a shortcut: for an empty tensor, an axis of size 1, or equal shapes. It
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
+import sys
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,6 +42,20 @@ _ROUNDINGS: dict[str, Callable[[Extent, int], Extent]] = {
 }
 
 
+def _comparison(name: str) -> Callable[[SymNode, SymNode], SymNode]:
+    def compare(size: SymNode, other: SymNode) -> SymNode:
+        result, symbols = getattr(SymNode, name)(size, other), size.shape_env
+        return result.wrap_bool(result.bool_()) if symbols.pretended and symbols.model_is_asking else result
+
+    return compare
+
+
+class _SizeNode(SymNode):
+    """A pretended answer is a plain bool, since `n > 1 and x` would hand a symbolic False to an op that takes none."""
+
+    eq, ne, gt, ge, lt, le = map(_comparison, ("eq", "ne", "gt", "ge", "lt", "le"))
+
+
 class Symbols(ShapeEnv):
     def __init__(self, axes: OpenAxes, explain: Callable[[Condition], Condition]) -> None:
         """`explain` adds to a condition who asks for it."""
@@ -58,7 +75,7 @@ class Symbols(ShapeEnv):
             expr = sizes.interpret(
                 extent, self._symbols.__getitem__, FloorDiv, lambda x: Max(x, 0), sympy.Integer
             )
-            self._made[extent] = torch.SymInt(SymNode(expr, self, int, self.example(extent)))
+            self._made[extent] = torch.SymInt(_SizeNode(expr, self, int, self.example(extent)))
         return self._made.get(extent, extent)
 
     def example(self, extent: Extent) -> int:
@@ -98,7 +115,8 @@ class Symbols(ShapeEnv):
             return hint
         if (known := self._maybe_evaluate_static(expr)) is not None or fallback_value is not None:
             return bool(fallback_value if known is None else known)
-        if not self.model_is_asking and (general := self._no_shortcut(expr, bool(hint))) is not None:
+        is_earnest = self.model_is_asking or _is_argument_check()
+        if not is_earnest and (general := self._no_shortcut(expr, bool(hint))) is not None:
             return general
         for answer in (True, False):
             condition = _condition(expr, answer)
@@ -145,6 +163,17 @@ class Symbols(ShapeEnv):
                 if violation in (sizes.positive(least - size), sizes.positive(size + 1 - least)):
                     return bool(violation == sizes.positive(least - size))
         return None
+
+
+def _is_argument_check() -> bool:
+    """Whether `torch._check`, or the Python code of `torch.nn.functional`, asks. Neither has shortcuts."""
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 8):
+        if frame.f_code.co_name == "_check_with":
+            return True
+        caller = frame.f_back.f_globals.get("__name__") if frame.f_back else None
+        if frame.f_code.co_name == "__bool__" and caller == "torch.nn.functional":
+            return True
+    return False
 
 
 def _extent(expr: Any) -> Extent:
