@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 import bridge
 from benchmarks import networks, workloads
 from benchmarks.contest import BOUND, WrongAnswerError, openvino_model
-from benchmarks.serving.probes import megabytes
+from benchmarks.serving import probes
 from bridge import cli, peers
 from bridge.runtime import timing
 from bridge.tables import format_table
@@ -157,15 +157,18 @@ def unet(seconds: float) -> Iterator[Row]:
 
 
 def memory(_seconds: float) -> Iterator[Row]:
-    """Mostly short texts, as a server gets them. The resident size is taken after each half."""
-    _, model = onnx_minilm()
-    random, sizes = np.random.default_rng(0), []
-    for _ in range(2):
-        for _ in range(CALLS // 2):
-            model(**tokens((int(random.geometric(0.7)), min(int(random.zipf(1.7)), 512))))
-        sizes.append(megabytes("VmHWM"))
-    what = f"Peak memory after {CALLS:,} calls of random shapes, and after half"
-    yield Row(what, f"{sizes[1]:.0f} MB", f"{sizes[0]:.0f} MB", sizes[1] / sizes[0], 1.05)
+    with tempfile.TemporaryDirectory() as folder:
+        onnx_minilm()[1].save(path := Path(folder, "model.tar"))
+        found = probes.measure(probes.random_shapes, path, CALLS)
+    for what, name, bound in (("one call at 1x9", "short", 0.5), (f"{CALLS:,} random calls", "peak", 1.1)):
+        own, other = found[name], found["largest"]
+        yield Row(
+            f"Peak memory, {what}, beside one at 4x512",
+            f"{own:.0f} MB",
+            f"{other:.0f} MB",
+            own / other,
+            bound,
+        )
 
 
 def _named(shape: Shape) -> str:

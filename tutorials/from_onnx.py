@@ -39,8 +39,8 @@ with tempfile.TemporaryDirectory() as folder:
     quantized = Path(folder, "int8.onnx")
     quantization.quantize_static(network, quantized, Calibration(), per_channel=True)
 
-    # The file leaves the batch size open, and a compiled model has static shapes.
-    mod = bridge.from_onnx_quantized(quantized, input_shapes={"image": (8, 3, 32, 32)})
+    # The file leaves the batch size open, and so does the compiled model.
+    mod = bridge.from_onnx_quantized(quantized)
     compiled = bridge.compile(mod)
     print("classes:", compiled(image=images).argmax(1))
 

@@ -24,7 +24,7 @@ model, tokenizer = (
     AutoModelForSequenceClassification.from_pretrained(NAME),
     AutoTokenizer.from_pretrained(NAME),
 )
-# Shapes are static, so every sentence is padded to one length.
+# Every sentence is padded to one length. embeddings.py leaves the length open.
 options = {"padding": "max_length", "max_length": 128, "return_token_type_ids": False, "return_tensors": "pt"}
 batches = [dict(tokenizer(sentence, **options)) for sentence in SENTENCES]
 

@@ -40,7 +40,7 @@ def _open(path: str, threads: int | None = None) -> Call:
     return lambda: session.run(None, feed)[0]
 
 
-def megabytes(field: str) -> float:
+def _megabytes(field: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(field))
 
@@ -50,14 +50,32 @@ def memory(path: str) -> Figures:
     call = _open(path)
     for _ in range(3):
         call()
-    return {"peak": megabytes("VmHWM")}
+    return {"peak": _megabytes("VmHWM")}
+
+
+def random_shapes(path: str, calls: int) -> Figures:
+    """Resident memory of a model whose inputs are batches of tokens. Most are short, as a server gets them."""
+    import numpy as np
+
+    import bridge
+
+    model, random = bridge.load(path, 1), np.random.default_rng(0)
+
+    def call(batch: int, length: int) -> float:
+        model(*[np.ones((min(batch, 4), min(length, 512)), spec.dtype) for spec in model.inputs])
+        return _megabytes("VmHWM")
+
+    figures = {"short": call(1, 9), "largest": call(4, 512)}
+    for _ in range(calls):
+        figures["peak"] = call(random.geometric(0.7), random.zipf(1.7))
+    return figures
 
 
 def reloading(path: str, loads: int) -> Figures:
     def held() -> Figures:
         mappings = len(Path("/proc/self/maps").read_text().splitlines())
         files, threads = (len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task"))
-        return {"megabytes": megabytes("VmRSS"), "mappings": mappings, "files": files, "threads": threads}
+        return {"megabytes": _megabytes("VmRSS"), "mappings": mappings, "files": files, "threads": threads}
 
     for _ in range(5):
         _open(path)()
@@ -87,7 +105,7 @@ def compiling(path: str, pytorch_layers: int = 0) -> Figures:
     else:
         mod = bridge.from_onnx_quantized(path)
     bridge.compile(mod).save(Path(path).with_suffix(".tar"))
-    return {"peak": megabytes("VmHWM")}
+    return {"peak": _megabytes("VmHWM")}
 
 
 def contention(path: str, seconds: int) -> Figures:

@@ -4,8 +4,12 @@ import numpy as np
 from tvm import relax
 
 from bridge.relay_ops import qnn
+from bridge.relay_ops.conditions import at_least
+from bridge.relay_ops.ir.attributes import CONDITIONS
 from bridge.relay_ops.quantization import Quantization
+from bridge.relay_ops.sizes import axis
 from tests.harness import module
+from tests.kernels.open_harness import open_module
 
 CODES = Quantization.of(1 / 8, 60)
 ZERO = np.array(0, "int32")
@@ -61,3 +65,18 @@ def small_images():
 
 
 FEATURES = (pattern((1, 32, 14, 14), 50) / 8).astype("float32")
+
+
+def open_rows():
+    """A dense layer whose result has twice as many rows as its input, of which there may be up to 500."""
+
+    def body(emit, x):
+        doubled = emit(relax.op.concat([x, relax.op.negative(x)], 0))
+        return qnn.Dense(60, ZERO)(qnn.Quantize(CODES)(doubled), _weights(40, 24))
+
+    mod = open_module(body, ((ROWS, 24), "float32"))
+    CONDITIONS.set(mod, [at_least(500, ROWS)._replace(reason="the test").to_json()])
+    return mod
+
+
+ROWS = axis("rows")

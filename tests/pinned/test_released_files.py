@@ -17,7 +17,8 @@ from tests.c_api.binding import Model
 from tests.c_api.conftest import api  # noqa: F401
 from tests.cuda.conftest import card, shim  # noqa: F401
 from tests.harness import reference
-from tests.pinned.models import IMAGE, network, small_images
+from tests.kernels.open_harness import by_reference
+from tests.pinned.models import IMAGE, network, open_rows, pattern, small_images
 
 HERE = Path(__file__).parent
 needs_avx2 = pytest.mark.skipif(not {"avx2", "fma", "bmi2"} <= host.features(), reason="this CPU has no AVX2")
@@ -50,6 +51,16 @@ def test_the_c_api_opens_it_too(api):  # noqa: F811
     result = np.zeros((16, 16), "float32")
     Model(api, HERE / "fleet-2.tar").run([("x0", IMAGE)], [("output_0", result)])
     check(result)
+
+
+@needs_avx2
+def test_an_artifact_with_an_open_axis():
+    loaded = bridge.load(HERE / "open-2.tar")
+    for rows in (1, 37, 500):
+        x = (pattern((rows, 24), 50) / 8).astype("float32")
+        np.testing.assert_array_equal(loaded(x), by_reference(open_rows(), {"rows": rows}, [x]), strict=True)
+    with pytest.raises(bridge.InputError, match="'rows' is 501"):
+        loaded(np.zeros((501, 24), "float32"))
 
 
 @pytest.mark.parametrize("version", [1, 2])

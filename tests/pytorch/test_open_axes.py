@@ -1,5 +1,6 @@
 """`dynamic_shapes`: no size is baked in, whatever the model does with it."""
 
+import contextlib
 import math
 
 import pytest
@@ -32,8 +33,8 @@ def compiled(model, example=X, axes=SEQUENCES):
 def assert_agree(ours, model, *shapes):
     for shape in shapes:
         x = torch.randn(shape)
-        expected = [torch.as_tensor(leaf) for leaf in tree_leaves(model(x))]
-        torch.testing.assert_close(tree_leaves(ours(x)), expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+        found, expected = tree_leaves(ours(x)), [torch.as_tensor(leaf) for leaf in tree_leaves(model(x))]
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 def written_in_place(x):
@@ -87,6 +88,14 @@ def test_a_branch_on_a_size_is_checked_on_each_call():
     assert_agree(ours, model, (1, 4, 4), (3, 50, 4))
     with pytest.raises(bridge.InputError, match=r"'tokens' is 3, but .*culprit"):
         ours(torch.zeros(1, 3, 4))
+
+
+def test_a_branch_inside_pytorch_on_a_remainder_is_checked_too():
+    model = after_rounding(lambda x: x.tensor_split(2, 1))
+    ours = compiled(model)
+    assert_agree(ours, model, (1, 9, 4))
+    with pytest.raises(bridge.InputError, match="'tokens' is 8"):
+        ours(torch.zeros(1, 8, 4))
 
 
 @pytest.mark.parametrize(
@@ -208,8 +217,5 @@ def test_every_float_op_is_right_at_every_size_that_it_takes(kind, number):
         shape = [
             own if type(own) is int else size for own, size in zip(ours.inputs[0].extents, sizes, strict=True)
         ]
-        try:
-            ours(torch.zeros(shape))
-        except bridge.InputError:
-            continue
-        assert_agree(ours, model, shape)
+        with contextlib.suppress(bridge.InputError):
+            assert_agree(ours, model, shape)

@@ -39,6 +39,7 @@ def test_custom_op_tutorial(capsys):
     ("name", "package", "expected"),
     [
         ("pretrained_resnet18", "skimage", "espresso"),
+        ("embeddings", "transformers", "'bread' finds 'Sourdough"),
         ("pretrained_distilbert", "transformers", "NEGATIVE  Dull."),
     ],
 )

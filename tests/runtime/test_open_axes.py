@@ -13,7 +13,6 @@ from torch.export import Dim
 
 import bridge
 from bridge import cli
-from bridge.runtime.footprint import _memory_mib
 from tests.c_api.binding import INPUT_ERROR, CallError, Model, tensor
 from tests.c_api.conftest import api  # noqa: F401
 from tests.harness import can_run
@@ -97,17 +96,6 @@ def test_bad_sizes_are_named(x, mask, message):
     with pytest.raises(bridge.InputError, match=message):
         compiled()(np.zeros(x, "float32"), np.zeros(mask, "int64"))
     check(compiled(), SIZES[:1])
-
-
-def test_memory_of_a_large_call_is_given_back():
-    if _memory_mib("VmRSS") is None:
-        pytest.skip("only Linux tells")
-    model, small, large = compiled(), inputs(1, 2), inputs(30_000, 64)
-    before = _memory_mib("VmRSS")
-    model(*large)
-    for _ in range(600):
-        model(*small)
-    assert _memory_mib("VmRSS") - before < 50  # That call needs more than 180.
 
 
 def test_what_needs_fixed_shapes_asks_for_them():

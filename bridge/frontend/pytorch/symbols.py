@@ -142,6 +142,16 @@ class Symbols(ShapeEnv):
             (sympy.S(answer) for answer in (True, False) if _condition(expr, answer).violation == 0), None
         )
 
+    def _counts_elements(self, expr: Any) -> bool:
+        """Whether it is a product of tensors' extents. A question about a remainder, say, is about no shortcut."""
+        plain = expr.replace(
+            lambda part: isinstance(part, Max) and part.args[0] == 1, lambda part: part.args[1]
+        )
+        left = [_ratio(plain)[0]]
+        while left and sizes.is_open(count := left.pop()):
+            left += [count // own for own in self._made if sizes.divides(own, count)]
+        return not sizes.is_open(count)
+
     def _no_shortcut(self, expr: Any, hint: bool) -> bool | None:
         """The answer that sends PyTorch down its general path, if the question is one about a shortcut."""
         if isinstance(expr, sympy.And | sympy.Or):
@@ -150,7 +160,7 @@ class Symbols(ShapeEnv):
                 for part in expr.args
             ]
             return None if None in parts else (all if isinstance(expr, sympy.And) else any)(parts)
-        if not expr.is_Relational:
+        if not expr.is_Relational or not all(map(self._counts_elements, expr.args)):
             return None
         sides, is_equal = [_ratio(side)[0] for side in expr.args], isinstance(expr, sympy.Eq)
         if is_equal or isinstance(expr, sympy.Ne):
