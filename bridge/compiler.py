@@ -58,7 +58,7 @@ def build_model(
     own_records = for_targets(records or (), [backend.target for backend in backends])
     builds, weights = [], WeightStore()
     for number, backend in enumerate(backends):
-        tilings = None if records is None else RecordedTilings(own_records[number], example_sizes(mod))
+        tilings = None if records is None else RecordedTilings(own_records[number])
         lowered = pipeline.lower(mod, backend, tilings, weights)
         if tilings is not None:
             report(f"{spec.describe(backend.target)}: " * (len(targets) > 1) + tilings.coverage)

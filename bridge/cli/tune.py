@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         backend = tunable_backend(target)
         rpc.chosen_pool(args)
         step(f"Importing {args.FILE}")
-        mod = models.import_model(args, assumes_one_sample=not backend.takes_open_axes)
+        mod = models.import_model(args, assumes_one_sample=True)
         found = [] if args.tasks == "all" else find_tasks(plan(mod, backend))[0]
         if args.tasks == "list":
             rows = [

@@ -71,7 +71,7 @@ class Runner:
         programs = []
         for subgraph in task.subgraphs:
             try:
-                bench = write_bench(subgraph, self.backend, tiling, self._weight_size, task.examples)
+                bench = write_bench(subgraph, self.backend, tiling, self._weight_size)
             except Exception as error:
                 raise JobError.of(error) from error
             artifact = self.worker.call(timeout, jobs.build_kernel, bench.lowered, self.target)

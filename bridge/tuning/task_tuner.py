@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from bridge.targets.kernel.search_space import AnyTiling
-from bridge.targets.tuning.apply import RecordedTilings, checked_tiling
+from bridge.targets.tuning.apply import RecordedTilings, checked_tiling, shape_key
 from bridge.targets.tuning.records import CHOSEN, FAILED, PASSED_OVER, Record
 from bridge.targets.tuning.search import MARGIN, Search, is_clearly_ahead, median_ratio
 from bridge.targets.tuning.tasks import Task
@@ -100,7 +100,7 @@ class TaskTuner:
             for record in earlier
             if record.key == task.key
         }
-        last = RecordedTilings(earlier, task.examples).record_for(task.space)
+        last = RecordedTilings(earlier).record_for(task.space)
         winner = checked_tiling(task.space, last) if last else None
         for tiling, record in known.items():
             if tiling is None:
@@ -121,7 +121,7 @@ class TaskTuner:
             Record(
                 self.target,
                 task.op,
-                task.shape,
+                shape_key(task.space),
                 fields,
                 outcome,
                 self.runner.threads,

@@ -86,8 +86,8 @@ def stated_shape(call: relax.Call, name: str) -> Shape | None:
         bounds = list(zip(*(map(sizes.from_tir, arg.fields) for arg in call.args[1:]), strict=True))
     else:
         return None
-    for axis, start, stop, step in bounds:
-        shape[axis] = -((start - stop) // step)
+    for axis, start, stop, *step in bounds:
+        shape[axis] = -((start - stop) // math.prod(step))
     return tuple(shape) if sizes.is_open(*shape) else None
 
 

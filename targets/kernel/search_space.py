@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import Size
 from bridge.targets.kernel.problems import problem_of
 
 
@@ -66,7 +67,7 @@ def summary(value: Any) -> str:
     """A problem or a tiling in one line."""
 
     def show(name: str, part: Any) -> str:
-        if dataclasses.is_dataclass(part):
+        if dataclasses.is_dataclass(part) and not isinstance(part, Size):
             return summary(part)
         return f"{name}={','.join(map(str, part)) if isinstance(part, tuple) else part}"
 

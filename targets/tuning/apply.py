@@ -3,12 +3,12 @@
 import dataclasses
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tvm.target import Target
 
-from bridge.relay_ops.sizes import Size, substitute
+from bridge.relay_ops.sizes import Size
 from bridge.targets import spec
 from bridge.targets.kernel.search_space import AnyTiling, SearchSpace, summary
 from bridge.targets.tuning.records import Record, key, standing
@@ -27,22 +27,22 @@ def for_targets(records: Sequence[Record], targets: Sequence[Target]) -> list[li
     return ours
 
 
-def shape_key(shape: Any, examples: Mapping[str, int]) -> dict[str, Any]:
-    """A record's `shape`, as JSON would give it back. Open axes have the example's sizes, at which they are tuned."""
+def shape_key(space: SearchSpace[Any]) -> dict[str, Any]:
+    """A record's `shape`, as JSON would give it back. An open extent is its formula."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Size):
-            return substitute(value, examples)
+            return str(value)
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
-    return json.loads(json.dumps(shape, default=plain))
+    return json.loads(json.dumps(space.problem, default=plain))
 
 
 class RecordedTilings:
     """Chooses each layer's tiling from one target's records, and counts the layers as it goes."""
 
-    def __init__(self, records: Sequence[Record], examples: Mapping[str, int]) -> None:
-        self._standing, self._examples = standing(records), examples
+    def __init__(self, records: Sequence[Record]) -> None:
+        self._standing = standing(records)
         self._tunable = self._covered = self._changed = 0
 
     def __call__(self, space: SearchSpace[Any]) -> AnyTiling:
@@ -55,10 +55,10 @@ class RecordedTilings:
 
     def record_for(self, space: SearchSpace[Any]) -> Record | None:
         """The choice in force. One of format 1 counts only if there is no newer one, and gains its variant."""
-        if record := self._standing.get(key(space.op, shape_key(space.problem, self._examples))):
+        if record := self._standing.get(key(space.op, shape_key(space))):
             return record
         for shape, variant in space.format_1_shapes():
-            if record := self._standing.get(key(space.op, shape_key(shape, self._examples), 1)):
+            if record := self._standing.get(key(space.op, shape, 1)):
                 return (
                     record
                     if record.tiling is None

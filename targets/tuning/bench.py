@@ -4,7 +4,6 @@ There, the other layers push a layer's weights out of the cache between its turn
 written. Running the kernel on copies of its weights in rotation, as many as add up to the model's, does the same.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,11 +38,7 @@ def weight_size(mod: tvm.IRModule) -> int:
 
 
 def write_bench(
-    subgraph: Subgraph,
-    backend: Backend,
-    tiling: AnyTiling | None,
-    model_weight_size: int,
-    examples: Mapping[str, int],
+    subgraph: Subgraph, backend: Backend, tiling: AnyTiling | None, model_weight_size: int
 ) -> Bench:
     """With no tiling, the layer gets its default. A kernel with open axes is called with the example's sizes."""
     group, kernel = (
@@ -51,11 +46,11 @@ def write_bench(
         backend.write(replace(subgraph.plan, tiling=tiling or subgraph.plan.tiling)),
     )
     wanted = ceil_div(min(model_weight_size, _BEYOND_ANY_CACHE), max(weight_size(subgraph.mod), 1))
-    work = substitute(multiply_adds(group.nodes[0]), examples)
+    work = substitute(multiply_adds(group.nodes[0]), subgraph.examples)
     copies = max(min(wanted, _MOST_COPIES, _MOST_MULTIPLY_ADDS // max(work, 1)), 1)
     graph = Graph(subgraph.mod)
     inputs = [relax.Var(f"input{i}", operand.expr.ty) for i, operand in enumerate(graph.parameters)]
-    sizes = [tirx.IntImm("int64", examples[axis.name]) for axis in axes_of(kernel.function)]
+    sizes = [tirx.IntImm("int64", subgraph.examples[axis.name]) for axis in axes_of(kernel.function)]
     types = [relax.TensorType(constant.shape, constant.dtype.name) for constant in kernel.constants]
     sets = [[relax.Var(f"weights{copy}_{i}", kind) for i, kind in enumerate(types)] for copy in range(copies)]
     builder = relax.BlockBuilder()

@@ -31,14 +31,14 @@ class Subgraph:
     """Which outputs of the model's probe it reads."""
     count: int
     """How many layers it stands for."""
+    examples: Mapping[str, int]
+    """The sizes of the model's open axes."""
 
 
 @dataclass
 class Task:
     """The layers that one record serves. Their weights may give them different defaults."""
 
-    examples: Mapping[str, int]
-    """The sizes of the model's open axes."""
     layers: list[str] = field(default_factory=list)
     spaces: list[SearchSpace[Any]] = field(default_factory=list)
     """One for each layer."""
@@ -54,12 +54,8 @@ class Task:
         return self.space.op
 
     @property
-    def shape(self) -> dict[str, Any]:
-        return shape_key(self.space.problem, self.examples)
-
-    @property
     def key(self) -> str:
-        return key(self.op, self.shape)
+        return key(self.op, shape_key(self.space))
 
     def admits(self, tiling: AnyTiling) -> bool:
         return all(space.admits(tiling) for space in self.spaces)
@@ -73,11 +69,11 @@ class Task:
 def find_tasks(planned: Partition[Plan]) -> tuple[list[Task], tvm.IRModule]:
     """The tasks in the model's order, and the probe: a model that returns what their kernels read."""
     graph, examples = planned.graph, example_sizes(planned.graph.mod)
-    tasks = collections.defaultdict[Hashable, Task](lambda: Task(examples))
+    tasks = collections.defaultdict[Hashable, Task](Task)
     alike: dict[tuple[Hashable, ...], list[Plan]] = collections.defaultdict(list)
     for plan in planned.steps:
         if isinstance(plan, Plan) and plan.space:
-            group, name = plan.group, key(plan.space.op, shape_key(plan.space.problem, examples))
+            group, name = plan.group, (plan.space.op, plan.space.problem)
             tasks[name].layers.append(group.nodes[0].layer)
             tasks[name].spaces.append(plan.space)
             tasks[name].multiply_adds += substitute(multiply_adds(group.nodes[0]), examples)
@@ -88,7 +84,7 @@ def find_tasks(planned: Partition[Plan]) -> tuple[list[Task], tvm.IRModule]:
         inputs = tuple(probed.setdefault(node, len(probed)) for node in plan.group.inputs)
         mod = _between(graph, plan.group.inputs, [plan.group.root])
         mod = with_sizes(mod, examples) if examples else mod
-        tasks[found].subgraphs.append(Subgraph(plan, mod, inputs, 1 + len(others)))
+        tasks[found].subgraphs.append(Subgraph(plan, mod, inputs, 1 + len(others), examples))
     probe = _between(graph, graph.parameters, list(probed))
     return list(tasks.values()), with_sizes(probe, examples) if examples else probe
 

@@ -131,7 +131,7 @@ def test_unnamed_axes_are_tied_by_the_checks_of_a_layer():
             return self.attention(*[flows.rounded(x)] * 3, key_padding_mask=mask)[0]
 
     model, x, mask = Attention().eval(), torch.randn(3, 7, 4), torch.randn(3, 7)
-    ours = compiled(model, [("x", (None, -1, 4)), ("mask", (None, None))], None)
+    ours = compiled(model, [("x", (None, None, 4)), ("mask", (None, None))], None)
     torch.testing.assert_close(ours(x, mask), model(x, mask))
     with pytest.raises(bridge.InputError, match=r"'mask\[1\]' is 6"):
         ours(x, mask[:, 1:])

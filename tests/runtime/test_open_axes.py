@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,9 +14,11 @@ from torch.export import Dim
 
 import bridge
 from bridge import cli
+from bridge.relay_ops.sizes import axis
 from tests.c_api.binding import INPUT_ERROR, CallError, Model, tensor
 from tests.c_api.conftest import api  # noqa: F401
 from tests.harness import can_run
+from tests.kernels.open_harness import open_module
 from tests.pytorch.flows import rounded
 
 # ruff: noqa: F811
@@ -98,6 +101,14 @@ def test_bad_sizes_are_named(x, mask, message):
     check(compiled(), SIZES[:1])
 
 
+def test_an_axis_may_have_any_name():
+    name = 'é "; */ \\ %s ??/'
+    model = bridge.compile(open_module(lambda emit, x, y: x + y, *[((axis(name),), "float32")] * 2))
+    assert model.inputs[0].axes == (name,)
+    with pytest.raises(bridge.InputError, match=re.escape(f"'{name}' is 2")):
+        model(np.ones(2, "float32"), np.ones(3, "float32"))
+
+
 def test_what_needs_fixed_shapes_asks_for_them():
     with pytest.raises(bridge.UnsupportedModelError, match=r"cuda target needs fixed shapes.*'batch'"):
         bridge.compile(imported(), "cuda -arch=sm_80")
@@ -162,6 +173,7 @@ def test_compile_inspect_compare_and_tune_take_question_marks(tvmc):
     tvmc(f"compare {source} -i in.npz")
     records = ""
     if can_run("avx2"):
+        assert " m=x[0]*x[1]" in tvmc(f"tune {source} -o records.json --tasks list")
         quick = "--trials 2 --number 1 --repeat 1 --timeout 600 --threads 1"
         assert "2 trials, 0 failed" in tvmc(f"tune {source} -o records.json {quick}")
         records = "--tuning-records records.json"

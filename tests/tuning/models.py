@@ -10,6 +10,7 @@ from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
 from bridge.targets.registry import backend_for
 from bridge.targets.spec import describe, parse_target
+from bridge.targets.tuning.apply import shape_key
 from bridge.targets.tuning.records import CHOSEN, Record
 from bridge.targets.tuning.tasks import find_tasks
 from tests.harness import module, random_codes
@@ -55,4 +56,4 @@ def tasks_of(mod, target=HASWELL):
 
 
 def record_for(task, tiling, target=HASWELL, outcome=CHOSEN):
-    return Record(describe(parse_target(target)), task.op, task.shape, tiling, outcome)
+    return Record(describe(parse_target(target)), task.op, shape_key(task.space), tiling, outcome)

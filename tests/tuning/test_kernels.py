@@ -61,7 +61,7 @@ def test_a_bench_has_the_models_own_kernel(target):
     backend, mod = backend_of(target), chain(zero_point=60)
     lowered = pipeline.lower(mod, backend)
     for subgraph, launch in zip(tasks_of(mod, target)[0].subgraphs, lowered.launches, strict=False):
-        bench = write_bench(subgraph, backend, None, 0, {})
+        bench = write_bench(subgraph, backend, None, 0)
         tvm.ir.assert_structural_equal(bench.lowered["kernel"], lowered.mod[launch.symbol])
         pipeline.build(Lowered(pickle.loads(pickle.dumps(bench.lowered)), ()), backend)
 
@@ -69,7 +69,7 @@ def test_a_bench_has_the_models_own_kernel(target):
 def test_a_bench_runs_the_kernel_on_as_many_copies_as_make_up_the_model():
     (task, _), calls = find_tasks(pipeline.plan(chain(), BACKEND))[0], []
     subgraph = task.subgraphs[0].mod
-    bench = write_bench(task.subgraphs[0], BACKEND, None, 5 * weight_size(subgraph), {})
+    bench = write_bench(task.subgraphs[0], BACKEND, None, 5 * weight_size(subgraph))
 
     def watch(tensors, count, outputs):
         if count:

@@ -47,9 +47,9 @@ class Scripted:
             self.tilings[id(result.artifact)] = (arguments[2], result.artifact)
         return result
 
-    def write_bench(self, subgraph, backend, tiling, *rest):
+    def write_bench(self, subgraph, backend, tiling, size):
         self.built.append(tiling)
-        return self.spoil(tiling, write_bench(subgraph, backend, tiling, *rest))
+        return self.spoil(tiling, write_bench(subgraph, backend, tiling, size))
 
     def _seconds(self, tiling, artifact):
         if isinstance(tiling, list):

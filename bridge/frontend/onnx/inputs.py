@@ -100,7 +100,8 @@ def assume_one_sample(graph: onnx.GraphProto) -> None:
         tensor = graph_input.type.tensor_type
         if tensor.shape.dim and isinstance(_declared(tensor)[0], str):
             warnings.warn(
-                f"Input {graph_input.name!r} leaves its batch open; using 1. See --input-shapes.",
+                f"Input {graph_input.name!r} leaves its batch open; using 1. To keep it open, as compile "
+                "does, give ? for it in --input-shapes.",
                 stacklevel=2,
             )
             tensor.shape.dim[0].dim_value = 1

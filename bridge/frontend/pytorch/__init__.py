@@ -44,7 +44,7 @@ def from_pytorch_quantized(
     Args:
         model: A module (eager, FX, TorchScript or PT2E), an ExportedProgram, or the path of a saved one.
         example_inputs: A tensor, a tuple, a dict by keyword, `[(name, shape)]` or `[(name, (shape, dtype))]`.
-            They give shapes and dtypes; their values change nothing. None or -1 in a shape leaves that axis
+            They give shapes and dtypes; their values change nothing. None in a shape leaves that axis
             open. A traced script or an exported program needs none.
         calibration: Batches of real inputs, each like `example_inputs`. They set the scale of any float value
             that reaches a quantized layer without one. Without them, that scale is chosen on each call.

@@ -127,7 +127,7 @@ def _call_of_shapes(model: nn.Module, names: list[str], entries: Any, declared: 
     arguments, open_axes = {}, {}
     for name, spec in entries:
         shape, dtype = _shape_and_dtype(name, spec, getattr(likes.get(name), "dtype", torch.float32))
-        open_axes[name] = [at for at, size in enumerate(shape) if size in (None, -1)]
+        open_axes[name] = [at for at, size in enumerate(shape) if size is None]
         own = getattr(likes.get(name), "shape", ())
         for at in open_axes[name]:
             shape[at] = own[at] if len(own) == len(shape) else usual_size(at, len(shape))
@@ -142,10 +142,10 @@ def _shape_and_dtype(name: str, spec: Any, dtype: Any) -> tuple[list[Any], Any]:
     if isinstance(spec, list | tuple) and len(spec) == 2 and isinstance(spec[0], list | tuple):
         shape, dtype = spec
     if not isinstance(shape, list | tuple) or not all(
-        n is None or (isinstance(n, int | np.integer) and n >= -1) for n in shape
+        n is None or (isinstance(n, int | np.integer) and n >= 0) for n in shape
     ):
         raise InputError(
-            f"the shape of input {name!r} must be whole numbers, 0 or more, with None or -1 for an open axis, "
+            f"the shape of input {name!r} must be whole numbers, 0 or more, with None for an open axis, "
             f"not {shape!r}"
         )
     return list(shape), dtype
