@@ -109,7 +109,9 @@ def test_a_branch_inside_pytorch_on_a_remainder_is_checked_too():
     ],
 )
 def test_what_would_fix_a_size_is_refused_by_layer_and_axis(function):
-    with pytest.raises(bridge.UnsupportedModelError, match=r"(?s)(?=.*culprit)(?=.*tokens)"):
+    with pytest.raises(
+        bridge.UnsupportedModelError, match=r"(?s)(?=.*culprit)(?=.*tokens)(?!.*conditions.py)"
+    ):
         bridge.from_pytorch_quantized(after_rounding(function), X, dynamic_shapes=({1: TOKENS},))
 
 

@@ -17,7 +17,7 @@ KEEPS_STATE = "keeps state from one call to the next; pass the state in and out 
 READS_VALUE = "branches on an input's value, or reads it into Python; use torch.where"
 DRAWS_RANDOM = "draws random numbers; pass them in as an input"
 
-_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent), contextlib.__file__, "<eval")
+_NOT_THE_MODEL = (str(Path(torch.__file__).parent), contextlib.__file__, "<eval")
 
 
 class DeclinedError(Exception):
@@ -58,5 +58,6 @@ def _first_line(frames: Iterable[tuple[FrameType, int]], end: FrameType | None =
 
 @cache
 def _model_file(path: str, module: str) -> str:
-    is_library = path.startswith(_NOT_THE_MODEL) or module.partition(".")[0] in sys.stdlib_module_names
+    package = module.partition(".")[0]
+    is_library = path.startswith(_NOT_THE_MODEL) or package == "bridge" or package in sys.stdlib_module_names
     return "" if is_library else Path(path).name
