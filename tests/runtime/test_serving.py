@@ -77,12 +77,12 @@ def test_a_process_exits_while_its_threads_are_calling(path):
 
 
 WORKERS = """
-import glob, sys, threading, numpy, bridge
-for _ in range(4):
+import concurrent.futures, glob, sys, numpy, bridge
+# The callers stay alive, since one that is ending could leave /proc while it is read.
+callers = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(4)]
+for caller in callers:
     model = bridge.load(sys.argv[1], int(sys.argv[2]))
-    thread = threading.Thread(target=lambda: [model(numpy.ones((96, 512), "float32")) for _ in range(50)])
-    thread.start()
-    thread.join()
+    caller.submit(lambda: [model(numpy.ones((96, 512), "float32")) for _ in range(50)]).result()
 print([open(name).read() for name in glob.glob("/proc/self/task/*/comm")].count("bridge worker\\n"))
 """
 
