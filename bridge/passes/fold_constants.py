@@ -12,7 +12,7 @@ from bridge.relay_ops.sizes import from_tir, is_open
 
 def constant_value(node: Node) -> np.ndarray | None:
     """The elements of a constant or of a dequantized constant."""
-    if isinstance(node.qnn, qnn.Dequantize) and node.inputs[0].is_constant:
+    if isinstance(node.qnn, qnn.Dequantize | qnn.BlockDequantize) and node.inputs[0].is_constant:
         return node.qnn.reference(node.inputs[0].data)
     return node.data if node.is_constant else None
 

@@ -11,6 +11,7 @@ from bridge.passes.operands import (
     dynamic,
     quantized,
     require_exact,
+    uncenter,
     unquantized_operands,
 )
 from bridge.relay_ops import qnn
@@ -66,11 +67,11 @@ def form_batch_matmul(node: Node, builder: Builder) -> relax.Expr | Declined | N
         accumulator = product(left, rhs.codes.expr)
         if rhs.rest is None:
             return accumulator
-        return rhs.rest.uncenter(accumulator, product(left, filled((k, 1), np.uint8(1))))
+        return uncenter(accumulator, rhs.rest.zero_point.expr, product(left, filled((k, 1), np.uint8(1))))
 
     accumulator = times_rhs(lhs.codes.expr)
     if lhs.rest:
-        accumulator = lhs.rest.uncenter(accumulator, times_rhs(filled((1, k), np.uint8(1))))
+        accumulator = uncenter(accumulator, lhs.rest.zero_point.expr, times_rhs(filled((1, k), np.uint8(1))))
     result = dequantize_accumulators(accumulator, lhs.scale * rhs.scale, len(node.shape) - 1 - lhs.scale.ndim)
     for side in (lhs, rhs):
         if side.rest:

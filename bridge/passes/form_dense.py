@@ -7,12 +7,12 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes.operands import (
-    Dynamic,
+    Rows,
     activations,
     dequantize_accumulators,
-    dynamic,
-    transposed_weights,
-    weights,
+    dynamic_rows,
+    matrix_weights,
+    uncenter,
 )
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
@@ -25,14 +25,10 @@ _WIDE = 2**15 - 1
 
 def form_dense(node: Node, builder: Builder) -> relax.Expr | None:
     """qnn.dense takes matrices, so the input is reshaped before it and the result after it."""
-    if node.op != "matmul" or len(node.inputs[1].shape) != 2:
+    weight = matrix_weights(node, builder)
+    if weight is None or weight.parameters.block_size:
         return None
-    if weight := transposed_weights(node.inputs[1]):
-        codes, parameters = weight.codes, weight.parameters.permuted((1, 0))
-    elif weight := weights(node.inputs[1]):
-        codes, parameters = builder.emit(weight.codes.data.T), weight.parameters
-    else:
-        return None
+    codes, parameters = weight.codes, weight.parameters.permuted((1, 0))
     data = node.inputs[0]
     as_rows = (data.size // data.shape[-1], data.shape[-1])
     by_input = parameters.axis == 0
@@ -42,8 +38,8 @@ def form_dense(node: Node, builder: Builder) -> relax.Expr | None:
     if (static := activations(data)) and not by_input:
         rows = relax.op.reshape(static.codes.expr, as_rows)
         result = layer.apply(rows, static.parameters, parameters.scale)
-    elif (chosen := dynamic(data)) and not by_input and layer.is_exact(255):
-        result = layer.apply_dynamic(relax.op.reshape(chosen.codes.expr, as_rows), chosen, parameters.scale)
+    elif (chosen := dynamic_rows(data)) and not (by_input or chosen.block_size) and layer.is_exact(255):
+        result = layer.apply_dynamic(chosen, parameters.scale)
     else:
         result = _apply_wide(layer, data, as_rows, parameters)
     return relax.op.reshape(result, node.shape)
@@ -74,14 +70,16 @@ class _Layer:
             results.append(dequantize_accumulators(accumulator, given.scale * weight_scale, 1))
         return functools.reduce(relax.op.add, results)
 
-    def apply_dynamic(self, rows: relax.Expr, given: Dynamic, weight_scale: np.ndarray) -> relax.Expr:
-        accumulator = qnn.Dense(0, self.zero_point)(rows, self.codes.expr)
-        accumulator = given.uncenter(accumulator, qnn.constant(self.centered.sum(1, dtype="int32")))
-        return relax.op.multiply(dequantize_accumulators(accumulator, weight_scale, 1), given.scale.expr)
+    def apply_dynamic(self, given: Rows, weight_scale: np.ndarray) -> relax.Expr:
+        accumulator = qnn.Dense(0, self.zero_point)(given.codes, self.codes.expr)
+        if given.zero_point is not None:
+            sums = qnn.constant(self.centered.sum(1, dtype="int32"))
+            accumulator = uncenter(accumulator, given.zero_point, sums)
+        return relax.op.multiply(dequantize_accumulators(accumulator, weight_scale, 1), given.scale)
 
 
 def _apply_wide(layer: _Layer, data: Node, as_rows: tuple[int, int], parameters: Quantization) -> relax.Expr:
-    """Activations become 16-bit, which has room for scales on the summed axis, and for float inputs."""
+    """Activations become 16-bit, which has room for scales on the summed axis."""
     builder, static = layer.builder, activations(data)
     if static:
         rows = builder.emit(data.on(relax.op.reshape(static.codes.expr, as_rows)))

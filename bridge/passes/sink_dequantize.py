@@ -38,6 +38,8 @@ def _sink(node: Node) -> relax.Expr | None:
         codes, scale, zero_point = source.inputs
         scalar = scale.shape == zero_point.shape == ()
         return source.on(node.on(codes.expr), scale.expr, zero_point.expr) if scalar else None
+    if isinstance(source.qnn, qnn.BlockDequantize) and node.op == "permute_dims":
+        return qnn.BlockDequantize(source.qnn.input.permuted(order_of(node)))(node.on(source.inputs[0].expr))
     if not isinstance(source.qnn, qnn.Dequantize) or source.qnn.input.dtype == "int32":
         return None
     codes, parameters = source.inputs[0], source.qnn.input
@@ -82,9 +84,4 @@ def _sink_per_channel(node: Node, codes: Node, parameters: Quantization) -> rela
         for before, after in reshape_groups(codes.shape, node.shape):
             if before == [parameters.axis] and len(after) == 1:
                 return qnn.Dequantize(replace(parameters, axis=after[0]))(node.on(codes.expr))
-    if node.op == "take" and node.attrs.axis == parameters.axis == 0 and len(codes.shape) == 2:
-        # An embedding with a scale for each row: look up the codes, the scale and the zero point alike.
-        columns = (array.astype("float32")[:, None] for array in (parameters.scale, parameters.zero_point))
-        tables = (codes.expr, *map(qnn.constant, columns))
-        return qnn.DynamicDequantize()(*(node.on(table, node.inputs[1].expr) for table in tables))
     return None

@@ -11,8 +11,10 @@ from bridge.passes.canonicalize import canonicalize
 from bridge.passes.fold_constants import fold_constants, fold_weights
 from bridge.passes.fold_tables import fold_float_tables, fold_tables
 from bridge.passes.form_batch_matmul import form_batch_matmul
+from bridge.passes.form_block_dense import form_block_dense
 from bridge.passes.form_conv import form_conv
 from bridge.passes.form_dense import form_dense
+from bridge.passes.form_embedding import form_embedding
 from bridge.passes.form_epilogue import fold_clamp_after, fold_clamp_before, form_binary, form_requantize
 from bridge.passes.form_layer_norm import form_layer_norm
 from bridge.passes.hoist_pointwise import hoist_pointwise
@@ -64,10 +66,10 @@ IMPORT = Stage("import", _read, rules.known_shapes, task="import this model")
 TO_QNN = (
     Stage("canonicalize", _sweep(canonicalize, mend_edges), rules.canonical),
     Stage("form_layer_norm", _sweep(form_layer_norm), rules.whole_layer_norms),
-    Stage("sink_dequantize", _sweep(sink_dequantize), rules.selections_on_codes),
+    Stage("sink_dequantize", _sweep(form_embedding, sink_dequantize), rules.selections_on_codes),
     Stage(
         "form_products",
-        _sweep(reduce_conv, form_conv, form_dense, form_batch_matmul, sink_dequantize),
+        _sweep(reduce_conv, form_conv, form_block_dense, form_dense, form_batch_matmul, sink_dequantize),
         rules.products_formed_or_declined,
     ),
     Stage(

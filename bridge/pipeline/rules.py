@@ -50,7 +50,7 @@ def _quantizes_a_clamp(node: Node) -> bool:
 
 
 def _dequantizes_a_constant(node: Node) -> bool:
-    return isinstance(node.qnn, qnn.Dequantize) and node.inputs[0].is_constant
+    return isinstance(node.qnn, qnn.Dequantize | qnn.BlockDequantize) and node.inputs[0].is_constant
 
 
 def _has_channels_first(node: Node) -> bool:

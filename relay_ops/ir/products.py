@@ -6,6 +6,7 @@ import numpy as np
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.quantization import Quantization
 from bridge.relay_ops.traits import Trait
 from bridge.relay_ops.window import Window, window_of
 
@@ -50,6 +51,11 @@ def multiply_adds(node: Node) -> int:
 
 def fits_int8(centered: np.ndarray) -> bool:
     return bool(centered.min() >= -128 and centered.max() <= 127)
+
+
+def fits_nibbles(codes: np.ndarray, parameters: Quantization) -> bool:
+    """Whether each code, less the least of its range, can be stored in 4 bits."""
+    return parameters.bits <= 4 and bool(parameters.low <= codes.min() and codes.max() <= parameters.high)
 
 
 def zero_point_terms(filters: np.ndarray, input_zero_point: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from bridge.relay_ops.qnn.base import OPS, QnnOp, Type, constant, register
 from bridge.relay_ops.qnn.batch_matmul import BatchMatmul
 from bridge.relay_ops.qnn.binary import Add, Mul
+from bridge.relay_ops.qnn.blocks import BlockDense, BlockDequantize, dequantize_op
 from bridge.relay_ops.qnn.conv import Conv, Conv2d, Conv3d
 from bridge.relay_ops.qnn.dense import Dense
 from bridge.relay_ops.qnn.dynamic import (
@@ -20,6 +21,8 @@ __all__ = [
     "OPS",
     "Add",
     "BatchMatmul",
+    "BlockDense",
+    "BlockDequantize",
     "ChooseParams",
     "Conv",
     "Conv2d",
@@ -37,6 +40,7 @@ __all__ = [
     "Type",
     "all_codes",
     "constant",
+    "dequantize_op",
     "register",
     "scale_and_zero_point",
 ]

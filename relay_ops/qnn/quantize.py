@@ -14,7 +14,7 @@ from bridge.relay_ops.traits import Trait
 
 def _fits(parameters: Quantization, shape: tuple[int, ...]) -> bool:
     axis = parameters.axis
-    return axis is None or shape[axis : axis + 1] == parameters.scale.shape
+    return axis is None or (not parameters.block_size and shape[axis : axis + 1] == parameters.scale.shape)
 
 
 @register

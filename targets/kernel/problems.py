@@ -69,7 +69,7 @@ Problem = Matmul | Convolution
 
 def problem_of(product: Node) -> Problem:
     """A convolution must have its channels last."""
-    lhs, rhs = product.inputs
+    lhs, rhs, *_ = product.inputs
     dtypes, n = (lhs.dtype, rhs.dtype), product.shape[-1]
     if product.has(Trait.CONVOLUTION):
         window, groups = geometry(product)
