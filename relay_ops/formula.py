@@ -34,6 +34,7 @@ class Step:
     center           float(codes - zero point)
     dequantize       float(codes - zero point) * scale, for a positive scale
     fma              a * b + c, rounded once
+    reinterpret      the same bits, as another dtype
     fence            its source, which must be rounded before it is added
     nan_to_zero      its second source, or 0 where its first is NaN
     round_to_code    rint(clip(real, low, high)) + zero point. `value` is the least code and the greatest
@@ -65,9 +66,13 @@ class Step:
         return bool(np.all(self.bound < limit))
 
     def __add__(self, other: Real) -> Step:
+        if "int" in self.dtype:
+            return _integer("Add", self, other)
         return _float("Add", _addend(self), _addend(other))
 
     def __sub__(self, other: Real) -> Step:
+        if "int" in self.dtype:
+            return _integer("Sub", self, other)
         return _float("Sub", _addend(self), _addend(other))
 
     def __mul__(self, other: Real) -> Step:
@@ -77,10 +82,22 @@ class Step:
         return _float("Div", self, other)
 
     def __lt__(self, other: Step | float) -> Step:
-        return Step("LT", "bool", (_real(self), _real(other)))
+        return Step("LT", "bool", _alike(self, other))
 
     def __gt__(self, other: Step | float) -> Step:
-        return Step("GT", "bool", (_real(self), _real(other)))
+        return Step("GT", "bool", _alike(self, other))
+
+    def __and__(self, other: Step | int) -> Step:
+        return _integer("BitwiseAnd", self, other)
+
+    def __or__(self, other: Step | int) -> Step:
+        return _integer("BitwiseOr", self, other)
+
+    def __lshift__(self, count: int) -> Step:
+        return _integer("LShift", self, count)
+
+    def __rshift__(self, count: int) -> Step:
+        return _integer("RShift", self, count)
 
 
 _BOUNDS: dict[str, Callable[..., Any]] = {
@@ -162,7 +179,15 @@ def number(value: float) -> Step:
 
 
 def to_float(integers: Step) -> Step:
-    return Step("Cast", "float32", (integers,))
+    return cast(integers, "float32")
+
+
+def cast(value: Step, dtype: str) -> Step:
+    return Step("Cast", dtype, (value,))
+
+
+def reinterpret(value: Step, dtype: str) -> Step:
+    return value if value.dtype == dtype else Step("reinterpret", dtype, (value,))
 
 
 def absolute(real: Step) -> Step:
@@ -170,7 +195,8 @@ def absolute(real: Step) -> Step:
 
 
 def where(condition: Step, if_true: Real, if_false: Real) -> Step:
-    return Step("Select", "float32", (condition, _real(if_true), _real(if_false)))
+    choices = _alike(if_true, if_false)
+    return Step("Select", choices[0].dtype, (condition, *choices))
 
 
 def fma(a: Step, b: Real, c: Real) -> Step:
@@ -233,6 +259,22 @@ def _real(value: Real) -> Step:
 
 def _float(kind: str, *sources: Real) -> Step:
     return Step(kind, "float32", tuple(map(_real, sources)))
+
+
+def _alike(*values: Real) -> tuple[Step, ...]:
+    """Steps of one dtype: an integer one if all that are not Python's ints have it, else float32."""
+    dtypes = {getattr(value, "dtype", "float32") for value in values if not isinstance(value, int)}
+    if len(dtypes) != 1 or not isinstance(dtype := dtypes.pop(), str) or "int" not in dtype:
+        return tuple(map(_real, values))
+    return tuple(value if isinstance(value, Step) else Step("number", dtype, value=value) for value in values)
+
+
+def _integer(kind: str, *sources: Real) -> Step:
+    """It wraps around."""
+    steps = _alike(*sources)
+    if "int" not in steps[0].dtype:
+        raise TypeError(f"{kind} takes integers")
+    return Step(kind, steps[0].dtype, steps)
 
 
 def _addend(value: Real) -> Step:

@@ -45,6 +45,8 @@ _NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "BitwiseOr": np.bitwise_or,
     "BitwiseXor": np.bitwise_xor,
     "BitwiseNot": np.invert,
+    "LShift": np.left_shift,
+    "RShift": np.right_shift,
     "Select": np.where,
     "Cast": np.asarray,
     "nearbyint": np.rint,
@@ -72,6 +74,8 @@ def in_numpy(formula: Formula, *operands: np.ndarray) -> np.ndarray:
 def _step_in_numpy(step: Step, values: list[np.ndarray]) -> np.ndarray:
     if step.kind == "lookup":
         return np.asarray(step.value[values[0]])
+    if step.kind == "reinterpret":
+        return np.asarray(values[0]).view(step.dtype)
     function = numpy_function(step.kind)
     return np.asarray(step.value if function is None else function(*values)).astype(step.dtype, copy=False)
 
@@ -83,6 +87,8 @@ def step_in_tir(step: Step, values: list[tirx.Expr]) -> tirx.Expr:
             return tirx.const(step.value, step.dtype)
         case "Cast", [value]:
             return tirx.Cast(step.dtype, value)
+        case "reinterpret", [value]:
+            return tirx.reinterpret(step.dtype, value)
         case "center", [codes, zero_point]:
             return centered(codes, zero_point).astype("float32")
         case "dequantize", [codes, zero_point, scale]:

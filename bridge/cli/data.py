@@ -41,13 +41,19 @@ def read_arrays(path: str) -> dict[str, Any]:
     """The arrays of a .npz file by name. That of a .npy file has the name ""."""
     import numpy as np
 
+    from bridge.relay_ops.dtypes import numpy_dtype
+
     try:
         with open(path, "rb") as file:
             loaded = np.load(file, allow_pickle=False)
             arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
         if not all(isinstance(array, np.ndarray) for array in arrays.values()):
             raise ValueError("NumPy opens any zip file, and gives other members as bytes")
-        return arrays
+        # NumPy saves bfloat16 as pairs of bytes with no type.
+        return {
+            name: array.view(numpy_dtype("bfloat16")) if array.dtype == "V2" else array
+            for name, array in arrays.items()
+        }
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except MemoryError:
@@ -80,16 +86,9 @@ def inputs_for(specs: Sequence["TensorSpec"], args: argparse.Namespace) -> list[
 
 def _stated_shapes(specs: Sequence["TensorSpec"], text: str | None) -> dict[str, Sequence[int | None]]:
     by_name, stated = {spec.name: spec for spec in specs}, {} if text is None else parse_shapes(text)
-    for name, (shape, dtype) in stated.items():
+    for name, declared in stated.items():
         spec = by_name.get(name)
-        if (
-            spec is None
-            or (len(shape), dtype or spec.dtype) != (len(spec.shape), spec.dtype)
-            or any(
-                type(own) is int and size not in (None, own)
-                for size, own in zip(shape, spec.extents, strict=True)
-            )
-        ):
+        if spec is None or declared.dtype not in (None, spec.dtype) or not declared.fits(spec.extents):
             raise InputError(
                 f"--input-shapes does not fit the model for {name!r}. The model takes {', '.join(map(str, specs))}."
             )
@@ -121,11 +120,14 @@ def _converted(array: Any, spec: "TensorSpec") -> Any:
     """NumPy's default types are 64-bit. Floats may be rounded; any other conversion must keep every value."""
     import numpy as np
 
-    if array.dtype.kind not in "biuf" or array.dtype.name == spec.dtype:
+    from bridge.relay_ops.dtypes import numpy_dtype
+
+    is_number = array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+    if not is_number or array.dtype.name == spec.dtype:
         return array
     with np.errstate(all="ignore"):
-        result = array.astype(spec.dtype)
-    is_rounded = array.dtype.kind == result.dtype.kind == "f"
+        result = array.astype(numpy_dtype(spec.dtype))
+    is_rounded = array.dtype.kind not in "biu" and result.dtype.kind not in "biu"
     if not (
         np.array_equal(np.isinf(result), np.isinf(array)) if is_rounded else np.array_equal(result, array)
     ):
@@ -140,7 +142,12 @@ def write_arrays(path: str, arrays: Mapping[str, Any]) -> None:
     import numpy as np
 
     with replacing(path) as file:
-        np.savez(file, **arrays)
+        np.savez(file, **{name: _storable(array) for name, array in arrays.items()})
+
+
+def _storable(array: Any) -> Any:
+    """NumPy's files have no bfloat16, and float32 holds each of its values."""
+    return array.astype("float32") if array.dtype.name == "bfloat16" else array
 
 
 def refuse_overwriting(output: str, *sources: str | None) -> None:

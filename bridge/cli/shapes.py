@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bridge.relay_ops.errors import InputError
 
 MAX_ELEMENTS = 2**31 - 1
-_DTYPE = r"(?:bool|float(?:16|32|64)|u?int(?:8|16|32|64))(?![\w.-])"
+_DTYPE = r"(?:bool|bfloat16|float(?:16|32|64)|u?int(?:8|16|32|64))(?![\w.-])"
 _WORD = r"""[^\s\[\](),;"'=:]+"""
 # A bare name may hold colons or spaces, not both: "x:1 y:[2]" is a mistake, and not one name.
 _BARE = rf"{_WORD}(?::+{_WORD})*|(?!{_DTYPE}\s){_WORD}(?:[ ]+{_WORD})+"
@@ -28,9 +29,10 @@ class Declared(NamedTuple):
     """None for an open axis."""
     dtype: str | None
 
-    def fits(self, shape: tuple[int, ...]) -> bool:
+    def fits(self, shape: Sequence[int | str]) -> bool:
+        """A name stands for an open axis, which takes any size."""
         return len(shape) == len(self.shape) and all(
-            a in (None, b) for a, b in zip(self.shape, shape, strict=True)
+            a in (None, b) or isinstance(b, str) for a, b in zip(self.shape, shape, strict=True)
         )
 
     def __str__(self) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from bridge.comparison.cuts import Cut
 from bridge.relay_ops import qnn
+from bridge.relay_ops.dtypes import is_float
 from bridge.relay_ops.quantization import along
 from bridge.tables import format_table, printable
 
@@ -104,7 +105,7 @@ def _differences(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 def layer_result(cut: Cut, found: np.ndarray) -> LayerResult:
     steps, saturated = _differences(found, cut.expected), None
-    if found.dtype.kind == "f":
+    if is_float(found.dtype):
         finite = cut.expected[np.isfinite(cut.expected)].astype("float64")
         steps = steps / max((finite.max(initial=0) - finite.min(initial=0)) / 255, np.finfo("float32").tiny)
     elif isinstance(cut.node.qnn, qnn.Quantize):

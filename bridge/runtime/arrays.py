@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from bridge.relay_ops.dtypes import numpy_dtype
 from bridge.relay_ops.errors import InputError
+from bridge.runtime.dlpack import exportable, from_dlpack
 from bridge.runtime.formats.manifest import TensorSpec
 
 _CUDA = 2  # DLPack's device type
@@ -23,7 +25,8 @@ class Port:
     """One input of a model. It checks a value and gives a contiguous NumPy array or torch tensor."""
 
     def __init__(self, spec: TensorSpec) -> None:
-        self.spec, self.dtype = spec, np.dtype(spec.dtype)
+        self.spec, self.dtype = spec, numpy_dtype(spec.dtype)
+        self.is_bfloat16 = spec.dtype == "bfloat16"
         self.shape = tuple(_AnySize() if isinstance(extent, str) else extent for extent in spec.extents)
         torch = sys.modules.get("torch")
         self._torch_type = getattr(torch, "Tensor", None)
@@ -55,14 +58,14 @@ class Port:
                 raise InputError(f"Input {name!r} is on the device {value.device}. Move it with .cpu().")
             value = plain_torch(value)
             self.check(value.shape, str(value.dtype).removeprefix("torch."))
-            value = value.numpy()
+            value = to_numpy(value)
         elif isinstance(value, np.ma.MaskedArray):
             raise InputError(f"Input {name!r} is a masked array. Fill its gaps with .filled().")
         elif isinstance(value, np.ndarray | np.generic):
             value = np.asarray(value)
         elif hasattr(value, "__dlpack__"):
             try:
-                value = np.from_dlpack(value)
+                value = from_dlpack(value)
             except (BufferError, RuntimeError, TypeError, ValueError) as error:
                 raise InputError(f"Input {name!r} cannot be read on the CPU: {error}") from error
         elif not self.shape and type(value) is type(self.dtype.type(0).item()):
@@ -99,27 +102,43 @@ def is_on_card(value: Any) -> bool:
 def converter(given: Any) -> Callable[[Any], Any]:
     """The function that makes an output the same kind of array as `given`."""
     if type(given) is np.ndarray:
-        return _to_numpy
+        return to_numpy
     if is_torch(given):
-        return _to_torch
+        return to_torch
+    importer = _importer(given)
+    return to_numpy if importer is None else lambda tensor: importer(exportable(tensor))
+
+
+def _importer(given: Any) -> Callable[[Any], Any] | None:
+    """The `from_dlpack` of the library that an array is from."""
     tvm_ffi = sys.modules.get("tvm_ffi")
     if tvm_ffi is not None and isinstance(given, tvm_ffi.Tensor):
         return tvm_ffi.from_dlpack
+    if isinstance(given, np.ndarray | np.generic):
+        return None
     if hasattr(given, "__array_namespace__"):
         return given.__array_namespace__().from_dlpack
     library = sys.modules.get(type(given).__module__.partition(".")[0])
-    return getattr(
-        library, "from_dlpack", tvm_ffi.from_dlpack if tvm_ffi and is_on_card(given) else _to_numpy
-    )
+    return getattr(library, "from_dlpack", tvm_ffi.from_dlpack if tvm_ffi and is_on_card(given) else None)
 
 
-def _to_numpy(tensor: Any) -> np.ndarray:
-    return tensor if type(tensor) is np.ndarray else np.from_dlpack(tensor)
+def to_numpy(tensor: Any) -> np.ndarray:
+    """The same memory. bfloat16 has the dtype of ml_dtypes."""
+    if type(tensor) is np.ndarray:
+        return tensor
+    if not is_torch(tensor):
+        return from_dlpack(tensor)
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.uint16).numpy().view(numpy_dtype("bfloat16"))
+    return tensor.numpy()
 
 
-def _to_torch(tensor: Any) -> Any:
+def to_torch(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     if type(tensor) is np.ndarray:
+        if tensor.dtype.kind == "V":  # bfloat16
+            return torch.from_numpy(tensor.view("uint16")).view(torch.bfloat16)
         return torch.from_numpy(tensor)
     # A TVM function that is given a torch tensor answers with torch tensors by itself.
     return tensor if isinstance(tensor, torch.Tensor) else torch.from_dlpack(tensor)

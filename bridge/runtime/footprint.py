@@ -36,12 +36,15 @@ def footprint(path: str, threads: int, shapes: Sequence[Sequence[int]]) -> dict[
 def report(path: str, threads: int, shapes: Sequence[Sequence[int]]) -> None:
     import numpy as np
 
+    from bridge.relay_ops.dtypes import numpy_dtype
     from bridge.runtime.model import load
 
     before, start = _memory_mib("VmRSS"), time.perf_counter()
     model = load(path, threads)
     load_ms = (time.perf_counter() - start) * 1000
-    values = [np.full(shape, 0, spec.dtype) for spec, shape in zip(model.inputs, shapes, strict=True)]
+    values = [
+        np.full(shape, 0, numpy_dtype(spec.dtype)) for spec, shape in zip(model.inputs, shapes, strict=True)
+    ]
     for _ in range(_CALLS):
         model(*values)
     peak = _memory_mib("VmHWM")

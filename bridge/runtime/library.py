@@ -5,23 +5,15 @@ import ctypes
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from ctypes import c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
 from bridge.relay_ops.errors import ArtifactError, TargetError
+from bridge.runtime.dlpack import DLTensor
 from bridge.runtime.formats.artifact import LIBRARY
 from bridge.runtime.formats.manifest import Manifest
 from bridge.targets import host
-
-
-class DLTensor(ctypes.Structure):
-    _fields_ = (
-        *(("data", c_void_p), ("device", c_int32 * 2), ("ndim", c_int32)),
-        *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
-        *(("shape", ctypes.POINTER(c_int64)), ("strides", c_void_p), ("byte_offset", c_uint64)),
-    )
-
 
 Observer = Callable[[Sequence[DLTensor], int, int], None]
 """Takes a launch's arguments, how many they are, and how many of the last are outputs."""

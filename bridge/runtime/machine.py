@@ -53,7 +53,7 @@ class Machine:
     def load(self, artifact: Artifact, values: Sequence[Any]) -> int:
         """Put a model and its inputs in place. Returns its number."""
         manifest, session = artifact.manifest, self._session
-        arrays = [Port(spec).on_host(value) for spec, value in zip(manifest.inputs, values, strict=True)]
+        arrays = [Port(spec).as_numpy(value) for spec, value in zip(manifest.inputs, values, strict=True)]
         with self._reporting():
             device = (session or tvm).cuda() if manifest.cuda_arch else (session or tvm).cpu()
             if session is None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from bridge.relay_ops.dtypes import numpy_dtype
 from bridge.relay_ops.errors import ArtifactError, InputError
 from bridge.runtime.arrays import Port
 from bridge.runtime.formats.artifact import Artifact
@@ -42,7 +43,7 @@ _Layout = tuple[tuple[int, ...], np.dtype, int]
 
 
 def _layouts(outputs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> list[_Layout]:
-    pairs = zip(shapes, (np.dtype(spec.dtype) for spec in outputs), strict=True)
+    pairs = zip(shapes, (numpy_dtype(spec.dtype) for spec in outputs), strict=True)
     return [(shape, dtype, math.prod(shape) * dtype.itemsize + _CACHE_LINE) for shape, dtype in pairs]
 
 
@@ -91,7 +92,10 @@ class NativeEngine:
         inputs, outputs, addresses = [], [], []  # The inputs may be copies, which must last the call.
         for port, value in zip(self._inputs, values, strict=True):
             inputs.append(given := port.on_host(value))
-            addresses.append(addressof(_start_of(given)) if type(given) is np.ndarray else given.data_ptr())
+            if type(given) is not np.ndarray:
+                addresses.append(given.data_ptr())
+            else:  # Python's buffers have no bfloat16.
+                addresses.append(given.ctypes.data if port.is_bfloat16 else addressof(_start_of(given)))
         run, layouts = self.library.run, self._outputs
         extents: Sequence[Any] = ()
         if self._shaped is not None:

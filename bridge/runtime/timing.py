@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bridge.relay_ops.dtypes import is_float, numpy_dtype
 from bridge.relay_ops.errors import InputError
 from bridge.runtime.formats.manifest import TensorSpec
 
@@ -89,10 +90,11 @@ def wait_for_idle_threads(patience: float = 2.0) -> None:
 
 def filled(spec: TensorSpec, mode: str) -> np.ndarray:
     """An input of "zeros", "ones" or "random" data."""
+    dtype = numpy_dtype(spec.dtype)
     if mode != "random":
-        return np.full(spec.shape, mode == "ones", spec.dtype)
+        return np.full(spec.shape, mode == "ones", dtype)
     random = np.random.default_rng([0, *spec.name.encode(errors="replace")])
-    if np.dtype(spec.dtype).kind == "f":
-        return np.asarray(random.uniform(-1, 1, spec.shape), spec.dtype)
+    if is_float(dtype):
+        return np.asarray(random.uniform(-1, 1, spec.shape), dtype)
     # Integers may be indices or masks, for which only 0 and 1 are sure to be valid.
-    return np.asarray(random.integers(0, 2, spec.shape), spec.dtype)
+    return np.asarray(random.integers(0, 2, spec.shape), dtype)

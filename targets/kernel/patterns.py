@@ -4,6 +4,7 @@ import enum
 from collections.abc import Callable
 
 from bridge.relay_ops import qnn
+from bridge.relay_ops.dtypes import stored_as
 from bridge.relay_ops.ir.elementwise import may_trap, relax_formula
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.views import axes_of
@@ -31,10 +32,10 @@ class Pattern(enum.Enum):
 
 
 def is_elementwise(node: Node) -> bool:
-    if not node.is_tensor or node.size == 0 or node.dtype not in DTYPES or may_trap(node):
+    if not node.is_tensor or node.size == 0 or may_trap(node):
         return False
     if isinstance(node.qnn, qnn.PointwiseOp):
-        return True
+        return stored_as(node.dtype) in DTYPES
     formula = relax_formula(node)
     if formula is None:
         return False

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import stored_as
 from bridge.relay_ops.formula import Formula, Step
 from bridge.relay_ops.scalar import step_in_tir
 from bridge.targets.cpu.vector.chunks import Chunk, CodeRange, Lanes, Rounded, Uniform, Vectors
-from bridge.targets.cpu.vector.expressions import cast, concat, fenced, fma, library_call, like, part
+from bridge.targets.cpu.vector.expressions import bits_as, cast, concat, fenced, fma, library_call, like, part
 from bridge.targets.cpu.vector.functions import FUNCTIONS
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.tables import look_up
@@ -47,7 +48,7 @@ def lower_formula(
         if step.kind in _ONCE_IF_UNIFORM and len(scalars) == len(chunks):
             return Uniform(lanes, step.dtype, lanes.code.let(step_in_tir(step, scalars)))
         by_vector = functools.partial(_on_vectors, lanes, step)
-        return Vectors(lanes, step.dtype, lanes.map(by_vector, *map(vectors, chunks)))
+        return Vectors(lanes, stored_as(step.dtype), lanes.map(by_vector, *map(vectors, chunks)))
 
     return formula.evaluate(operands, constants, apply)
 
@@ -56,6 +57,8 @@ def _on_vectors(lanes: Lanes, step: Step, *values: Expr) -> Expr:
     match step.kind, values:
         case "Cast", [value]:
             return cast(step.dtype, value)
+        case "reinterpret", [value]:
+            return bits_as(stored_as(step.dtype), value)
         case "fma", [a, b, c]:
             return fma(a, b, c)
         case "fence", [value]:

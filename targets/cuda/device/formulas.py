@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import size_of, stored_as
 from bridge.relay_ops.formula import Formula, Step
 from bridge.relay_ops.scalar import step_in_tir
 from bridge.targets.cuda.device import ptx
@@ -26,7 +27,7 @@ _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
 def held_as(dtype: str) -> str:
-    return "int32" if dtype in _NARROW else dtype
+    return "int32" if stored_as(dtype) in _NARROW else dtype
 
 
 def number(value: float) -> Expr:
@@ -72,6 +73,8 @@ def _step(step: Step, values: list[Expr]) -> Expr:
             return _rounded(tirx.Mul(_to_float(codes.astype("int32") - zero_point, step.sources[0]), scale))
         case "Cast", [value] if step.dtype == "float32" and step.sources[0].dtype in _NARROW:
             return _to_float(value.astype("int32"), step.sources[0])
+        case "reinterpret", [value]:
+            return value if size_of(step.dtype) == 2 else ptx.bits_as(step.dtype, value)
         case "fma", [a, b, c]:
             return fma(a, b, c)
         case "fence", [value]:

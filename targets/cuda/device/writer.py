@@ -5,7 +5,7 @@ import math
 import numpy as np
 from tvm import tirx
 
-from bridge.relay_ops.dtypes import size_of
+from bridge.relay_ops.dtypes import size_of, stored_as
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.cuda.device import formulas as arithmetic
 from bridge.targets.cuda.device import runs
@@ -32,7 +32,7 @@ def vector_count(extent: int, *dtypes: str) -> int:
 
 
 def _stored_as(dtype: str) -> str:
-    return "int8" if dtype == "bool" else dtype
+    return "int8" if dtype == "bool" else stored_as(dtype)
 
 
 class CudaWriter(KernelWriter[Grid, Pointer]):

@@ -44,7 +44,8 @@ static uintptr_t bytes_in(const DLTensor* tensor) {
 
 // As in "int64[1, 128]".
 static const char* describe(DLDataType dtype, int ndim, const int64_t* shape, char* text) {
-  const char* kinds[256] = {[kDLInt] = "int", [kDLUInt] = "uint", [kDLFloat] = "float", [kDLBool] = "bool"};
+  const char* kinds[256] = {
+      [kDLInt] = "int", [kDLUInt] = "uint", [kDLFloat] = "float", [kDLBfloat] = "bfloat", [kDLBool] = "bool"};
   const char* kind = kinds[dtype.code] && dtype.lanes == 1 ? kinds[dtype.code] : "other";
   int length = sprintf(text, "%s%d[", kind, dtype.bits);
   for (int axis = 0; shape && axis < ndim && length < TYPE_TEXT - 32; ++axis) {
