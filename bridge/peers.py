@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bridge.relay_ops.errors import InputError
+from bridge.runtime.arrays import plain_torch, to_numpy, to_torch
 
 
 def pytorch_call(model: Any, inputs: Sequence[Any], threads: int) -> Callable[[], Any]:
@@ -40,7 +41,7 @@ def saved_pytorch_call(
     import torch
     from torch.utils import _pytree as pytree
 
-    inputs = [torch.tensor(array) for array in arrays]
+    inputs = [to_torch(array.copy()) for array in arrays]
     if isinstance(model, torch.export.ExportedProgram):
         inputs, named = pytree.tree_unflatten(inputs, model.call_spec.in_spec)
         model = functools.partial(model.module(), **named)
@@ -48,7 +49,7 @@ def saved_pytorch_call(
         model = frozen(model, inputs)
     call = pytorch_call(model, inputs, threads)
     outputs = [leaf for leaf in pytree.tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
-    return call, [(output.dequantize() if output.is_quantized else output).numpy() for output in outputs]
+    return call, [to_numpy(plain_torch(output)) for output in outputs]
 
 
 def onnxruntime_call(

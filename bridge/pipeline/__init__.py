@@ -16,6 +16,7 @@ from bridge.passes.form_conv import form_conv
 from bridge.passes.form_dense import form_dense
 from bridge.passes.form_embedding import form_embedding
 from bridge.passes.form_epilogue import fold_clamp_after, fold_clamp_before, form_binary, form_requantize
+from bridge.passes.form_halves import form_half_casts, narrow_tables
 from bridge.passes.form_layer_norm import form_layer_norm
 from bridge.passes.hoist_pointwise import hoist_pointwise
 from bridge.passes.mend_edges import mend_edges
@@ -64,7 +65,7 @@ def _flatten_conv3d(mod: tvm.IRModule) -> tvm.IRModule:
 # For every target: from float ops between quantize and dequantize to qnn ops.
 IMPORT = Stage("import", _read, rules.known_shapes, task="import this model")
 TO_QNN = (
-    Stage("canonicalize", _sweep(canonicalize, mend_edges), rules.canonical),
+    Stage("canonicalize", _sweep(canonicalize, mend_edges, form_half_casts), rules.canonical),
     Stage("form_layer_norm", _sweep(form_layer_norm), rules.whole_layer_norms),
     Stage("sink_dequantize", _sweep(form_embedding, sink_dequantize), rules.selections_on_codes),
     Stage(
@@ -79,7 +80,11 @@ TO_QNN = (
         ),
         rules.clamps_in_epilogues,
     ),
-    Stage("fold_weights", _sweep(fold_clamp_after, fold_weights, fold_float_tables), rules.folded_weights),
+    Stage(
+        "fold_weights",
+        _sweep(fold_clamp_after, fold_weights, fold_float_tables, narrow_tables),
+        rules.folded_weights,
+    ),
 )
 # For one backend: from qnn ops to a library.
 PUT_CHANNELS_LAST = Stage("put_channels_last", put_channels_last, rules.channels_last)

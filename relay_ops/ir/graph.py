@@ -95,6 +95,8 @@ class Node:
     @property
     def data(self) -> np.ndarray:
         """A constant's elements, without a copy."""
+        if self.dtype == "bfloat16":  # NumPy cannot import it.
+            return self.expr.value.numpy()
         return np.from_dlpack(self.expr.value)
 
     def on(self, *inputs: relax.Expr) -> relax.Expr:

@@ -12,6 +12,7 @@ from bridge.relay_ops.qnn.dynamic import (
     DynamicQuantize,
     scale_and_zero_point,
 )
+from bridge.relay_ops.qnn.half import Narrow, Widen
 from bridge.relay_ops.qnn.lookup import Lookup, all_codes
 from bridge.relay_ops.qnn.pointwise import PointwiseOp
 from bridge.relay_ops.qnn.quantize import Dequantize, Quantize
@@ -33,11 +34,13 @@ __all__ = [
     "DynamicQuantize",
     "Lookup",
     "Mul",
+    "Narrow",
     "PointwiseOp",
     "QnnOp",
     "Quantize",
     "Requantize",
     "Type",
+    "Widen",
     "all_codes",
     "constant",
     "dequantize_op",

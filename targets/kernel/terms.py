@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bridge.relay_ops.dtypes import stored_as
 from bridge.relay_ops.formula import Formula
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Shape
@@ -28,7 +29,7 @@ class Load:
 
     @property
     def dtype(self) -> str:
-        return str(self.source.dtype)
+        return stored_as(str(self.source.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ class Apply:
 
     @property
     def dtype(self) -> str:
-        return self.node.dtype
+        return stored_as(self.node.dtype)
 
 
 @dataclass(frozen=True, eq=False)

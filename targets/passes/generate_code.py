@@ -40,8 +40,10 @@ def _split_off_launches(mod: tvm.IRModule, _context: tvm.transform.PassContext) 
 def _tir_pipeline() -> tuple[Any, ...]:
     """TVM's lowering, of which finished kernels need only the calling convention."""
     standard, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
+    # The code generator has no type for a pointer to bfloat16.
+    convention = [_split_off_launches, tirx.transform.MakePackedAPI(), tirx.transform.BF16StorageLegalize()]
     return (
-        _either(tvm.transform.Sequential([_split_off_launches, tirx.transform.MakePackedAPI()]), standard),
+        _either(tvm.transform.Sequential(convention), standard),
         lambda: _either(tirx.transform.LowerTVMBuiltin(), finalize_host()),
         lambda: _either(tirx.transform.LowerIntrin(), finalize_device()),
     )

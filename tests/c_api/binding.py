@@ -8,7 +8,7 @@ from pathlib import Path
 from tvm_ffi import libinfo
 
 import bridge
-from bridge.runtime.library import DLTensor
+from bridge.runtime.dlpack import DLTensor
 
 SOURCES = Path(bridge.__file__).parent / "runtime" / "c"
 API = sorted((SOURCES / "api").glob("*.c"))
@@ -36,7 +36,7 @@ class CallError(Exception):
 def tensor(array, **changes):
     shape = (c_int64 * array.ndim)(*array.shape)
     strides = (c_int64 * array.ndim)(*(step // array.itemsize for step in array.strides))
-    code = {"i": 0, "u": 1, "f": 2, "b": 6}[array.dtype.kind]
+    code = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}[array.dtype.kind]
     made = DLTensor(array.ctypes.data, (1, 0), array.ndim, code, 8 * array.itemsize, 1, shape)
     made.strides, made.kept = ctypes.addressof(strides), (array, strides)
     for name, value in changes.items():
