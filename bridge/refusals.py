@@ -17,6 +17,7 @@ class Refusal(NamedTuple):
 
 def refuse_all(refusals: Iterable[Refusal], verdict: str = "cannot be converted") -> None:
     """Raise if there are any. Those that differ only in their layer share a row."""
+    refusals = tuple(refusals)
     groups: dict[tuple[str, str], list[str]] = {}
     for layer, op, reason in refusals:
         groups.setdefault((op, reason), []).append(layer or "(root)")
@@ -27,9 +28,11 @@ def refuse_all(refusals: Iterable[Refusal], verdict: str = "cannot be converted"
         for (op, reason), layers in groups.items()
     ]
     count = sum(map(len, groups.values()))
-    raise UnsupportedModelError(
+    error = UnsupportedModelError(
         f"{count} operation{'s' * (count > 1)} {verdict}\n{format_table(rows[0], rows[1:])}"
     )
+    error.refusals = refusals
+    raise error
 
 
 def reason_for(error: Exception) -> str:

@@ -12,6 +12,9 @@ class BridgeError(Exception):
 class UnsupportedModelError(BridgeError, ValueError):
     """The model cannot be read, or cannot be compiled with the right answers."""
 
+    refusals: tuple[tuple[str, str, str], ...] = ()
+    """The layer, op and reason of everything that the message's table stands for."""
+
 
 class TargetError(BridgeError, ValueError):
     """The target is malformed, or this machine cannot build for it or run it."""

@@ -10,6 +10,7 @@ from bridge.passes.operands import (
     dequantize_accumulators,
     dynamic,
     require_exact,
+    uncenter,
     unquantized_operands,
     weights,
 )
@@ -55,7 +56,9 @@ def form_conv(node: Node, builder: Builder) -> relax.Expr | Declined | None:
             _padded(chosen, window, builder), weight.codes.expr
         )
         sums = along(filters.reshape(len(filters), -1).sum(1, dtype="int32"), 1, len(node.shape))
-        result = dequantize_accumulators(chosen.uncenter(accumulator, qnn.constant(sums)), given.scale, 1)
+        result = dequantize_accumulators(
+            uncenter(accumulator, chosen.zero_point.expr, qnn.constant(sums)), given.scale, 1
+        )
         return relax.op.multiply(result, chosen.scale.expr)
     return Declined("its input has a scale for each channel")
 

@@ -43,7 +43,8 @@ def test_gains_of_either_sign_fold_into_the_epilogue():
 )
 def test_weights_on_either_axis_stay_integers(axis, given):
     found = check(lambda x: rounded(op.linear(given(x), weights((40, 100), axis), floats(40))), (3, 20, 100))
-    assert "dense" in found
+    keeps_floats = given not in (rounded, rounded_dynamically) and axis == 0
+    assert ("block_dense" if keeps_floats else "dense") in found
     assert "matmul" not in found
 
 
