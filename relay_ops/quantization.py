@@ -105,9 +105,8 @@ class Quantization:
         is_plain = self.zero_point.dtype == "int32" and _is_positive(self.scale).all()
         if not is_plain or len(varying) > 1 or self.axis in varying:
             return None
-        return Quantization.of(
-            self.scale, self.zero_point, self.dtype, *varying or [None], self.low, self.high
-        )
+        axis = varying[0] if varying else None
+        return Quantization.of(self.scale, self.zero_point, self.dtype, axis, self.low, self.high)
 
     def in_blocks(self, shape: tuple[int, ...], axis: int, size: int) -> Quantization:
         """The same, in blocks of `size` along `axis`. None of them may span two scales."""

@@ -1,6 +1,7 @@
 """What this machine's CPU can do, as Linux reports it. Nothing here needs TVM."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -43,6 +44,8 @@ X86_FLAGS = {
     "avx512vpopcntdq": "avx512_vpopcntdq",
     "avx512bf16": "avx512_bf16",
     "avx512fp16": "avx512_fp16",
+    "amx-tile": "amx_tile",
+    "amx-int8": "amx_int8",
 }
 ARM_FLAGS = {
     "lse": "atomics",
@@ -72,7 +75,15 @@ def features() -> frozenset[str]:
     reported: list[str] = []
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         reported = next((line.split() for line in lines if line.startswith(("flags", "Features"))), [])
+    if "amx_tile" in reported and not _may_use_tiles():
+        reported = [flag for flag in reported if not flag.startswith("amx")]
     return frozenset(name for name, flag in FLAGS.get(architecture(), {}).items() if flag in reported)
+
+
+def _may_use_tiles() -> bool:
+    """Linux stops a process that uses AMX without asking. Its answer holds for all threads and forks."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
 
 
 def allowed_cpus() -> list[int]:

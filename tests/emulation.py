@@ -1,15 +1,29 @@
-"""AVX-512 and VNNI instructions, spelled in AVX2, so that their kernels can be tested on a CPU without them."""
+"""AVX-512, VNNI and AMX instructions, spelled in AVX2, so that their kernels can be tested on a CPU without them."""
 
+import contextlib
 import functools
 import operator
 
+from tvm import tirx
+
+from bridge.targets.cpu.isa.amx import Amx
 from bridge.targets.cpu.isa.x86 import AVX2, X86
-from bridge.targets.cpu.vector.expressions import bits_as, concat, filled, intrinsic, kind_of, like, part
+from bridge.targets.cpu.vector.expressions import (
+    bits_as,
+    concat,
+    filled,
+    intrinsic,
+    kind_of,
+    like,
+    part,
+    splat,
+)
+from bridge.targets.cpu.vector.memory import Pointer, byte_buffer
 
 
 class Emulated(X86):
     def call(self, instruction, *operands):
-        if instruction in ("dot_bytes", "dot_words", "permute_two_tables"):
+        if instruction in ("dot_bytes", "dot_words", "permute_two_tables", "permute_floats"):
             return getattr(self, instruction)(*operands)
         if self.lanes == 8:
             return AVX2.call(instruction, *operands)
@@ -29,6 +43,19 @@ class Emulated(X86):
             accumulator = self.dot_words(accumulator, products, filled(1, "int16", 2 * self.lanes))
         return accumulator
 
+    def permute_floats(self, table, keys):
+        halves = [part(keys, start, 8) for start in (0, 8)]
+
+        def pick(start, half):
+            return intrinsic("float32x8", "x86.avx2.permps", part(table, start, 8), half)
+
+        return concat(
+            [tirx.Select(tirx.EQ(h & like(h, 8), like(h, 0)), pick(0, h), pick(8, h)) for h in halves]
+        )
+
+    def tiles(self, code):
+        return EmulatedTiles(code, self)
+
     def permute_two_tables(self, low, keys, high):
         found = []
         for block in range(8):
@@ -38,3 +65,36 @@ class Emulated(X86):
             key = intrinsic(str(keys.ty), "uadd.sat", within, like(keys, 112))
             found.append(self.call("shuffle_bytes", entries, key))
         return functools.reduce(operator.or_, found)
+
+
+class EmulatedTiles(Amx):
+    """The registers are memory. Each op takes as many rows as the configuration gives its register."""
+
+    def __init__(self, code, isa):
+        self.code, self.isa = code, isa
+
+    @contextlib.contextmanager
+    def configured(self, configuration):
+        buffer = byte_buffer(8 * 1024, "tiles")
+        self.code.add(tirx.AllocBuffer(buffer))
+        self.row = lambda tile, row: Pointer(self.code, buffer) + (tile * 1024 + row * 64)
+        self.rows = lambda tile: self.code.loop(
+            (configuration + (48 + tile)).load("uint8").astype("int64"), "row"
+        )
+        yield
+
+    def load(self, tile, source, pitch):
+        with self.rows(tile) as row:
+            self.row(tile, row).store((source + row * pitch).load("int32", 16))
+
+    def store(self, tile, target, pitch):
+        with self.rows(tile) as row:
+            (target + row * pitch).store(self.row(tile, row).load("int32", 16))
+
+    def multiply(self, accumulators, activations, weights):
+        with self.rows(accumulators) as row, self.rows(weights) as k:
+            word = bits_as("uint8", splat((self.row(activations, row) + 4 * k).load("int32"), 16))
+            total = self.row(accumulators, row)
+            total.store(
+                self.isa.dot_bytes(total.load("int32", 16), word, self.row(weights, k).load("uint8", 64))
+            )

@@ -21,6 +21,7 @@ from bridge.targets.spec import parse_target, required_features
 from tests.emulation import Emulated
 
 _TARGETS = {
+    "amx": (isas.AVX512_AMX, "llvm -mcpu=x86-64-v4 -mattr=+avx512vnni,+avx512vbmi,+amx-tile,+amx-int8"),
     "vbmi": (isas.AVX512_VBMI, "llvm -mcpu=x86-64-v4 -mattr=+avx512vnni,+avx512vbmi"),
     "avx512_vnni": (isas.AVX512_VNNI, "llvm -mcpu=x86-64-v4 -mattr=+avx512vnni"),
     "avx512": (isas.AVX512, "llvm -mcpu=x86-64-v4"),
@@ -28,7 +29,9 @@ _TARGETS = {
     "avx2": (isas.AVX2, "llvm -mcpu=x86-64-v3"),
     "portable": (None, "llvm -mcpu=x86-64"),
 }
-each_isa = pytest.mark.parametrize("isa", _TARGETS)
+each_isa = pytest.mark.parametrize("isa", [name for name in _TARGETS if name != "amx"])
+each_isa_and_amx = pytest.mark.parametrize("isa", _TARGETS)
+"""For dense products, which alone use it."""
 
 
 def module(function, *inputs):

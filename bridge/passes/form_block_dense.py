@@ -3,12 +3,15 @@
 So do those of narrow weights and an input that is quantized on the call, since qnn.dense holds a byte for each.
 """
 
+from dataclasses import replace
+
 import numpy as np
 from tvm import relax
 
 from bridge.passes.operands import Rows, activations, dynamic_rows, matrix_weights
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.products import fits_nibbles
 from bridge.relay_ops.qnn.blocks import LONGEST_BLOCK
 from bridge.relay_ops.quantization import Quantization
 
@@ -23,6 +26,10 @@ def form_block_dense(node: Node, builder: Builder) -> relax.Expr | None:
     data, codes, parameters = node.inputs[0], weight.codes, weight.parameters
     if (parameters.axis == 1) != bool(parameters.block_size):  # The scales change at each step of the sum.
         return None
+    if parameters.bits <= 4 and not fits_nibbles(codes.data, parameters):  # The stated range is not kept to.
+        parameters = replace(
+            parameters, low=int(np.iinfo(codes.dtype).min), high=int(np.iinfo(codes.dtype).max)
+        )
     static, given = activations(data), dynamic_rows(data)
     if not parameters.block_size and (static or (given and not given.block_size and parameters.bits > 4)):
         return None

@@ -93,7 +93,7 @@ class BlockDense(QnnOp):
         self.require(scales in (None, wanted), "one float32 scale for each block of its data")
         return Type((data.shape[0], weight.shape[0]), "float32")
 
-    def centered_block(self, weight: np.ndarray, number: int) -> np.ndarray:
+    def _centered_block(self, weight: np.ndarray, number: int) -> np.ndarray:
         """One block of every unit, less its zero point, as float32."""
         zeros = np.broadcast_to(self.kernel.zero_point, self.kernel.scale.shape)[:, number, None]
         return weight[:, self._block(number)].astype("float32") - zeros.astype("float32")
@@ -104,7 +104,7 @@ class BlockDense(QnnOp):
     def reference(self, data: np.ndarray, weight: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
         result = np.zeros((len(data), len(weight)), "float32")
         for number, scale in enumerate(self.kernel.scale.T):
-            left, right = data[:, self._block(number)], self.centered_block(weight, number).T
+            left, right = data[:, self._block(number)], self._centered_block(weight, number).T
             if data.dtype == "int8":
                 total = exact_matmul(left, right).astype("float32")
             else:

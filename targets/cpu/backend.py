@@ -40,7 +40,7 @@ class CpuBackend(KernelBackend[CpuWriter]):
     def __init__(self, target: Target, isa: Isa) -> None:
         super().__init__(target)
         self.processor = Processor.of(target, isa)
-        self.rank = (isa.has_byte_dot, isa.lanes, isa.has_byte_permutes)
+        self.rank = (isa.has_byte_dot, isa.lanes, isa.has_byte_permutes, isa.has_tiles)
 
     def inlines(self, node: Node) -> bool:
         # An unused lane holds zero, which an integer division would trap on.
@@ -76,7 +76,7 @@ class CpuBackend(KernelBackend[CpuWriter]):
         with writer.code.when(is_small):
             write(small_tiling)
         with writer.code.when(tirx.Not(is_small)):
-            return f"{write(plan.tiling)}, direct if small"
+            return f"{write(plan.tiling)}, {small_tiling.algorithm} if small"
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return schedule_for_cpu(function)

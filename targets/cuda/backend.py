@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from tvm import tirx
 from tvm.target import Target
 
+from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.backend import KernelBackend, Plan
 from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.kernels import elementwise, normalize, pool, scan
 from bridge.targets.cuda.kernels.loops import index_check_on_gpu, schedule_for_gpu
 from bridge.targets.cuda.product import algorithms
+from bridge.targets.cuda.product.blocks import write_blocks
 from bridge.targets.cuda.product.depthwise import is_depthwise, write_depthwise
 from bridge.targets.cuda.product.space import CudaSearchSpace
 from bridge.targets.cuda.product.thin import is_thin, write_thin
@@ -20,7 +22,7 @@ from bridge.targets.cuda.product.tiling import Tiling
 from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.patterns import Pattern
-from bridge.targets.kernel.terms import Term
+from bridge.targets.kernel.terms import Load, Term
 
 _KERNELS = {
     Pattern.SOFTMAX: normalize.write_softmax,
@@ -50,14 +52,22 @@ class CudaBackend(KernelBackend[CudaWriter]):
         return elementwise.write_elementwise(writer)
 
     def product_reads(self, product: Node, position: int, operand: Term) -> bool:
+        if isinstance(product.qnn, qnn.BlockDense):  # It would compute its input again for each column.
+            return isinstance(operand, Load)
         return algorithms.product_reads(product, position, operand)
 
     def search_space(self, product: Node, group: Group) -> CudaSearchSpace | None:
-        if is_depthwise(product) or is_thin(product, group.operands[0]):
+        if (
+            isinstance(product.qnn, qnn.BlockDense)
+            or is_depthwise(product)
+            or is_thin(product, group.operands[0])
+        ):
             return None
         return CudaSearchSpace(self.arch, product, group.operands[0])
 
     def write_product(self, writer: CudaWriter, product: Node, plan: Plan) -> str:
+        if isinstance(product.qnn, qnn.BlockDense):
+            return write_blocks(writer, product)
         if plan.space is None:
             return (write_depthwise if is_depthwise(product) else write_thin)(writer, product)
         assert isinstance(plan.space, CudaSearchSpace) and isinstance(plan.tiling, Tiling)

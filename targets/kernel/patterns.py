@@ -54,7 +54,7 @@ def pattern_of(node: Node) -> Pattern | None:
 def _is_matmul(node: Node) -> bool:
     if node.op == "matmul":
         return all(len(side.shape) >= 2 and side.dtype == node.dtype == "float32" for side in node.inputs)
-    takes_weights = node.op in ("qnn.dense",)
+    takes_weights = node.op in ("qnn.dense", "qnn.block_dense")
     return node.op == "qnn.batch_matmul" or (takes_weights and node.inputs[1].is_constant)
 
 

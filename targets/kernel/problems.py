@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import geometry
 from bridge.relay_ops.sizes import Extent, Shape
@@ -29,6 +30,15 @@ class Matmul:
     k: Extent
     has_weights: bool
     """Whether the right side is a constant matrix, which is packed when compiling."""
+
+
+@dataclass(frozen=True)
+class BlockMatmul(Matmul):
+    """K is summed a block at a time."""
+
+    block_size: int
+    bits: int
+    """Of each weight as it is stored: 4 or 8."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,9 @@ def problem_of(product: Node) -> Problem:
     if product.has(Trait.CONVOLUTION):
         window, groups = geometry(product)
         return Convolution(dtypes, lhs.shape[0], lhs.shape[1:-1], lhs.shape[-1], n, groups, window)
+    if isinstance(dense := product.qnn, qnn.BlockDense):
+        bits = 4 if dense.kernel.bits <= 4 else 8
+        return BlockMatmul(dtypes, 1, lhs.shape[0], n, lhs.shape[1], True, dense.block_size, bits)
     has_weights = product.op != "qnn.batch_matmul" and rhs.is_constant and len(rhs.shape) == 2
     batches = 1 if math.prod(rhs.shape[:-2]) == 1 else math.prod(product.shape[:-2])
     return Matmul(dtypes, batches, product.size // (batches * n), n, lhs.shape[-1], has_weights)

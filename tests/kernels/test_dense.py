@@ -4,7 +4,14 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
-from tests.harness import check_exact, each_isa, epilogue, random_codes, random_parameters, tiled
+from tests.harness import (
+    check_exact,
+    each_isa_and_amx,
+    epilogue,
+    random_codes,
+    random_parameters,
+    tiled,
+)
 
 
 def layer(rng, rows, depth, units, dtype="uint8"):
@@ -20,7 +27,7 @@ def layer(rng, rows, depth, units, dtype="uint8"):
     return data, lambda x: stage(dense(x, qnn.constant(weight)))
 
 
-@each_isa
+@each_isa_and_amx
 @pytest.mark.parametrize("seed", range(6))
 def test_random_layers_of_any_rank(isa, seed):
     rng = np.random.default_rng(seed)
@@ -38,14 +45,14 @@ def test_random_layers_of_any_rank(isa, seed):
     check_exact(isa, network, data, launches=1)
 
 
-@each_isa
+@each_isa_and_amx
 @pytest.mark.parametrize("shape", [(1, 512, 200), (211, 64, 65), (13, 1, 1)])
 def test_one_row_many_blocks_and_one_element(isa, shape):
     data, apply = layer(np.random.default_rng(1), *shape)
     check_exact(isa, apply, data, launches=1)
 
 
-@each_isa
+@each_isa_and_amx
 def test_extreme_codes_do_not_saturate(isa):
     """Two neighbouring products of 255 and -128 overflow the 16 bits of pmaddubsw."""
     weight = np.tile(np.array([[-128], [127]], "int8"), (9, 256))
@@ -54,7 +61,7 @@ def test_extreme_codes_do_not_saturate(isa):
     )
 
 
-@each_isa
+@each_isa_and_amx
 def test_wide_activations_with_zero_points_along_the_depth(isa):
     rng = np.random.default_rng(2)
     weight, zeros = random_codes(rng, (21, 37), "int8"), rng.integers(-100, 100, (1, 37), dtype="int32")
@@ -62,7 +69,7 @@ def test_wide_activations_with_zero_points_along_the_depth(isa):
     check_exact(isa, lambda x: qnn.Dense(0, zeros)(x, qnn.constant(weight)), data, launches=1)
 
 
-@each_isa
+@each_isa_and_amx
 def test_residual_add_and_table_join_the_epilogue(isa):
     rng = np.random.default_rng(3)
     data, weight = random_codes(rng, (15, 40), "uint8"), random_codes(rng, (70, 40), "int8")
@@ -92,7 +99,7 @@ def test_tensors_larger_than_the_cache(isa):
     check_exact(isa, apply, data, launches=1)
 
 
-@each_isa
+@each_isa_and_amx
 @pytest.mark.parametrize("units", [16, 7])
 def test_a_table_after_a_narrow_panel_sees_every_code(isa, units):
     table = qnn.Lookup(np.random.default_rng(6).permutation(qnn.all_codes("uint8")))

@@ -1,7 +1,8 @@
-"""x86-64, from AVX2 to AVX-512 with VNNI."""
+"""x86-64, from AVX2 to AVX-512 with VNNI and AMX."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 
@@ -11,6 +12,7 @@ from tvm import tirx
 from tvm.target.codegen import target_has_features
 
 from bridge.relay_ops.dtypes import size_of
+from bridge.targets.cpu.isa.amx import Amx
 from bridge.targets.cpu.vector.expressions import (
     any_set,
     bits_as,
@@ -24,7 +26,7 @@ from bridge.targets.cpu.vector.expressions import (
     splat,
     widen,
 )
-from bridge.targets.cpu.vector.isa import Isa
+from bridge.targets.cpu.vector.isa import Isa, Tiles
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Code, Expr
 
@@ -40,6 +42,7 @@ _INSTRUCTIONS = {
     "pack_to_uint8": ("avx512.packuswb.512", "avx2.packuswb", "uint8"),
     "round_to_int32": ("avx512.mask.cvtps2dq.512", "avx.cvt.ps2dq.256", "int32"),
     "shuffle_bytes": ("avx512.pshuf.b.512", "avx2.pshuf.b", "uint8"),
+    "permute_floats": ("avx512.permvar.sf.512", "", "float32"),
     "permute_two_tables": ("avx512.vpermi2var.qi.512", "", "uint8"),
 }
 
@@ -95,6 +98,14 @@ class X86(Isa):
             else self._by_shuffles(table, keys, count)
         )
 
+    def nibbles_to_floats(self, words: Expr, values: Pointer) -> Expr:
+        if self.lanes < 16:
+            return super().nibbles_to_floats(words, values)
+        return self.call("permute_floats", values.load("float32", 16), bits_as("int32", words))
+
+    def tiles(self, code: Code) -> Tiles:
+        return Amx(code)
+
     def _by_permutes(self, table: Pointer, keys: Expr) -> Expr:
         quarters = [(table + 64 * i).load("uint8", 64) for i in range(4)]
         low, high = (self.call("permute_two_tables", quarters[i], keys, quarters[i + 1]) for i in (0, 2))
@@ -132,12 +143,14 @@ class X86(Isa):
 
 AVX512_VNNI = X86("AVX-512 VNNI", 16, 32, has_byte_dot=True)
 AVX512_VBMI = X86("AVX-512 VNNI", 16, 32, has_byte_dot=True, has_byte_permutes=True)
+AVX512_AMX = dataclasses.replace(AVX512_VBMI, has_tiles=True)
 AVX512 = X86("AVX-512", 16, 32, has_byte_dot=False)
 AVX_VNNI = X86("AVX-VNNI", 8, 16, has_byte_dot=True)
 AVX2 = X86("AVX2", 8, 16, has_byte_dot=False)
 
 _AVX512 = ["avx512f", "avx512bw", "avx512vl", "avx512dq"]
 _BEST_FIRST = (
+    (AVX512_AMX, [*_AVX512, "avx512vnni", "avx512vbmi", "amx-tile", "amx-int8"]),
     (AVX512_VBMI, [*_AVX512, "avx512vnni", "avx512vbmi"]),
     (AVX512_VNNI, [*_AVX512, "avx512vnni"]),
     (AVX512, _AVX512),

@@ -7,6 +7,8 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import input_zero_point, rhs_zero_point
 from bridge.relay_ops.ranges import Range
 from bridge.relay_ops.sizes import Extent, is_open
+from bridge.targets.cpu.product.blocks.kernel import write_blocks
+from bridge.targets.cpu.product.blocks.weights import GRANULE
 from bridge.targets.cpu.product.driver import ProductKernel
 from bridge.targets.cpu.product.lhs.borders import BorderRows
 from bridge.targets.cpu.product.lhs.image import Band, ImageRows, as_planes, run_length
@@ -15,14 +17,15 @@ from bridge.targets.cpu.product.lhs.strip import Strip
 from bridge.targets.cpu.product.microkernels.base import Microkernel
 from bridge.targets.cpu.product.operands import DotWeights, Operand, prepare_weights
 from bridge.targets.cpu.product.panels import ActivationPanels, ConstantPanels
+from bridge.targets.cpu.product.tiles import TileKernel, TilePanels, TileRows
 from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling
 from bridge.targets.cpu.product.winograd import kernel as winograd
 from bridge.targets.cpu.product.winograd.filters import POSITIONS
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import ceil_div
-from bridge.targets.kernel.problems import Convolution, Matmul, Problem, over_batches, problem_of
+from bridge.targets.kernel.code import ceil_div, round_up
+from bridge.targets.kernel.problems import BlockMatmul, Convolution, Matmul, Problem, over_batches, problem_of
 from bridge.targets.kernel.terms import Term, is_gathered, viewed
 
 _DESCRIPTIONS = {
@@ -32,6 +35,8 @@ _DESCRIPTIONS = {
     Algorithm.BORDERS: "small convolution",
     Algorithm.WINOGRAD: "Winograd",
     Algorithm.FRESH_WINOGRAD: "small Winograd",
+    Algorithm.PACKED: "dense of few rows",
+    Algorithm.UNPACKED: "dense",
 }
 
 
@@ -66,9 +71,12 @@ def shape_of(
 ) -> ProductShape:
     dot = Dot(processor.isa, microkernel.element)
     shape = functools.partial(ProductShape, processor=processor, algorithm=algorithm, microkernel=microkernel)
+    if isinstance(problem, BlockMatmul):
+        words = ceil_div(problem.k, problem.block_size) * round_up(problem.block_size, GRANULE) // dot.k_step
+        return shape(rows=problem.m, columns=problem.n, words=words, row_size=4 * words)
     if algorithm in (Algorithm.DENSE, Algorithm.MATMUL):
         batches, m, n, k = _matrix_sizes(problem)
-        words = ceil_div(k, dot.k_step)
+        words = round_up(ceil_div(k, dot.k_step), microkernel.word_granule)
         return shape(batches=batches, rows=m, columns=n, words=words, row_size=4 * words)
     assert isinstance(problem, Convolution)
     window, groups, channels = problem.window, problem.groups, problem.in_channels // problem.groups
@@ -94,7 +102,9 @@ def shape_of(
 
 def write_product(writer: CpuWriter, product: Node, shape: ProductShape, tiling: Tiling) -> str:
     problem = problem_of(product)
-    if shape.algorithm is Algorithm.DENSE:
+    if isinstance(problem, BlockMatmul):
+        write_blocks(writer, product, shape, tiling)
+    elif shape.algorithm is Algorithm.DENSE:
         _write_dense(writer, product, problem, shape, tiling)
     elif isinstance(problem, Matmul):
         _write_matmul(writer, product, problem, shape, tiling)
@@ -102,7 +112,13 @@ def write_product(writer: CpuWriter, product: Node, shape: ProductShape, tiling:
         _write_convolution(writer, product, problem, shape, tiling)
     tiles = f"{tiling.rows}x{tiling.vectors * writer.isa.lanes} tiles"
     sums = f", 16-bit sums of {length}" if (length := shape.microkernel.sum_length) else ""
-    return f"{_DESCRIPTIONS[shape.algorithm]} in {shape.dot.element}, {tiles}{sums}"
+    blocks = (
+        f", {problem.bits}-bit weights in blocks of {problem.block_size}"
+        if isinstance(problem, BlockMatmul)
+        else ""
+    )
+    unit = " on AMX" if shape.microkernel.tile_rows else ""
+    return f"{_DESCRIPTIONS[shape.algorithm]} in {shape.dot.element}{blocks}, {tiles}{unit}{sums}"
 
 
 def _write_dense(
@@ -114,6 +130,9 @@ def _write_dense(
         prepare_weights(product, shape.dot),
         Operand(writer, term, input_zero_point(product), shape.dot.element),
     )
+    if shape.microkernel.tile_rows:
+        TileKernel(shape, TileRows(left, (m, k)), TilePanels(left, weights), tiling).write()
+        return
     sum_factor = None if weights.zero_points is None else 1
     rows = MatrixRows(left, shape.dot, (1, m, k), sum_factor, shape.microkernel.rewrites_lhs)
     ProductKernel(

@@ -20,6 +20,7 @@ from bridge.targets.cpu.product.microkernels.base import Run
 from bridge.targets.cpu.product.panels import Panels
 from bridge.targets.cpu.product.tiling import ProductShape, Tiling, blocks_on_call
 from bridge.targets.cpu.vector.chunks import Vectors
+from bridge.targets.cpu.vector.expressions import kind_of
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.kernel.code import (
     Code,
@@ -66,35 +67,41 @@ class ProductKernel:
         """Bytes of a panel for each word."""
 
     def write(self) -> None:
-        writer, code, shape, blocks = self.writer, self.code, self.shape, self.tiling.blocks
+        writer, shape = self.writer, self.shape
         panels = ceil_div(shape.columns, self.width)
         vectors = shape.batches * shape.rows * shape.groups * ceil_div(shape.columns, self.dot.isa.lanes)
         with writer.threads(vectors * (shape.words + 4)):
             self.allocate()
-            if is_open(shape.rows):
-                longest, others = (
-                    tiles_in_block(shape.rows, self.tiling.rows, blocks),
-                    shape.batches * shape.groups * panels,
-                )
-                blocks = code.let(blocks_on_call(self.tiles, longest, others, writer.processor.cores))
-            # The tiles of a block share the fetching of the next panel.
-            sharers = most(divide(self.tiles, blocks) - 1, 1)
-            self.prefetch_step = code.let(least(ceil_div(self.word_size, sharers), CACHE_LINE))
-            packed, staged = code.register(-1), code.register(-1)
-            with writer.tasks(shape.batches, blocks, shape.groups, panels) as (batch, block, group, panel):
-                first, end = (code.let(share(number, self.tiles, blocks)) for number in (block, block + 1))
-                with _if_changed(code, packed, batch):
-                    self.right.pack(batch)
-                with _if_changed(code, staged, batch * blocks + block):
-                    self.microkernel.begin_block(self.left.stage(batch, first, end))
-                weights = (
-                    self.right.start + (group * panels + panel) * (shape.words * self.word_size)
-                ).pinned()
-                for span in writer.span((shape.columns,), (), panel, self.width):
-                    column, own = group * shape.columns + span.position[0], weights
-                    if span.tail:
-                        own += span.tail.number * self.right.vector_size
-                    self.write_task(PanelTask(batch, first, end, group, column, span.count, own, span.tail))
+            with self.thread_state():
+                self._write_tasks(panels)
+
+    def thread_state(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _write_tasks(self, panels: Extent) -> None:
+        writer, code, shape, blocks = self.writer, self.code, self.shape, self.tiling.blocks
+        if is_open(shape.rows):
+            longest, others = (
+                tiles_in_block(shape.rows, self.tiling.rows, blocks),
+                shape.batches * shape.groups * panels,
+            )
+            blocks = code.let(blocks_on_call(self.tiles, longest, others, writer.processor.cores))
+        # The tiles of a block share the fetching of the next panel.
+        sharers = most(divide(self.tiles, blocks) - 1, 1)
+        self.prefetch_step = code.let(least(ceil_div(self.word_size, sharers), CACHE_LINE))
+        packed, staged = code.register(-1), code.register(-1)
+        with writer.tasks(shape.batches, blocks, shape.groups, panels) as (batch, block, group, panel):
+            first, end = (code.let(share(number, self.tiles, blocks)) for number in (block, block + 1))
+            with _if_changed(code, packed, batch):
+                self.right.pack(batch)
+            with _if_changed(code, staged, batch * blocks + block):
+                self.microkernel.begin_block(self.left.stage(batch, first, end))
+            weights = (self.right.start + (group * panels + panel) * (shape.words * self.word_size)).pinned()
+            for span in writer.span((shape.columns,), (), panel, self.width):
+                column, own = group * shape.columns + span.position[0], weights
+                if span.tail:
+                    own += span.tail.number * self.right.vector_size
+                self.write_task(PanelTask(batch, first, end, group, column, span.count, own, span.tail))
 
     def allocate(self) -> None:
         self.tiles = self.left.allocate(self.tiling.rows, self.tiling.blocks)
@@ -124,9 +131,8 @@ class ProductKernel:
                 shape, (*row, task.column + start), min(isa.width, task.columns - start), multiple, task.tail
             )
             lanes = self.writer.lanes(span)
-            self.writer.emit(
-                span, Vectors(lanes, self.dot.accumulator, accumulators[start // isa.lanes :][:4])
-            )
+            vectors = accumulators[start // isa.lanes :][:4]
+            self.writer.emit(span, Vectors(lanes, kind_of(vectors[0])[0], vectors))
 
     def multiply(
         self, task: PanelTask, tile: RegisterTile, upcoming: Pointer, turns: Extent

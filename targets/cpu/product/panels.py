@@ -30,13 +30,32 @@ def pack_words(dot: Dot, values: np.ndarray, width: int) -> np.ndarray:
 
 
 def load_weights(dot: Dot, start: Pointer, dtype: str) -> Expr:
-    """One vector. DotWeights that fit 8 bits are stored so even for a 16-bit dot, and widened here."""
+    """One vector. Weights that fit 8 bits are stored so even for a 16-bit dot, and widened here."""
     vector = start.load(dtype, dot.isa.lanes * dot.k_step)
     return start.code.let(cast("int16", vector)) if dot.element == "int16" else vector
 
 
-class ConstantPanels:
-    """DotWeights, packed when compiling."""
+class Panels:
+    dot: Dot
+    dtype: str
+    start: Pointer
+    vector_size: int
+    """Bytes of one word of a vector of columns."""
+
+    def allocate(self, vectors: int) -> None:
+        """For panels that are so many vectors wide."""
+        raise NotImplementedError
+
+    def pack(self, batch: Index) -> None:
+        """Called when a thread comes to a batch."""
+
+    def initial(self, column: Index, row_sum: Expr | None, tap_set: Index) -> Expr:
+        """What a vector of accumulators starts from."""
+        raise NotImplementedError
+
+
+class ConstantPanels(Panels):
+    """Weights, packed when compiling."""
 
     def __init__(
         self, left: Operand, weights: DotWeights, runs: np.ndarray, tap_sets: Sequence[DotWeights] = ()
@@ -56,9 +75,6 @@ class ConstantPanels:
     def allocate(self, vectors: int) -> None:
         self.start = self.writer.constant(pack_words(self.dot, self.runs, vectors * self.dot.isa.lanes))
 
-    def pack(self, batch: Index) -> None:
-        pass
-
     def initial(self, column: Index, row_sum: Expr | None, tap_set: Index) -> Expr:
         lanes, constant = self.dot.isa.lanes, self.writer.constant
         if self.terms is None:
@@ -69,7 +85,7 @@ class ConstantPanels:
         return start + splat(row_sum, lanes) * (constant(self.zero_points) + 4 * column).load("int32", lanes)
 
 
-class ActivationPanels:
+class ActivationPanels(Panels):
     """A (batch, k, column) tensor, packed by each thread when it comes to a new batch."""
 
     def __init__(self, left: Operand, right: Operand, dot: Dot, shape: Shape) -> None:
@@ -181,6 +197,3 @@ class ActivationPanels:
                 (self.terms + (panel * self.vectors + i) * isa.width).store(
                     accumulator.value * by_sum + constant * depth
                 )
-
-
-Panels = ConstantPanels | ActivationPanels

@@ -1,13 +1,22 @@
 """The variants and tilings that a product admits on a CPU."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import is_open, typical
 from bridge.targets.cpu.product.algorithms import shape_of
-from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling, candidates, default_tiling
+from bridge.targets.cpu.product.tiling import (
+    FEW_ROWS,
+    Algorithm,
+    ProductShape,
+    Tiling,
+    candidates,
+    default_tiling,
+)
 from bridge.targets.cpu.product.variants import too_small_for_winograd, variants_of
 from bridge.targets.cpu.vector.processor import USUAL_CORES, Processor
-from bridge.targets.kernel.code import Expr, ceil_div
+from bridge.targets.kernel.code import Expr, ceil_div, index
 from bridge.targets.kernel.problems import Convolution
 from bridge.targets.kernel.search_space import Fields, SearchSpace
 from bridge.targets.kernel.terms import Term
@@ -36,6 +45,12 @@ class CpuSearchSpace(SearchSpace[Tiling]):
 
     def for_small_calls(self, tiling: Tiling) -> tuple[Expr, Tiling] | None:
         """If some calls are better served by another algorithm: which ones, and its tiling."""
+        shape = self.shape_for(tiling)
+        if shape.algorithm is Algorithm.UNPACKED and is_open(shape.rows):
+            packed = self.shapes[Algorithm.PACKED.value, tiling.microkernel]
+            return index(shape.rows) <= FEW_ROWS, replace(
+                default_tiling(packed), blocks=ceil_div(typical(shape.rows), FEW_ROWS)
+            )
         if tiling.algorithm != Algorithm.WINOGRAD:
             return None
         assert isinstance(self.problem, Convolution)
@@ -54,16 +69,22 @@ class CpuSearchSpace(SearchSpace[Tiling]):
                 "microkernel": False,
             }
         shape = self.shape_for(tiling).typical
+        fits_rows, fits_vectors = (
+            1 <= tiling.rows <= min(shape.rows, 16),
+            1 <= tiling.vectors <= min(shape.vectors, 8),
+        )
+        if height := shape.microkernel.tile_rows:
+            fits_rows, fits_vectors = tiling.rows == height, tiling.vectors in (2, 4, 6, 8)
         return {
-            "rows": 1 <= tiling.rows <= min(shape.rows, 16),
-            "vectors": 1 <= tiling.vectors <= min(shape.vectors, 8),
+            "rows": fits_rows,
+            "vectors": fits_vectors,
             "blocks": 1 <= tiling.blocks <= ceil_div(shape.rows, max(tiling.rows, 1)),
             "unroll": 1 <= tiling.unroll <= 8,
         }
 
     def format_1_shapes(self) -> Iterator[tuple[Fields, Fields]]:
         for (algorithm, microkernel), shape in self.shapes.items():
-            if shape == shape.typical:
+            if shape == shape.typical and shape.is_plain:
                 yield _format_1(shape), {"algorithm": algorithm, "microkernel": microkernel}
 
 

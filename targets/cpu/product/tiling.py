@@ -15,6 +15,8 @@ _MOST_ROWS = 12
 _LARGEST_BLOCK = 2**18
 """Bytes. Beyond this a block saves little of the weights' traffic."""
 _L1_BLOCK = 2**14
+FEW_ROWS = 4
+"""Up to this many, a product waits for its weights, and has no use for an unpacked copy."""
 
 
 class Algorithm(enum.StrEnum):
@@ -31,6 +33,10 @@ class Algorithm(enum.StrEnum):
     WINOGRAD = "winograd"
     FRESH_WINOGRAD = "fresh_winograd"
     """With filters that are transformed on each call."""
+    PACKED = "packed"
+    """Weights in blocks, which each tile unpacks in its registers."""
+    UNPACKED = "unpacked"
+    """The same, unpacked a piece at a time for all the tiles of a block."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +62,11 @@ class ProductShape:
     @property
     def vectors(self) -> Extent:
         return ceil_div(self.columns, self.dot.isa.lanes)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the driver's own loops run it, and not those for tiles or for weights in blocks."""
+        return not self.microkernel.tile_rows and self.algorithm not in (Algorithm.PACKED, Algorithm.UNPACKED)
 
     @property
     def typical(self) -> "ProductShape":
@@ -91,6 +102,12 @@ def default_tiling(shape: ProductShape) -> Tiling:
     """The width of a panel of weights does not depend on the rows, so products of any height can share them."""
     has_open_rows, shape = is_open(shape.rows), shape.typical
     usual, packs_rhs = 4 if shape.dot.isa.registers > 16 else 2, shape.algorithm is Algorithm.MATMUL
+    if shape.microkernel.tile_rows:
+        return _around_tile(shape, shape.microkernel.tile_rows, min(round_up(shape.vectors, 2), usual))
+    if shape.algorithm is Algorithm.PACKED:
+        # Memory is read fastest in four streams. Registers also hold a packed vector for each.
+        rows = min(shape.rows, FEW_ROWS if shape.dot.isa.registers > 16 else 2)
+        return _around_tile(shape, rows, min(shape.vectors, 4 if rows == 1 else usual))
     if packs_rhs and shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent accumulators to hide the dot's latency.
     else:
@@ -105,13 +122,16 @@ def candidates(shape: ProductShape) -> list[Tiling]:
     default, found, shape = default_tiling(shape), [], shape.typical
     for vectors in range(1, min(shape.vectors, 8 if shape.rows <= 3 or shape.words <= 8 else 6) + 1):
         most = min(_most_rows(shape.dot, vectors), shape.rows)
-        for rows in range(max(most * 2 // 3, 1), most + 1):
+        heights = range(max(most * 2 // 3, 1), most + 1)
+        if shape.microkernel.tile_rows:
+            heights = range(default.rows, default.rows + (vectors % 2 == 0))
+        for rows in heights:
             base, tiles = _around_tile(shape, rows, vectors), ceil_div(shape.rows, rows)
             counts = {min(max(base.blocks * factor // 4, 1), tiles) for factor in (1, 2, 4, 8, 16)}
             found += [
                 replace(base, blocks=blocks, unroll=unroll, prefetch=prefetch)
                 for blocks in sorted(counts)
-                for unroll in (1, 2, 4)
+                for unroll in ((1, 2, 4) if shape.is_plain else [base.unroll])
                 for prefetch in (False, True)
             ]
 
@@ -165,16 +185,23 @@ def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
     weight_size = shape.groups * shape.vectors * shape.words * shape.dot.isa.width
     # Half of the second-level cache is left to the panels and the output.
     budget = min(shape.processor.l2_size // 2, _LARGEST_BLOCK)
-    # DotWeights that stay in cache can be passed over often, so their blocks are small enough for the first level.
+    # Weights that stay in cache can be passed over often, so their blocks are small enough for the first level.
     block_size = _L1_BLOCK if weight_size <= budget else budget
-    blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), shape.microkernel.fewest_tiles(rows)))
+    fewest = shape.microkernel.fewest_tiles(rows)
+    if (
+        not shape.is_plain and weight_size > budget
+    ):  # Each further block would fetch or unpack the weights again.
+        block_size = shape.processor.l2_size // 2
+    blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), fewest))
     others = shape.batches * shape.groups * ceil_div(shape.vectors, vectors)
     return Tiling(
         rows,
         vectors,
         blocks=enough_blocks(blocks, tiles, others, shape.processor.cores),
         unroll=2 if rows * vectors < 20 else 1,
-        prefetch=weight_size > 2**15 and tiles > 1 and shape.algorithm is not Algorithm.FRESH_WINOGRAD,
+        prefetch=weight_size > 2**15
+        and (tiles > 1 or not shape.is_plain)
+        and shape.algorithm is not Algorithm.FRESH_WINOGRAD,
         algorithm=shape.algorithm.value,
         microkernel=shape.microkernel.name,
     )

@@ -12,7 +12,14 @@ from bridge.relay_ops.ir.products import centered_weights, fits_int8, input_zero
 from bridge.relay_ops.sizes import is_open, typical
 from bridge.targets.cpu.product.algorithms import as_matrix
 from bridge.targets.cpu.product.lhs.borders import plan_tiles, products_in
-from bridge.targets.cpu.product.microkernels.base import ByteDot, FloatDot, Int16Dot, Microkernel
+from bridge.targets.cpu.product.microkernels.base import (
+    ByteDot,
+    FloatDot,
+    Int16Dot,
+    Microkernel,
+    NibbleSums,
+    TileDot,
+)
 from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs, may_have_small_pairs
 from bridge.targets.cpu.product.microkernels.short_sums import (
     ShortSums8,
@@ -21,13 +28,13 @@ from bridge.targets.cpu.product.microkernels.short_sums import (
     mostly_fit,
 )
 from bridge.targets.cpu.product.operands import prepare_weights
-from bridge.targets.cpu.product.tiling import Algorithm
+from bridge.targets.cpu.product.tiling import FEW_ROWS, Algorithm
 from bridge.targets.cpu.product.winograd import kernel as winograd
 from bridge.targets.cpu.product.winograd.filters import POSITIONS
 from bridge.targets.cpu.vector.isa import Dot, Isa
 from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.kernel.code import Expr, index
-from bridge.targets.kernel.problems import Convolution, Matmul, problem_of
+from bridge.targets.kernel.problems import BlockMatmul, Convolution, Matmul, problem_of
 from bridge.targets.kernel.terms import Term
 
 Option = TypeVar("Option")
@@ -36,6 +43,7 @@ Variant = tuple[Algorithm, type[Microkernel]]
 _WINOGRADS = (Algorithm.WINOGRAD, Algorithm.FRESH_WINOGRAD)
 _MOST_BORDER_PIXELS = 1024
 """The borders algorithm stages a whole image, and has a table entry for each pixel."""
+_FEWEST_TILE_COLUMNS, _SHORTEST_TILE_DEPTH = 32, 64
 _FEWEST_WINOGRAD_CHANNELS = 32
 _FEWEST_FOR_STORED, _FEWEST_FOR_FRESH = 32, 12
 """Patches in an image. Beside an exact byte dot, transforming filters on each call would gain too little."""
@@ -44,6 +52,8 @@ _FEWEST_FOR_STORED, _FEWEST_FOR_FRESH = 32, 12
 def variants_of(isa: Isa, product: Node, lhs: Term) -> list[Variant]:
     """Every one that gives the right bits and might be the fastest, with the default first."""
     problem = problem_of(product)
+    if isinstance(problem, BlockMatmul):
+        return _block_variants(isa, problem)
     weights = centered_weights(product) if not isinstance(problem, Matmul) or problem.has_weights else None
     if isinstance(problem, Convolution) and as_matrix(problem, lhs) is None:
         assert weights is not None
@@ -56,6 +66,16 @@ def variants_of(isa: Isa, product: Node, lhs: Term) -> list[Variant]:
         for algorithm in algorithms
         for microkernel in ([Int16Dot] if algorithm in _WINOGRADS else microkernels)
     ]
+
+
+def _block_variants(isa: Isa, problem: BlockMatmul) -> list[Variant]:
+    microkernel: type[Microkernel] = ByteDot
+    if problem.dtypes[0] == "float32":
+        microkernel = FloatDot
+    elif not isa.has_byte_dot:
+        microkernel = NibbleSums if problem.bits == 4 else Int16Dot
+    default = Algorithm.PACKED if typical(problem.m) <= FEW_ROWS else Algorithm.UNPACKED
+    return [(each, microkernel) for each in _with_first([Algorithm.PACKED, Algorithm.UNPACKED], default)]
 
 
 def _with_first(options: list[Option], first: Option) -> list[Option]:
@@ -121,6 +141,9 @@ def _microkernels(
         return [FloatDot]
     if product.inputs[0].dtype == "int16" or not _weights_are_bytes(product, weights, sums_rows):
         return [Int16Dot]
+    if isa.has_tiles and sums_rows and weights is not None and fits_int8(weights):
+        fills_tiles = len(weights) >= _FEWEST_TILE_COLUMNS and weights[0].size >= _SHORTEST_TILE_DEPTH
+        return [TileDot, ByteDot] if fills_tiles else [ByteDot, TileDot]
     if isa.has_byte_dot:
         return [ByteDot]
     problem = problem_of(product)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 
 from bridge.relay_ops.dtypes import size_of
-from bridge.targets.cpu.vector.expressions import bits_as, fma
+from bridge.targets.cpu.vector.expressions import bits_as, cast, fma, like, splat
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Code, Expr
 
@@ -23,6 +25,8 @@ class Isa(ABC):
     """Whether one instruction adds four exact products of bytes to a lane."""
     has_byte_permutes: bool = False
     """Whether byte lookups are so cheap that four of them beat a gather of floats."""
+    has_tiles: bool = False
+    """Whether it has `Tiles`."""
 
     @property
     def width(self) -> int:
@@ -52,6 +56,44 @@ class Isa(ABC):
     @abstractmethod
     def look_up(self, table: Pointer, keys: Expr, count: int) -> Expr:
         """The entries for the first `count` bytes of a register."""
+
+    def nibbles_to_floats(self, words: Expr, values: Pointer) -> Expr:
+        """For the low 4 bits of each lane, one of 16 float32 `values`, which are whole numbers that count up."""
+        return cast("float32", words & like(words, 15)) + splat(values.load("float32"), self.lanes)
+
+    def widen_floats(self, bits: Expr, dtype: str) -> Expr:
+        """Finite 16-bit floats, from their bits."""
+        wide = cast("uint32", bits)
+        if dtype == "bfloat16":
+            return bits_as("float32", wide << like(wide, 16))
+        return cast("float32", bits_as(dtype, bits))
+
+    def tiles(self, code: Code) -> Tiles:
+        raise NotImplementedError
+
+
+class Tiles(ABC):
+    """Eight registers that each hold a matrix: up to 16 rows of one vector."""
+
+    ROWS = 16
+
+    @abstractmethod
+    def configuration(self, rows: Sequence[int]) -> np.ndarray:
+        """The bytes that give each tile its number of rows."""
+
+    @abstractmethod
+    def configured(self, configuration: Pointer) -> AbstractContextManager[None]:
+        """Around all of one thread's use of them."""
+
+    @abstractmethod
+    def load(self, tile: int, source: Pointer, pitch: int) -> None: ...
+
+    @abstractmethod
+    def store(self, tile: int, target: Pointer, pitch: int) -> None: ...
+
+    @abstractmethod
+    def multiply(self, accumulators: int, activations: int, weights: int) -> None:
+        """Word k of each row of unsigned activations takes the `Dot` on bytes with row k of the weights."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class Pointer:
         return [index(self.offset) if size == 1 else tirx.Ramp(index(self.offset), index(1), size)]
 
     @property
-    def _address(self) -> Expr:
+    def address(self) -> Expr:
         return tirx.address_of(tirx.BufferLoad(self.buffer, self._span(1)))
 
     def load(self, dtype: str, count: int = 1, live: Expr | None = None) -> Expr:
@@ -44,7 +44,7 @@ class Pointer:
         if live is not None:
             zeros = filled(0, "uint8" if dtype == "bool" else dtype, count)
             loaded = tirx.call_llvm_intrin(
-                str(zeros.ty), "llvm.masked.load", self._address, first_lanes(live, count), zeros
+                str(zeros.ty), "llvm.masked.load", self.address, first_lanes(live, count), zeros
             )
             return self.code.let(cast(dtype, loaded))
         raw = tirx.BufferLoad(self.buffer, self._span(count * size_of(dtype)))
@@ -55,7 +55,7 @@ class Pointer:
         if live is not None:
             value, mask = cast("uint8", value) if dtype == "bool" else value, first_lanes(live, count)
             self.code.add(
-                tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", value, self._address, mask))
+                tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", value, self.address, mask))
             )
             return
         raw = cast("uint8", value) if dtype == "bool" else bits_as("uint8", value)
@@ -66,6 +66,6 @@ class Pointer:
         read, second_level, data = (tirx.const(flag, "int32") for flag in (0, 2, 1))
         self.code.add(
             tirx.Evaluate(
-                tirx.call_llvm_intrin("void", "llvm.prefetch", self._address, read, second_level, data)
+                tirx.call_llvm_intrin("void", "llvm.prefetch", self.address, read, second_level, data)
             )
         )

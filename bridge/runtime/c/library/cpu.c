@@ -6,9 +6,12 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { EAX, EBX, ECX, EDX };
-enum { XMM = 0, YMM = 0x6, ZMM = 0xE6 };  // The registers that the system must save, as bits of XCR0.
+// The registers that the system must save, as bits of XCR0.
+enum { XMM = 0, YMM = 0x6, ZMM = 0xE6, TMM = 0x60000 };
 
 static const struct Feature {
   const char* name;
@@ -41,6 +44,8 @@ static const struct Feature {
     {"avx512bitalg", 7, 0, ECX, 12, ZMM},
     {"avx512vpopcntdq", 7, 0, ECX, 14, ZMM},
     {"avx512fp16", 7, 0, EDX, 23, ZMM},
+    {"amx-tile", 7, 0, EDX, 24, TMM},
+    {"amx-int8", 7, 0, EDX, 25, TMM},
     {"avxvnni", 7, 1, EAX, 4, YMM},
     {"avx512bf16", 7, 1, EAX, 5, ZMM},
     {"lzcnt", 0x80000001, 0, ECX, 5, XMM},
@@ -55,11 +60,18 @@ static bool has_bit(unsigned leaf, unsigned subleaf, unsigned word, unsigned bit
   return __get_cpuid_count(leaf, subleaf, words, words + 1, words + 2, words + 3) && words[word] >> bit & 1;
 }
 
+// Linux stops a process that uses AMX without asking. Its answer holds for all threads and forks.
+static bool may_use_tiles(void) {
+  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+
 static bool is_present(const struct Feature* feature) {
   unsigned saved = 0;
   if (has_bit(1, 0, ECX, 27)) __asm__("xgetbv" : "=a"(saved) : "c"(0) : "edx");
   return (saved & feature->state) == feature->state &&
-         has_bit(feature->leaf, feature->subleaf, feature->word, feature->bit);
+         has_bit(feature->leaf, feature->subleaf, feature->word, feature->bit) &&
+         (feature->state != TMM || may_use_tiles());
 }
 #else
 #include <sys/auxv.h>

@@ -8,7 +8,7 @@ from bridge.relay_ops.sizes import is_open
 from bridge.targets.cpu.product.lhs.base import Lhs
 from bridge.targets.cpu.product.panels import Panels, load_weights
 from bridge.targets.cpu.vector.expressions import splat
-from bridge.targets.cpu.vector.isa import Dot
+from bridge.targets.cpu.vector.isa import Dot, Tiles
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.kernel.code import Expr, Index, Register
 
@@ -42,6 +42,10 @@ class Microkernel:
     """Whether it changes a block of the left side, which must then be a copy."""
     sum_length: ClassVar[int] = 0
     """The words that it adds up in 16 bits, if any. It then needs constant weights and runs of whole sums."""
+    word_granule: ClassVar[int] = 1
+    """K is padded to a multiple of this many words."""
+    tile_rows: ClassVar[int] = 0
+    """The height of its tile, if vector registers do not set it."""
 
     @classmethod
     def widest_tile(cls, usual: int, words: int, vectors: int, packs_rhs: bool) -> int:
@@ -128,3 +132,19 @@ class Int16Dot(Microkernel):
     """Exact for any codes on any CPU, at half the rate of bytes."""
 
     name, element = "int16_dot", "int16"
+
+
+class TileDot(Microkernel):
+    """`ByteDot` on matrix registers, two by two. `product/tiles.py` has its loops."""
+
+    name, element, word_granule, tile_rows = "tile_dot", "uint8", Tiles.ROWS, 2 * Tiles.ROWS
+
+    @classmethod
+    def fewest_tiles(cls, rows: int) -> int:
+        return 4
+
+
+class NibbleSums(Microkernel):
+    """Products with 4-bit weights are so small that eight words of them add up in 16 bits, with no byte dot."""
+
+    name, element, sum_length = "nibble_sums", "uint8", 8

@@ -1,0 +1,199 @@
+"""Equation (8) of docs/arithmetic.md, under the product's driver.
+
+for each segment of K:
+    unpack the panel's weights for it, if enough tiles will read them
+    for each tile, and each block of the segment:
+        accumulators = activations x weights
+        totals += accumulators x scales, in memory
+the epilogue, from the totals
+"""
+
+from collections.abc import Callable, Iterator
+
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import is_open
+from bridge.targets.cpu.isa.x86 import X86
+from bridge.targets.cpu.product.blocks.rows import BlockRows
+from bridge.targets.cpu.product.blocks.weights import GRANULE, BlockWeights
+from bridge.targets.cpu.product.driver import PanelTask, ProductKernel
+from bridge.targets.cpu.product.microkernels.base import Accumulators
+from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling
+from bridge.targets.cpu.vector.expressions import bits_as, cast, fenced, filled, fma, like, splat
+from bridge.targets.cpu.vector.isa import Dot
+from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
+from bridge.targets.cpu.vector.writer import CpuWriter
+from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, least
+from bridge.targets.kernel.writer import Span
+
+_SEGMENT_SIZE = 2**14
+"""Bytes of unpacked weights, which leave most of the first cache to the rows."""
+_UNROLLED_WORDS = 8
+
+
+def write_blocks(writer: CpuWriter, product: Node, shape: ProductShape, tiling: Tiling) -> None:
+    weights = BlockWeights(writer, product, shape.dot)
+    block_size = shape.words // weights.blocks * tiling.vectors * shape.dot.isa.width
+    segment = min(max(_SEGMENT_SIZE // block_size, 1), weights.blocks)
+    rows = BlockRows(writer, weights, shape.rows, product.inputs[0].shape[1], segment)
+    _BlockKernel(shape, rows, weights, tiling).write()
+
+
+class _BlockKernel(ProductKernel):
+    left: BlockRows
+    right: BlockWeights
+
+    def allocate(self) -> None:
+        super().allocate()
+        self.isa, self.granule_words = self.dot.isa, GRANULE // self.dot.k_step
+        self.totals = self.writer.scratch(self.left.capacity * self.word_size)
+        self.unpacks = self.shape.algorithm is Algorithm.UNPACKED
+        if self.unpacks:
+            self.unpacked = self.writer.scratch(self.left.segment * self.left.words * self.word_size)
+        # Whatever takes the weights from memory asks for a line or more of the next panel with each granule.
+        lines = ceil_div(self.right.record_size, self.right.granules * CACHE_LINE)
+        self.prefetches = self.tiling.prefetch * (1 if self.unpacks else lines)
+
+    def write_task(self, task: PanelTask) -> None:
+        code, right, lanes = self.code, self.right, self.isa.lanes
+        first, count = self.left.span(task.first_tile, task.end_tile)
+        self.vectors = ceil_div(task.columns, lanes)
+        self.first_vector = code.let(divide(task.column, lanes))
+        turns = (task.end_tile - task.first_tile) * (right.granules * max(self.prefetches, 1))
+        self.stride = code.let(least(divide(turns + (right.record_size - 1), turns), CACHE_LINE))
+        with code.loop(count, "row") as row:
+            for total in self._totals(row):
+                total.store(filled(0, "float32", lanes))
+        with code.loop(ceil_div(right.blocks, self.left.segment), "segment") as segment:
+            blocks = self.left.segment
+            if right.blocks % blocks:
+                blocks = code.let(least(right.blocks - segment * blocks, blocks))
+            if self.unpacks:
+                with code.loop(blocks, "block") as block:
+                    self._unpack(segment, block)
+            for row, height in self._tiles(count):
+                with code.loop(blocks, "block") as block:
+                    self._add_block(segment, block, row, height)
+        whole = (self.shape.rows, self.shape.columns)
+        with code.loop(count, "row") as row:
+            self.writer.prefetch_epilogue(Span(whole, (first + row + 4, task.column), task.columns))
+            self.emit(
+                task, whole, (first + row,), [total.load("float32", lanes) for total in self._totals(row)]
+            )
+
+    def _tiles(self, count: Index) -> Iterator[tuple[Index, int]]:
+        """Each one's first row in the block, and its height. None overlaps another, since totals are added to."""
+        rows, tallest, done = self.shape.rows, self.tiling.rows, 0
+        shorter = {2, 1} if is_open(rows) else {rows % tallest}
+        for height in sorted({tallest, *(each for each in shorter if 0 < each < tallest)}, reverse=True):
+            tiles = self.code.let(divide(count - done, height))
+            with self.code.loop(tiles, "tile") as number:
+                yield self.code.let(done + number * height), height
+            done = self.code.let(done + tiles * height)
+
+    def _totals(self, row: Index) -> list[Pointer]:
+        return [self.totals + (row * self.word_size + i * self.isa.width) for i in range(self.vectors)]
+
+    def _records(self, segment: Index, block: Index) -> list[Pointer]:
+        start = self.right.record(self.first_vector, segment * self.left.segment + block).pinned()
+        return [start + i * self.right.blocks * self.right.record_size for i in range(self.vectors)]
+
+    def _unpacked(self, block: Index, granule: Index, word: int, vector: int) -> Pointer:
+        words = block * self.left.words + granule * self.granule_words + word
+        return self.unpacked + (words * self.word_size + vector * self.isa.width)
+
+    def _from_packed(self, records: list[Pointer]) -> Callable[[Index, int], list[Expr]]:
+        """Gives a word of a granule, for each vector."""
+        right = self.right
+        zeros = [right.zero_points(each) if self.dot.element == "float32" else None for each in records]
+        return lambda granule, word: [
+            right.word(record + granule * right.granule_size, word, zero)
+            for record, zero in zip(records, zeros, strict=True)
+        ]
+
+    def _unpack(self, segment: Index, block: Index) -> None:
+        weights = self._from_packed(self._records(segment, block))
+        with self.code.loop(self.right.granules, "granule") as granule:
+            for word in range(self.granule_words):
+                for vector, value in enumerate(weights(granule, word)):
+                    self._unpacked(block, granule, word, vector).store(value)
+
+    def _add_block(self, segment: Index, block: Index, row: Index, height: int) -> None:
+        code, left, lanes = self.code, self.left, self.isa.lanes
+        number, records = code.let(segment * left.segment + block), self._records(segment, block)
+
+        def from_scratch(granule: Index, word: int) -> list[Expr]:
+            places = (self._unpacked(block, granule, word, i) for i in range(self.vectors))
+            return [place.load(self.dot.accumulator, lanes) for place in places]
+
+        weights = from_scratch if self.unpacks else self._from_packed(records)
+        accumulators = [
+            [code.register(each) for each in self._initial(number, row + i, records)] for i in range(height)
+        ]
+        start = left.start(segment, row, block).pinned()
+        turn = code.let(divide(row, self.tiling.rows) * self.right.granules)
+        for first, count in code.pieces(
+            self.right.granules, _UNROLLED_WORDS // self.granule_words, "granule"
+        ):
+            sums = self._short_sums(accumulators)
+            for granule in (first + i for i in range(count)):
+                self._prefetch(records, turn + granule)
+                for word in range(self.granule_words):
+                    at = start + 4 * (granule * self.granule_words + word)
+                    self._add_word(sums or accumulators, at, weights(granule, word))
+            self._widen(accumulators, sums)
+        scales = [self.right.scales(record) for record in records]
+        for i, registers in enumerate(accumulators):
+            own = splat(left.scale(number, row + i).load("float32"), lanes) if left.scales else None
+            for register, scale, total in zip(registers, scales, self._totals(row + i), strict=True):
+                by = scale if own is None else own * scale
+                total.store(fma(cast("float32", register.value), by, total.load("float32", lanes)))
+
+    def _initial(self, block: Index, row: Index, records: list[Pointer]) -> list[Expr]:
+        """sum(a * (w - z)) = sum(a * w) - z * sum(a)."""
+        blank = filled(0, self.dot.accumulator, self.isa.lanes)
+        if not self.left.has_sums:
+            return [blank] * len(records)
+        term = self.code.let(splat(self.left.sum(block, row).load("int32"), self.isa.lanes))
+        zeros = map(self.right.zero_points, records)
+        return [
+            term if each is None else Dot(self.isa, "int16").accumulate(blank, term, blank - each)
+            for each in zeros
+        ]
+
+    def _add_word(self, accumulators: Accumulators, start: Pointer, weights: list[Expr]) -> None:
+        """The weights are the unsigned side of a dot on bytes."""
+        for i, row in enumerate(accumulators):
+            word = (start + i * self.left.pitch).load(self.dot.accumulator)
+            spread = self.code.let(splat(word, self.isa.lanes))
+            for accumulator, vector in zip(row, weights, strict=True):
+                if self.shape.microkernel.sum_length:
+                    pairs = self._x86.call(
+                        "multiply_byte_pairs", bits_as("uint8", vector), bits_as("int8", spread)
+                    )
+                    accumulator.set(fenced(accumulator.value + pairs))
+                else:
+                    accumulator.set(self.dot.accumulate(accumulator.value, vector, spread))
+
+    @property
+    def _x86(self) -> X86:
+        assert isinstance(self.isa, X86)
+        return self.isa
+
+    def _short_sums(self, accumulators: Accumulators) -> Accumulators:
+        blank, is_short = filled(0, "int16", 2 * self.isa.lanes), self.shape.microkernel.sum_length
+        return [[self.code.register(blank) for _ in row] for row in accumulators if is_short]
+
+    def _widen(self, accumulators: Accumulators, sums: Accumulators) -> None:
+        for wide_row, short_row in zip(accumulators, sums, strict=False):
+            for wide, short in zip(wide_row, short_row, strict=True):
+                wide.set(
+                    wide.value + self._x86.call("multiply_word_pairs", short.value, like(short.value, 1))
+                )
+
+    def _prefetch(self, records: list[Pointer], turn: Index) -> None:
+        """The tiles share the fetching of this block of the next panel."""
+        ahead = self.tiling.vectors * self.right.blocks * self.right.record_size
+        for i in range(self.prefetches):
+            offset = self.code.let((turn * self.prefetches + i) * self.stride)
+            for record in records:
+                (record + (ahead + offset)).prefetch()
