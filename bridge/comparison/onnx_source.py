@@ -13,6 +13,7 @@ from bridge.frontend.onnx.reading import ModelSource, read_model, require_quanti
 from bridge.relay_ops import qnn
 from bridge.relay_ops.errors import InputError
 from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.quantization import Quantization
 from bridge.runtime.arrays import Port
 from bridge.runtime.formats.manifest import TensorSpec
 
@@ -27,7 +28,7 @@ def trace_onnx(source: ModelSource, inputs: Any) -> Trace:
         parameter.layer: Port(TensorSpec(parameter.layer, parameter.shape, parameter.dtype))
         for parameter in graph.parameters
     }
-    feed = {name: np.from_dlpack(port.on_host(given[name])) for name, port in ports.items()}
+    feed = {name: port.as_numpy(given[name]) for name, port in ports.items()}
 
     names = {var: name for name, var in imported.tensors.items()}
     ends = choose_cuts(
@@ -36,7 +37,10 @@ def trace_onnx(source: ModelSource, inputs: Any) -> Trace:
     outputs = [value.name for value in model.graph.output]
     wanted = list(dict.fromkeys([*outputs, *(names[node.expr] for node in ends)]))
     values = dict(zip(wanted, run_exactly(model, feed, wanted), strict=True))
-    cuts = [Cut(node, main.layer, main.op, values[names[node.expr]]) for node, main in ends.items()]
+    cuts = [
+        Cut(node, main.layer, main.op, values[names[node.expr]].astype(node.dtype, copy=False))
+        for node, main in ends.items()
+    ]
     return Trace(runtime_name(), graph, list(feed.values()), cuts, [values[name] for name in outputs])
 
 
@@ -53,4 +57,5 @@ def _by_name(inputs: Any, names: list[str]) -> Mapping[str, Any]:
 
 def _is_narrow(node: Node) -> bool:
     """ONNX Runtime cannot return codes of fewer than 8 bits."""
-    return isinstance(node.qnn, qnn.Quantize) and node.qnn.output.high - node.qnn.output.low < 255
+    codes = node.qnn.output if isinstance(node.qnn, qnn.Quantize) else node.qnn
+    return isinstance(codes, Quantization | qnn.DynamicQuantize) and codes.high - codes.low < 255

@@ -84,7 +84,7 @@ def test_all_refusals_come_at_once_and_quietly(capfd):
         node("NonZero", ["y"], ["a"], name="first"),
         node("Mystery", ["a"], ["b"], name="second", domain="org.example"),
         node("IsInf", ["y"], ["c"], name="third", detect_negative=0),
-        node("MatMulNBits", ["y"], ["d"], name="fourth", domain=MICROSOFT),
+        node("MatMulBnb4", ["y"], ["d"], name="fourth", domain=MICROSOFT),
         node("Det", ["y"], ["unused"], name="dead"),
     ]
     with pytest.raises(bridge.UnsupportedModelError) as caught:
@@ -94,7 +94,7 @@ def test_all_refusals_come_at_once_and_quietly(capfd):
         ["first", "NonZero", "no"],
         ["second", "org.example.Mystery", "no"],
         ["third", "IsInf", "its"],
-        ["fourth", "com.microsoft.MatMulNBits", "no"],
+        ["fourth", "com.microsoft.MatMulBnb4", "no"],
     ]
     assert capfd.readouterr() == ("", "")
 
@@ -110,7 +110,7 @@ def test_a_bad_scale_names_its_layer(scale):
     [
         (one_op("Reshape", Fed(X), Fed([3, 2])), "an input's values decide its shape"),
         (one_op("Gather", Fed(X), np.array(2)), "out of range"),
-        (one_op("Softmax", Fed(X.astype("float16"))), "float16"),
+        (one_op("Cast", Fed(X), to=onnx.TensorProto.FLOAT8E5M2), "float8_e5m2"),
         (one_op("LayerNormalization", Fed(X), X[0], outputs=("y", "mean")), "only its first"),
         (one_op("MatMul", Fed(X), X), "cannot take these operands"),
     ],

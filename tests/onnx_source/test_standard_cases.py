@@ -66,7 +66,7 @@ def test_quantized_ops_pass_or_are_refused_by_name(op_type, fed):
         model, feed, expected = prepared(case, is_fed)
         if fed == "operands" and len(feed) == 1:
             continue
-        if width := re.search("e4m3|e5m2|float4|int4|int2|blocked", case.name):
+        if width := re.search("e4m3|e5m2|float4|int4|int2", case.name):
             with pytest.raises(bridge.UnsupportedModelError, match=width[0]):
                 bridge.from_onnx_quantized(model)
             continue

@@ -17,6 +17,7 @@ from bridge.frontend import IMPORTING
 from bridge.frontend.onnx import schemas
 from bridge.frontend.onnx.context import Attributes, NodeContext, Value, require, type_of
 from bridge.frontend.onnx.converters import CONVERTERS, FROM_TVM
+from bridge.frontend.onnx.halves import Halves
 from bridge.frontend.onnx.inputs import Shapes, dtype_name, example_axes, input_types
 from bridge.frontend.onnx.open_values import OpenValue, fold
 from bridge.frontend.onnx.reading import needed_nodes, spent_weights, standard_opset
@@ -62,7 +63,7 @@ class Imported:
     mod: tvm.IRModule
     """Float ops between quantize and dequantize; the integer ops are formed later."""
     tensors: dict[str, relax.Var]
-    """The variable that holds each computed ONNX tensor."""
+    """The variable that holds each computed ONNX tensor. That of a 16-bit float may be float32."""
 
 
 def import_model(model: onnx.ModelProto, input_shapes: Shapes | None) -> Imported:
@@ -71,7 +72,11 @@ def import_model(model: onnx.ModelProto, input_shapes: Shapes | None) -> Importe
         mod = with_allowed_examples(importer.from_onnx(model.graph, standard_opset(model)))
     graph = Graph(mod)
     live = {node.expr for node in (*graph.parameters, *graph.nodes)}
-    variables = {name: value for name, value in importer.scope.items() if isinstance(value, relax.Var)}
+    variables = {
+        name: value if value in live else importer.halves.wide.get(value)
+        for name, value in importer.scope.items()
+        if isinstance(value, relax.Var)
+    }
     return Imported(mod, {name: value for name, value in variables.items() if value in live})
 
 
@@ -111,6 +116,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         self.scope: Scope = {name: self._as_value(var) for name, var in zip(inputs, parameters, strict=True)}
         self._constants: dict[int, relax.Expr] = {}
         self._refusals: list[Refusal] = []
+        self.halves = Halves(self)
 
     def require(self, condition: Condition) -> None:
         self._builder.require(condition)
@@ -227,12 +233,19 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         if is_constant and schema and not op_type.startswith(_NEVER_FOLDED):
             return schemas.evaluate(node, inputs, opset)
         require(self._can_convert(op_type, opset), "no converter")
-        # TVM accumulates float16 in float16, so its results are far from ONNX Runtime's.
-        is_half = any(isinstance(value, relax.Var) and type_of(value).dtype == "float16" for value in inputs)
-        require(
-            op_type == "Cast" or not is_half,
-            "float16 arithmetic is not supported; export the model in float32",
-        )
+        results = self._computed(node, op_type, self.halves.operands(op_type, inputs), attrs, opset, layer)
+        return self.halves.results(op_type, attrs, inputs, results)
+
+    def _computed(
+        self,
+        node: onnx.NodeProto,
+        op_type: str,
+        inputs: list[Value],
+        attrs: Attributes,
+        opset: int,
+        layer: str,
+    ) -> list[Value]:
+        schema = schemas.schema_of(op_type, opset)
         if op_type not in CONVERTERS and op_type not in FROM_TVM:
             function = schemas.expansion(node, inputs, schema)
             inner = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))

@@ -1,6 +1,7 @@
 """Every op that has a converter. Any other standard op is expanded by its definition, if it has one."""
 
 from bridge.frontend.onnx.converters import (  # noqa: F401
+    blocked,
     corrections,
     fused,
     indexing,

@@ -9,7 +9,7 @@ from tvm import relax
 from bridge.frontend.onnx.context import NodeContext, Value, require
 from bridge.frontend.onnx.converters.registry import MICROSOFT, converts
 from bridge.frontend.onnx.inputs import dtype_name
-from bridge.relay_ops.dtypes import DTYPES
+from bridge.relay_ops.dtypes import DTYPES, HALF_DTYPES
 from bridge.relay_ops.ir.views import filled
 from bridge.relay_ops.sizes import is_open
 
@@ -36,7 +36,9 @@ def _cast(ctx: NodeContext) -> Value:
     require(dtype in DTYPES, f"{dtype} tensors are not supported")
     if isinstance(ctx[0], np.ndarray):
         return ctx[0].astype(dtype)
-    return ctx[0] if dtype == ctx.dtype(0) else op.astype(ctx[0], dtype)
+    if dtype in HALF_DTYPES and "float" not in ctx.dtype(0):
+        return op.astype(op.astype(ctx.tensor(0), "float32"), dtype)  # Those two casts have kernels.
+    return ctx[0] if dtype == ctx.dtype(0) else op.astype(ctx.tensor(0), dtype)
 
 
 @converts("Clip")

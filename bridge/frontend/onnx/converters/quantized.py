@@ -6,10 +6,13 @@ import numpy as np
 from tvm import relax
 
 from bridge.frontend.onnx.context import NodeContext, Value, require, type_of
+from bridge.frontend.onnx.converters.indexing import take_at
 from bridge.frontend.onnx.converters.registry import MICROSOFT, converts
 from bridge.frontend.onnx.inputs import dtype_name
 from bridge.relay_ops import qnn
+from bridge.relay_ops.dtypes import HALF_DTYPES
 from bridge.relay_ops.quantization import BYTE_DTYPES, CODE_DTYPES, Quantization, along
+from bridge.relay_ops.sizes import Shape
 
 _NARROW = {
     "int4": ("int8", -8, 7),
@@ -20,7 +23,7 @@ _NARROW = {
 """The storage dtype and the range of each sub-byte type."""
 
 
-def _storage(dtype: str) -> tuple[str, int, int]:
+def storage_of(dtype: str) -> tuple[str, int, int]:
     require(dtype in (*_NARROW, *CODE_DTYPES), f"{dtype} codes are not supported; quantize to uint8 or int8")
     return _NARROW.get(dtype) or (dtype, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
@@ -41,7 +44,7 @@ def _are_constant(*values: Value) -> bool:
 
 
 def _quantization(scale: np.ndarray, zero: np.ndarray | None, dtype: str, axis: int | None) -> Quantization:
-    storage, low, high = _storage(dtype)
+    storage, low, high = storage_of(dtype)
     return Quantization.of(scale, 0 if zero is None else zero.astype("int64"), storage, axis, low, high)
 
 
@@ -82,35 +85,91 @@ def quantize(
     require(dtype != "int32", "int32 codes are supported only as constants")
     if _are_constant(scale, zero):
         return qnn.Quantize(_quantization(scale, zero, dtype, channels))(data)
-    # ONNX divides, where the op would multiply by the inverse.
-    scale, zero = _as_operands(ctx, data, channels, scale, zero)
-    return qnn.DynamicQuantize(*_storage(dtype))(
+    return _quantize_on_call(ctx, data, dtype, *_as_operands(ctx, data, channels, scale, zero))
+
+
+def _quantize_on_call(
+    ctx: NodeContext, data: relax.Expr, dtype: str, scale: relax.Expr, zero: relax.Expr
+) -> relax.Expr:
+    """ONNX divides, where the op would multiply by the inverse."""
+    return qnn.DynamicQuantize(*storage_of(dtype))(
         relax.op.divide(data, scale), ctx.emit(np.ones((), "float32")), zero
     )
 
 
-def _require_plain_scales(ctx: NodeContext) -> None:
-    size = ctx.attrs.get("block_size", 0)
-    require(not size, f"blocked quantization (block_size={size}) is not supported; quantize per channel")
+def _require_blocks(shape: Shape, axis: int, size: int, scale: Value, zero: Value) -> None:
+    require(size > 0 and -len(shape) <= axis < len(shape), f"{shape} has no blocks of {size} on axis {axis}")
+    blocks = list(shape)
+    blocks[axis] = -(-shape[axis] // size)
+    for given in (scale, zero) if zero is not None and type_of(zero).shape else (scale,):
+        found = type_of(given).shape
+        require(
+            found == tuple(blocks),
+            f"scales or zero points of shape {found} do not fit blocks of {size} on axis {axis} of {shape}",
+        )
+
+
+def in_blocks(
+    shape: Shape,
+    scale: np.ndarray,
+    zero: np.ndarray | None,
+    storage: tuple[str, int, int],
+    axis: int,
+    size: int,
+) -> Quantization:
+    _require_blocks(shape, axis, size, scale, zero)
+    dtype, low, high = storage
+    zero_point = 0 if zero is None else zero.astype(dtype)
+    return Quantization.of(scale, zero_point, dtype, axis % len(shape), low, high, size)
+
+
+def _spread_blocks(ctx: NodeContext, axis: int, size: int) -> list[relax.Expr]:
+    """The node's scale and zero point for each element, in float32."""
+    _require_blocks(ctx.shape(0), axis, size, ctx[1], ctx[2])
+    blocks = np.arange(ctx.shape(0)[axis]) // size
+
+    def spread(value: Value) -> relax.Expr:
+        if value is None:
+            return ctx.scalar(0, like=1)
+        real = value.astype("float32")
+        return take_at(ctx, ctx.emit(real), blocks, axis) if type_of(value).shape else ctx.emit(real)
+
+    return [spread(ctx[1]), spread(ctx[2])]
+
+
+def _layout(ctx: NodeContext) -> tuple[int, int]:
+    """The axis, and the block size or 0."""
     require(
         ctx.dtype(1) == "float32", f"{ctx.dtype(1)} scales are not supported; export the model in float32"
     )
+    return ctx.attrs.get("axis", 1), ctx.attrs.get("block_size", 0)
 
 
 @converts("QuantizeLinear", f"{MICROSOFT}.QuantizeLinear")
 def _quantize_linear(ctx: NodeContext) -> Value:
-    _require_plain_scales(ctx)
-    stated = ctx.attrs.get("output_dtype")
+    (axis, size), stated = _layout(ctx), ctx.attrs.get("output_dtype")
     dtype = dtype_name(stated) if stated else "uint8"
-    return quantize(ctx, ctx[0], ctx[1], ctx[2], dtype, ctx.attrs.get("axis", 1))
+    if not size:
+        return quantize(ctx, ctx[0], ctx[1], ctx[2], dtype, axis)
+    dtype = dtype if ctx[2] is None else ctx.dtype(2)
+    return _quantize_on_call(ctx, ctx.tensor(0), dtype, *_spread_blocks(ctx, axis, size))
 
 
 @converts("DequantizeLinear", f"{MICROSOFT}.DequantizeLinear")
 def _dequantize_linear(ctx: NodeContext) -> Value:
-    _require_plain_scales(ctx)
-    wanted = dtype_name(ctx.attrs.get("output_dtype") or 1)
-    require(wanted == "float32", f"{wanted} results are not supported; export the model in float32")
-    return dequantize(ctx, ctx[0], ctx[1], ctx[2], ctx.attrs.get("axis", 1))
+    (axis, size), wanted = _layout(ctx), dtype_name(ctx.attrs.get("output_dtype") or 1)
+    require(
+        wanted in ("float32", *HALF_DTYPES),
+        f"{wanted} results are not supported; export the model in float32",
+    )
+    if not size:
+        return dequantize(ctx, ctx[0], ctx[1], ctx[2], axis)
+    storage = storage_of(ctx.dtype(0))
+    codes = ctx.emit(ctx[0].astype(storage[0]) if ctx.dtype(0) in _NARROW else ctx[0])
+    if _are_constant(*ctx.inputs):
+        return qnn.dequantize_op(in_blocks(ctx.shape(0), ctx[1], ctx[2], storage, axis, size))(codes)
+    scale, zero = _spread_blocks(ctx, axis, size)
+    return (relax.op.astype(codes, "float32") - zero) * scale
 
 
 def _operand(ctx: NodeContext, first: int, axis: int = 1) -> Value:
