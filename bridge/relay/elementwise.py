@@ -4,6 +4,7 @@ import numpy as np
 
 from bridge.relay.program import Expr, call, cast, constant
 from bridge.relay.writing import NoRelayFormError, RelayWriter, writes
+from bridge.relay_ops import qnn
 from bridge.relay_ops.formula import Step
 from bridge.relay_ops.ir.elementwise import relax_formula
 from bridge.relay_ops.ir.graph import Node
@@ -35,6 +36,8 @@ _RELAY_NAMES = {name: name for name in _SAME_NAME.split()} | {
     "BitwiseOr": "bitwise_or",
     "BitwiseXor": "bitwise_xor",
     "BitwiseNot": "bitwise_not",
+    "LShift": "left_shift",
+    "RShift": "right_shift",
     "Select": "where",
     "fabs": "abs",
     "fmod": "mod",
@@ -55,6 +58,8 @@ def _step(step: Step, values: list[Expr]) -> Expr:
         return constant(step.value, step.dtype)
     if step.kind == "Cast":
         return cast(values[0], step.dtype)
+    if step.kind == "reinterpret":
+        return call("reinterpret", values[0], dtype=step.dtype)
     if step.kind == "nearbyint":
         return round_to_even(values[0], step.dtype)
     if step.kind not in _RELAY_NAMES:
@@ -74,6 +79,17 @@ def by_formula(node: Node, writer: RelayWriter) -> Expr:
         if np.broadcast_shapes(*shapes) == node.shape
         else call("broadcast_to", result, shape=node.shape)
     )
+
+
+@writes(qnn.Widen.name, qnn.Narrow.name)
+def _half_cast(node: Node, writer: RelayWriter) -> Expr:
+    """bfloat16 keeps its integer steps, which need no support for the type. A table is held as bits."""
+    op, (source,) = node.qnn, node.inputs
+    assert isinstance(op, qnn.Widen | qnn.Narrow)
+    if op.dtype == "bfloat16":
+        return op.traced([qnn.Type(source.shape, source.dtype)]).evaluate([writer[source]], [], _step)
+    data = writer[source]
+    return cast(call("reinterpret", data, dtype=op.dtype) if source.dtype == "uint16" else data, node.dtype)
 
 
 # Toolchains match these two by name.

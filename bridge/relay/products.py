@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bridge.passes.sink_dequantize import only_selects
-from bridge.relay.program import Expr, call, cast, constant, reshape, transpose
+from bridge.relay.program import Expr, call, cast, constant, reshape, take, transpose
 from bridge.relay.writing import NoRelayFormError, RelayWriter, writes
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
@@ -86,6 +86,25 @@ def _dense(node: Node, writer: RelayWriter) -> Expr:
     none, dtype = np.zeros(()), "int8" if node.inputs[1].is_constant else node.inputs[1].dtype
     term = product(constant(zeros, dtype), none, 1, scales[0], constant(1, "float32"))
     return call("subtract", product(weight, none, node.shape[1], *scales), term)
+
+
+@writes(qnn.BlockDense.name)
+def _block_dense(node: Node, writer: RelayWriter) -> Expr:
+    """Relay has no scales for blocks, so the product is in float. The text still holds the weights as codes."""
+    op, (data, weight, *scales) = qnn.BlockDense.from_call(node.call), writer.operands(node)
+    blocks = np.arange(node.inputs[1].shape[1]) // op.block_size
+
+    def by_element(values: np.ndarray) -> Expr:
+        stored = constant(values, "float32")
+        return take(stored, blocks, 1) if values.ndim else stored
+
+    centered = call("subtract", cast(weight, "float32"), by_element(op.kernel.zero_point))
+    rows = data if node.inputs[0].dtype == "float32" else cast(data, "float32")
+    if scales:
+        rows = call("multiply", rows, take(scales[0], blocks, 1))
+    return call(
+        "nn.dense", rows, call("multiply", centered, by_element(op.kernel.scale)), units=node.shape[1]
+    )
 
 
 def _geometry(window: Window, channels: int, groups: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from bridge.relay_ops.ir.graph import Node
 _KEYWORDS = {"let", "fn", "def", "if", "else", "type", "match", "extern", "free_var", "True", "False"}
 _KEYWORDS |= {"ref", "ref_read", "ref_write"}
 _TENSOR_MAGIC = 0xDD5E40F096B4A13F
-_CPU = 1
+_CPU, _BFLOAT = 1, 4
 
 
 def program_text(parameters: Mapping[Expr, Node], result: Expr, layers: Mapping[Expr, str]) -> str:
@@ -112,7 +112,7 @@ def _literal(value: Any) -> str:
 def _serialized(array: np.ndarray) -> bytes:
     """TVM's SaveDLTensor: a header, the shape, then the elements."""
     code, bits = (
-        {"i": 0, "u": 1, "f": 2, "b": 1}[array.dtype.kind],
+        {"i": 0, "u": 1, "f": 2, "b": 1, "V": _BFLOAT}[array.dtype.kind],
         1 if array.dtype == bool else array.itemsize * 8,
     )
     header = struct.pack("<QQiiiBBH", _TENSOR_MAGIC, 0, _CPU, 0, array.ndim, code, bits, 1)
