@@ -223,6 +223,7 @@ CASES = {
             torch.addmm(MASK.float(), x[0, 0], x[0, 1].t(), beta=2, alpha=3),
             torch.outer(x[0, 0, 0], ROWS),
         ),
+        lambda x: torch._int_mm(ints(x[0, 0]).char(), ints(x[0, 1]).char().t()),
         lambda x: (torch.einsum("bhqd,bhkd->bqk", x, x), F.linear(x[0, 0, 0], X[0, 0], X[0, 0, :, 0])),
         lambda x: F.scaled_dot_product_attention(x, x.flip(2), x, scale=0.9, is_causal=True),
         lambda x: F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], MASK, enable_gqa=True),

@@ -85,7 +85,7 @@ def test_a_failure_inside_tvm_is_one_line_that_names_the_layer(monkeypatch):
         (lambda x: F.dropout(x, 0.5, training=True), "random"),
         (lambda x: F.max_pool2d(x, 2, return_indices=True), "indices of a pool"),
         (lambda x: x.view(torch.int32), "bits"),
-        (lambda x: x.bfloat16().float(), "bfloat16 is not supported"),
+        (lambda x: x.to(torch.float8_e4m3fn).float(), "float8_e4m3fn is not supported"),
         (lambda x: torch.quantize_per_tensor(x, x.max(), torch.tensor(0), torch.quint8), "scale depends"),
         (lambda x: torch.fake_quantize_per_tensor_affine(x, float("nan"), 0, 0, 255), "positive and finite"),
     ],

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bridge.frontend.pytorch.primitives import PRIMITIVES
 from bridge.frontend.pytorch.rules import RULES
+from bridge.frontend.pytorch.rules.registry import OPTIONAL_RULES
 
 PAGE = Path(__file__).parents[2] / "docs" / "supported-ops.md"
 
@@ -29,7 +30,10 @@ def page():
     groups = {}
     for op in RULES.keys() | PRIMITIVES:
         groups.setdefault(op.namespace, set()).add(op.overloadpacket.__name__)
+    for namespace, _, name in (key.partition("::") for key in OPTIONAL_RULES):
+        groups.setdefault(namespace, set()).add(name)
     titles = {
+        "torchao": "Quantization in blocks",
         "quantized": "Eager, FX and TorchScript quantization",
         "quantized_decomposed": "PT2E quantization",
         "aten": "Tensor ops",

@@ -1,4 +1,4 @@
-"""The PyTorch frontend: eager, FX, TorchScript and PT2E models, before or after `convert`."""
+"""The PyTorch frontend: torchao, PT2E, eager, FX and TorchScript models, before or after `convert`."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def from_pytorch_quantized(
     """Import a quantized model as a Relax module of `qnn.*` ops. The model is left as it was.
 
     Args:
-        model: A module (eager, FX, TorchScript or PT2E), an ExportedProgram, or the path of a saved one.
+        model: A module (torchao, PT2E, eager, FX or TorchScript), an ExportedProgram, or the path of a saved one.
         example_inputs: A tensor, a tuple, a dict by keyword, `[(name, shape)]` or `[(name, (shape, dtype))]`.
             They give shapes and dtypes; their values change nothing. None in a shape leaves that axis
             open. A traced script or an exported program needs none.
@@ -82,7 +82,10 @@ def from_pytorch_quantized(
 def export_quantized(
     model: Any, example_inputs: Any = None, *, calibration: Iterable[Any] | None = None
 ) -> torch.export.ExportedProgram:
-    """The model in PT2E form, for `torch.export.save`. Takes what `from_pytorch_quantized` takes."""
+    """The model in PT2E form, for `torch.export.save`.
+
+    The arguments are those of `from_pytorch_quantized`, but every shape is fixed: there is no `dynamic_shapes`.
+    """
     with IMPORTING, reported("export this model"):
         return to_exported_program(capture_model(model, example_inputs, calibration))
 

@@ -11,14 +11,17 @@ from bridge.frontend.pytorch import decoys
 from bridge.frontend.pytorch.arguments import signature_of
 from bridge.frontend.pytorch.axes import OpenAxes
 from bridge.frontend.pytorch.inputs import Call
-from bridge.frontend.pytorch.primitives import DEQUANTIZING
+from bridge.frontend.pytorch.primitives import DEQUANTIZING, aten
 from bridge.frontend.pytorch.recording import Outputs, Recording, prepared
 from bridge.frontend.pytorch.refusals import Origin, failing_line
 from bridge.frontend.pytorch.repetition import conditions_on_small_sizes, unrepeatable
+from bridge.frontend.pytorch.shifted_codes import unshift_products
 from bridge.frontend.pytorch.tape import MissingScale, Tape
 from bridge.refusals import Refusal, refuse_all
 from bridge.relay_ops.errors import InputError, UnsupportedModelError, cause_of
 from bridge.relay_ops.sizes import OpenSizeError
+
+_ON_CODES = (*DEQUANTIZING, aten._int_mm.default)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,16 +60,17 @@ def capture(model: nn.Module, call: Call, axes: OpenAxes | None = None) -> Captu
             "with text keys (for a transformers model, pass use_cache=False)"
         )
     tape.graph.output(tuple(value.node for value in outputs.values))
+    unshift_products(tape.graph, tape.constants)
     kept = {value.node for value in recording.inputs}
     tape.graph.eliminate_dead_code(lambda node: node.op == "output" or node in kept)
     if not outputs.values:
         raise UnsupportedModelError("the model returns no tensor")
     # With an empty input or output, a quantized model may run no quantized op.
     is_empty = not all(value.size for value in (*recording.inputs, *outputs.values))
-    if not is_empty and not any(node.target in DEQUANTIZING for node in tape.graph.nodes):
+    if not is_empty and not any(node.target in _ON_CODES for node in tape.graph.nodes):
         raise UnsupportedModelError(
-            "nothing in this model is quantized to integers; quantize it first, with torchao's convert_pt2e "
-            "or with torch.ao.quantization's convert, convert_fx or quantize_dynamic(dtype=torch.qint8)"
+            "nothing in this model is quantized to integers; quantize it first, with torchao's quantize_ or "
+            "convert_pt2e, or with torch.ao.quantization's convert, convert_fx or quantize_dynamic(dtype=torch.qint8)"
         )
     live = set(tape.graph.nodes)
     missing_scales = [missing for missing in tape.missing_scales if missing.dequantize in live]

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from bridge.frontend.pytorch import torchscript
+from bridge.frontend.pytorch.open_tensors import OpenTensor
 
 Entries = dict[Any, Any]
 ATOMS = (type(None), int, float, complex, str, bytes, range, np.generic, enum.Enum, torch.dtype, torch.device)
@@ -76,6 +77,8 @@ def holders_of(value: Any) -> list[Holder]:
         return [] if _is_installed(value.__name__) else [_data_of(value)]
     if isinstance(value, types.FunctionType):
         return _of_function(value)
+    if isinstance(value, OpenTensor):  # Its attributes are capture's own.
+        return []
     if any(value is generator for generator in GLOBAL_GENERATORS.values()):
         return []
     if isinstance(value, np.ndarray):

@@ -16,7 +16,8 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 
 from bridge.frontend.pytorch.capture import Capture
 from bridge.frontend.pytorch.open_shapes import pool_window
-from bridge.frontend.pytorch.values import dtype_name
+from bridge.frontend.pytorch.primitives import aten, decomposed
+from bridge.frontend.pytorch.values import HALVES, dtype_name
 from bridge.refusals import Refusal, reason_for, refuse_all
 from bridge.relay_ops import qnn, sizes
 from bridge.relay_ops.conditions import at_least
@@ -103,7 +104,14 @@ class _Importer(ExportedProgramImporter):
             "choose_qparams.tensor": call(self._choose_parameters),
             "quantize_per_tensor.tensor": call(self._quantize_dynamically),
             "dequantize_per_tensor.tensor": call(self._dequantize_dynamically),
+            "quantize_per_token.default": self._per_token,
+            "dequantize_per_token.default": self._per_token,
+            "dequantize_per_channel_group.default": call(_dequantize_groups),
+            "_int_mm.default": self._integer_product,
             "convolution.default": self._any_convolution,
+            "_to_copy.default": lambda node: relax.op.astype(
+                self.env[node.args[0]], dtype_name(node.kwargs["dtype"])
+            ),
             "fmod.Tensor": call(relax.op.mod),
             "amax.default": call(relax.op.max),
             "amin.default": call(relax.op.min),
@@ -113,7 +121,8 @@ class _Importer(ExportedProgramImporter):
 
     def convert(self, node: fx.Node) -> None:
         for tensor in tree_leaves([source.meta["val"] for source in (node, *node.all_input_nodes)]):
-            if dtype_name(tensor.dtype) not in _DTYPES:
+            is_cast = tensor.dtype in HALVES and node.target is aten._to_copy.default
+            if dtype_name(tensor.dtype) not in _DTYPES and not is_cast:
                 raise UnsupportedModelError(f"{tensor.dtype} is not supported; use float32")
         self._load_constants(node.all_input_nodes)
         self._builder.layer = node.meta["layer"]
@@ -235,6 +244,29 @@ class _Importer(ExportedProgramImporter):
         self, data: relax.Expr, scale: relax.Expr, zero: relax.Expr, *_: Any
     ) -> relax.Expr:
         return qnn.DynamicDequantize()(data, *self._scalars(scale, zero))
+
+    def _per_token(self, node: fx.Node) -> relax.Expr:
+        data, scale, zero, low, high, dtype, *_ = self.retrieve_args(node)
+        if node.target is decomposed.dequantize_per_token.default:
+            return qnn.DynamicDequantize()(data, scale, zero)
+        if node.args[2].target is aten.expand.default:  # The op broadcasts by itself.
+            zero = self.env[node.args[2].args[0]]
+        return qnn.DynamicQuantize(dtype_name(dtype), low, high)(data, scale, zero)
+
+    def _integer_product(self, node: fx.Node) -> relax.Expr:
+        left, right = node.args
+        if right.target is aten.permute.default and right.args[0].op == "get_attr":
+            return qnn.Dense(0, np.array(0, "int32"))(self.env[left], self.env[right.args[0]])
+        return qnn.BatchMatmul(0, 0)(self.env[left], self.env[right])
+
+
+def _dequantize_groups(
+    codes: relax.Expr, scale: relax.Expr, zero: relax.Expr, low: int, high: int, dtype: torch.dtype, size: int
+) -> relax.Expr:
+    parameters = Quantization.of(
+        scale.value.numpy(), zero.value.numpy(), dtype_name(dtype), 1, low, high, size
+    )
+    return qnn.dequantize_op(parameters)(codes)
 
 
 def _to_int32(data: relax.Expr, codes: Quantization) -> relax.Expr:

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 
 from bridge.frontend.pytorch.open_tensors import OpenTensor
-from bridge.frontend.pytorch.values import Value, same_bits
+from bridge.frontend.pytorch.values import Value, same_bits, widened
 from bridge.relay_ops.errors import UnsupportedModelError
 
 aten = torch.ops.aten
@@ -115,7 +115,9 @@ class Memory:
             return contents.known[region]
         known = self._constants.setdefault(tensor.untyped_storage(), {})
         # Compare the bits, because a write through NumPy does not reach the dispatcher.
-        if region not in known or not (tensor.is_quantized or same_bits(tensor, known[region].example)):
+        if region not in known or not (
+            tensor.is_quantized or same_bits(widened(tensor), known[region].example)
+        ):
             known[region] = self._constant(tensor)
         # A copy, so that the dequantized elements are not kept for as long as the tensor is.
         return replace(known[region]) if tensor.is_quantized else known[region]

@@ -53,7 +53,7 @@ def result_extents(op: OpOverload, args: Sequence[Any]) -> Shape:
             )
         case "linear", [weight, *_]:
             return (*first[:-1], weight[0])
-        case "matmul", [other]:
+        case "matmul" | "_int_mm", [other]:
             return (*common_shape(first[:-2], other[:-2]), first[-2], other[-1])
         case "convolution", [weight, _, strides, padding, dilation, is_transposed, extra, groups]:
             window = Window(weight[2:], tuple(strides), (*padding, *padding), tuple(dilation))

@@ -30,8 +30,11 @@ class OpenTensor(torch.Tensor):
     """The number of the base's value that `value` was made from."""
 
     @staticmethod
-    def of(value: Value, shape: Sequence[Any], twin: torch.Tensor, has_codes: bool) -> OpenTensor:
-        tensor = torch.Tensor._make_wrapper_subclass(OpenTensor, shape, dtype=value.dtype, device="cpu")
+    def of(
+        value: Value, shape: Sequence[Any], twin: torch.Tensor, has_codes: bool, dtype: torch.dtype
+    ) -> OpenTensor:
+        """`dtype` is the value's, or a 16-bit one that stands for float32."""
+        tensor = torch.Tensor._make_wrapper_subclass(OpenTensor, shape, dtype=dtype, device="cpu")
         tensor.value, tensor.twin, tensor.has_codes, tensor.base = value, twin, has_codes, None
         return tensor
 
@@ -42,7 +45,7 @@ class OpenTensor(torch.Tensor):
     @property
     def dtype(self) -> torch.dtype:
         codes = self.value.quantization
-        return QUANTIZED_DTYPES[codes.dtype] if self.has_codes and codes else self.value.dtype
+        return QUANTIZED_DTYPES[codes.dtype] if self.has_codes and codes else super().dtype
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> NoReturn:

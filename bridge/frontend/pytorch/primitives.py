@@ -26,7 +26,9 @@ ARITHMETIC = overloads(
 )
 COMPARISONS = overloads("eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor")
 DEQUANTIZING = overloads(
-    "dequantize_per_tensor dequantize_per_tensor.tensor dequantize_per_channel", decomposed
+    "dequantize_per_tensor dequantize_per_tensor.tensor dequantize_per_channel dequantize_per_token "
+    "dequantize_per_channel_group",
+    decomposed,
 )
 
 PRIMITIVES = frozenset(
@@ -36,13 +38,14 @@ PRIMITIVES = frozenset(
     + COMPARISONS
     + DEQUANTIZING
     + overloads(
-        "quantize_per_tensor quantize_per_tensor.tensor quantize_per_channel choose_qparams.tensor",
+        "quantize_per_tensor quantize_per_tensor.tensor quantize_per_channel quantize_per_token "
+        "choose_qparams.tensor",
         decomposed,
     )
     + overloads("abs neg sign isnan bitwise_not logical_not logical_and logical_or logical_xor where.self")
     + overloads("div.Tensor fmod.Tensor atan2 floor_divide pow.Tensor_Tensor")
     + overloads("relu hardtanh leaky_relu hardsigmoid hardswish silu gelu softmax.int log_softmax.int")
-    + overloads("linear matmul convolution layer_norm upsample_nearest2d.vec upsample_bilinear2d.vec")
+    + overloads("linear matmul _int_mm convolution layer_norm upsample_nearest2d.vec upsample_bilinear2d.vec")
     + overloads(" ".join(f"max_pool{n}d avg_pool{n}d adaptive_avg_pool{n}d" for n in (1, 2, 3)))
     + overloads("mean.dim sum.dim_IntList amax amin argmax argmin prod.dim_int cumsum topk")
     + overloads("reshape permute expand slice.Tensor cat constant_pad_nd index_select _to_copy")
@@ -65,8 +68,15 @@ def _dequantize_per_channel(
     return steps.float().mul_(scales.view(shape).float())
 
 
+def _dequantize_groups(codes: Tensor, scales: Tensor, zeros: Tensor, *_: object) -> Tensor:
+    """Makes one float copy of the weights, where PyTorch's kernel makes three."""
+    groups = codes.float().unflatten(1, (scales.shape[1], -1))
+    return groups.sub_(zeros.unsqueeze(-1)).mul_(scales.unsqueeze(-1)).flatten(1)
+
+
 ON_EXAMPLES: dict[OpOverload, Callable[..., Tensor]] = {
     aten.floor_divide.default: _floor_divide,
     decomposed.dequantize_per_channel.default: _dequantize_per_channel,
+    decomposed.dequantize_per_channel_group.default: _dequantize_groups,
 }
 """Replacements for PyTorch's kernels, used to compute example values during capture."""

@@ -16,7 +16,9 @@ from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor
 from bridge.frontend.pytorch.refusals import READS_VALUE
 from bridge.frontend.pytorch.rules.open_numbers import as_tensor
 from bridge.frontend.pytorch.schemas import find_each
+from bridge.frontend.pytorch.subclasses import require_no_small_floats
 from bridge.frontend.pytorch.tape import Tape, unrecorded
+from bridge.relay_ops.errors import UnsupportedModelError
 
 _PRINTERS = ("__repr__", "__format__")
 _READERS = ("tolist", "numpy", "__array__", "__dlpack__", "apply_", "map_")
@@ -32,13 +34,19 @@ class ReadGuard(TorchFunctionMode):
         self._tape, self._before_write = tape, before_write
 
     def __torch_function__(
-        self, function: Callable[..., Any], _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         tape, name, kwargs = self._tape, getattr(function, "__name__", ""), kwargs or {}
         if name == "__get__" and sys._getframe(1).f_globals.get("__name__") == _CHECKS_INPUTS:
             answer = _AS_IF_QUANTIZED.get(function.__self__.__name__)  # type: ignore[attr-defined]
             if answer and not args[0].is_quantized and tape.varies(args[0]):
                 return answer
+        if types and name != "__get__":  # A subclass's own code would take its floats apart as bits.
+            try:
+                require_no_small_floats((args, kwargs))
+            except UnsupportedModelError as error:
+                tape.refuse(str(error), tape.here(name))
+                raise
         if name not in _READERS + _PRINTERS:
             if tape.symbols is None:
                 return function(*args, **kwargs)

@@ -8,7 +8,7 @@ Definitions, rules and decompositions are themselves recorded.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-from bridge.frontend.pytorch import decoys, definitions, schemas, unpacking
+from bridge.frontend.pytorch import decoys, definitions, halves, schemas, unpacking
 from bridge.frontend.pytorch.custom_ops import definition_of
 from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor, root_of
 from bridge.frontend.pytorch.primitives import DEQUANTIZING, PRIMITIVES, overloads
@@ -27,7 +27,8 @@ from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, DeclinedError, curren
 from bridge.frontend.pytorch.rules import RULES, quantization
 from bridge.frontend.pytorch.rules.open_numbers import TAKE_SIZES, as_tensor
 from bridge.frontend.pytorch.rules.open_views import into_base
-from bridge.frontend.pytorch.rules.registry import OPEN_RULES, record, varies
+from bridge.frontend.pytorch.rules.registry import CONSTANT_RULES, OPEN_RULES, record, rule_of, varies
+from bridge.frontend.pytorch.subclasses import is_wrapper, require_no_small_floats
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.torchscript import ENTER_LAYER
 from bridge.frontend.pytorch.unsupported import refuse, refuse_unknown, run_on_examples
@@ -50,10 +51,12 @@ class Recorder(TorchDispatchMode):
         before_write: Callable[[torch.Tensor], None],
         decoy: int,
         defining: tuple[OpOverload, ...] = (),
+        is_inner: bool = False,
     ) -> None:
-        """`defining` holds the ops whose definitions enclose the recorded code; none for the model itself."""
+        """An inner one records code that stands for one op of the model. `defining` holds the ops whose
+        definitions enclose that code."""
         super().__init__()
-        self._defining = defining
+        self._defining, self._is_inner = defining, is_inner
         self._tape, self._memory, self._before_write, self._decoy = tape, tape.memory, before_write, decoy
         self._written: list[torch.Tensor] = []
         self._calls: Counter[OpOverload] = Counter()
@@ -72,7 +75,7 @@ class Recorder(TorchDispatchMode):
             return None
         if not self._op_stack:
             tape.line = current_line(tape.caller)
-            if not self._defining:
+            if not self._is_inner:
                 tape.source_op = str(op), self._calls[op]
                 self._calls[op] += 1
         self._op_stack.append(op)
@@ -96,7 +99,7 @@ class Recorder(TorchDispatchMode):
 
     def _fill_handles(self, results: list[torch.Tensor]) -> None:
         """Fill the handles that the model can see. Intermediate results of rules need no contents."""
-        results = [x for x in results if not isinstance(x, OpenTensor)]
+        results = [x for x in results if not is_wrapper(x)]
         new = [x for x in results if self._memory.is_traced(x) and x.untyped_storage() in self._tape.unfilled]
         for handle in (*new, *self._written):
             decoys.fill(self._tape, handle, self._decoy)
@@ -105,17 +108,30 @@ class Recorder(TorchDispatchMode):
             if x.layout == torch.strided and not self._memory.is_traced(x):
                 self._tape.constant_origins.setdefault(x.untyped_storage(), self._tape.origin)
 
-    def _dispatch(self, op: OpOverload, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    def _dispatch(self, op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Any:
         tensors = _tensors((args, kwargs))
         arguments = schemas.bind(op, args, kwargs)
         if (definition := definition_of(op)) is not None:
             return self._expand(op, definition, arguments)
+        require_no_small_floats(arguments)
+        if wrappers := [type(x) for x in tensors if is_wrapper(x) and not isinstance(x, OpenTensor)]:
+            return self._ask_subclass(op, tuple(dict.fromkeys(wrappers)), args, kwargs)
         has_sizes = self._tape.symbols is not None and bool(schemas.find_each(SYMBOLIC_NUMBERS, arguments))
+        if op in CONSTANT_RULES and not has_sizes and not varies(tensors):
+            positional, options = schemas.split(op, arguments)
+            if (result := CONSTANT_RULES[op](*positional, **options)) is not NotImplemented:
+                return result
+        rule = rule_of(op)
+        keeps_codes = op in DEQUANTIZING or (rule and rule.on_constants)
+        is_recorded = keeps_codes or has_sizes or any(map(self._memory.is_traced, tensors))
+        if is_recorded and halves.are_among(arguments) and _computes(op):
+            dtype = halves.result_dtype(op, arguments)
+            result = self._dispatch(op, *schemas.split(op, halves.widened(self._tape, op, arguments, dtype)))
+            return halves.narrowed(self._tape, result, dtype)
         if has_sizes or any(isinstance(tensor, OpenTensor) for tensor in tensors):
             if (result := self._on_open_axes(op, arguments)) is not NotImplemented:
                 return result
             tensors = _tensors(arguments)
-        rule = RULES.get(op)
         if schemas.is_composite(op) and not rule and op not in PRIMITIVES:
             is_plain = not any(tensor.is_quantized for tensor in tensors)
             if is_plain or op.is_view or schemas.written(op):
@@ -129,9 +145,7 @@ class Recorder(TorchDispatchMode):
             and (empty := self._if_empty(op, arguments)) is not None
         ):
             return empty
-        keeps_codes = op in DEQUANTIZING or (rule and rule.on_constants)
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if not (keeps_codes or is_random or has_sizes or any(map(self._memory.is_traced, tensors))):
+        if not is_recorded and torch.Tag.nondeterministic_seeded not in op.tags:
             try:
                 return op(*args, **kwargs)
             except RuntimeError as error:
@@ -159,9 +173,31 @@ class Recorder(TorchDispatchMode):
     def _expand(self, op: OpOverload, definition: Callable[..., Any], arguments: Arguments) -> Any:
         if op in self._defining:
             raise UnsupportedModelError(f"the definition of {op.name()} calls that op itself; use other ops")
-        inner = Recorder(self._tape, self._before_write, self._decoy, (*self._defining, op))
-        modes = ReadGuard(self._tape, self._before_write), inner
-        return definitions.expand(self._tape, op, definition, arguments, modes)
+        return definitions.expand(self._tape, op, definition, arguments, self._inner_modes(op))
+
+    def _inner_modes(self, *defining: OpOverload) -> tuple[ReadGuard, Recorder]:
+        inner = Recorder(self._tape, self._before_write, self._decoy, (*self._defining, *defining), True)
+        return ReadGuard(self._tape, self._before_write), inner
+
+    def _ask_subclass(
+        self, op: OpOverload, kinds: tuple[Any, ...], args: Sequence[Any], kwargs: Arguments
+    ) -> Any:
+        """Record what the tensor's own class does for the op, with the guards that the model's code has."""
+        guard, inner = self._inner_modes()
+        failure = None
+        for kind in kinds:
+            try:
+                with torch._C._EnableTorchFunction(), torch._C.DisableTorchFunctionSubclass(), guard, inner:
+                    result = kind.__torch_dispatch__(op, kinds, tuple(args), kwargs)
+            except NotImplementedError as error:
+                result, failure = NotImplemented, error
+            if result is not NotImplemented:
+                return result
+        if schemas.is_composite(op):
+            return self._compose(op, schemas.bind(op, args, kwargs))
+        raise UnsupportedModelError(
+            f"{kinds[0].__name__} does not implement it; leave this layer unquantized, or dequantize() its weights"
+        ) from failure
 
     def _convert(self, op: OpOverload, arguments: Arguments) -> Any:
         rule = RULES.get(op)
@@ -171,10 +207,12 @@ class Recorder(TorchDispatchMode):
 
     def _reduce(self, op: OpOverload, arguments: Arguments) -> Any:
         args, kwargs = schemas.split(op, arguments)
-        if op in RULES:
+        if rule := rule_of(op):
             try:
-                result = self._under_recorder(RULES[op].rewrite, *args, **kwargs)
+                result = self._under_recorder(rule.rewrite, *args, **kwargs)
             except DeclinedError as reason:
+                if op.namespace == "aten" and not rule.on_constants and not varies(arguments):
+                    return run_on_examples(self._tape, op, arguments)
                 return refuse(self._tape, op, arguments, str(reason))
             if result is not NotImplemented:
                 return result
@@ -272,6 +310,14 @@ class Recorder(TorchDispatchMode):
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
     return schemas.find_each(torch.Tensor, tree)
+
+
+def _computes(op: OpOverload) -> bool:
+    """Whether 16-bit operands are widened for it. Views and writes need the model's own memory."""
+    if rule := rule_of(op):
+        return not (op.is_view or rule.on_halves)
+    is_composed = schemas.is_composite(op) and op not in PRIMITIVES and op not in OPEN_RULES
+    return not (op.is_view or schemas.written(op) or is_composed)
 
 
 def _is_quantized(op: OpOverload, tensors: list[torch.Tensor]) -> bool:

@@ -29,7 +29,7 @@ from bridge.frontend.pytorch.snapshot import Snapshot
 from bridge.frontend.pytorch.state import borrowed, roots
 from bridge.frontend.pytorch.tape import ACTIVE, Tape
 from bridge.frontend.pytorch.torchscript import is_script
-from bridge.frontend.pytorch.values import Value, quantization_of
+from bridge.frontend.pytorch.values import HALVES, Value, quantization_of
 
 
 class Prepared(NamedTuple):
@@ -125,7 +125,9 @@ class Recording:
         tape.layer, tape.caller = "", sys._getframe()
         with ReadGuard(tape, self._before_write), Recorder(tape, self._before_write, decoy):
             handles = [
-                quantize_as(tape.handle(value), quantization_of(x)) if x.is_quantized else tape.handle(value)
+                quantize_as(tape.handle(value), quantization_of(x))
+                if x.is_quantized
+                else tape.handle(value, dtype=x.dtype)
                 for value, x in zip(self.inputs, call.inputs.values(), strict=True)
             ]
             traced = [handle for handle in handles if handle.numel()]
@@ -145,7 +147,8 @@ class Recording:
         structure = self._flatten(result, tensors)
         unchanged = [x for x in handles if not x.numel() or tape.value(x).number == given.get(id(x))]
         self.overwritten = overwritten(call, self._arguments, unchanged, self._returned)
-        return Outputs([tape.value(tensor) for tensor in tensors], structure)
+        values = [tape.cast(tape.value(x), x.dtype) if x.dtype in HALVES else tape.value(x) for x in tensors]
+        return Outputs(values, structure)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
         for snapshot in self._snapshots:

@@ -1,6 +1,6 @@
 """What an op's schema says about a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -20,7 +20,7 @@ def find_each(kind: type | tuple[type, ...], arguments: Any) -> list[Any]:
     return found
 
 
-def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def bind(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument by name, in the schema's order, with defaults filled in."""
     return {
         formal.name: args[index] if index < len(args) else kwargs.get(formal.name, formal.default_value)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bridge.frontend.pytorch.holders import ATOMS, Entries, Holder, holders_of
+from bridge.frontend.pytorch.subclasses import is_wrapper
 
 _COPIED_AT_ONCE = 2**20
 """Bytes. A larger storage is copied only when `keep` is told that it will be written."""
@@ -173,7 +174,7 @@ class Snapshot:
 
 def _has_bytes(value: Any) -> bool:
     """Whether it is a dense CPU tensor. A subclass with its own dispatch keeps its data in attributes."""
-    if not isinstance(value, torch.Tensor) or value.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if not isinstance(value, torch.Tensor) or is_wrapper(value):
         return False
     return bool(value.is_cpu and value.layout == torch.strided and not value.is_nested)
 

@@ -30,12 +30,14 @@ from bridge.frontend.pytorch.refusals import Origin, current_line
 from bridge.frontend.pytorch.schemas import find_each, map_each
 from bridge.frontend.pytorch.values import (
     CODE_DTYPES,
+    HALVES,
     QUANTIZED_DTYPES,
     Table,
     Value,
     bits,
     dtype_name,
     same_bits,
+    widened,
 )
 from bridge.refusals import Refusal
 from bridge.relay_ops.conditions import Condition
@@ -113,7 +115,7 @@ class Tape:
         """The path of the module that is running."""
         self.line = ""
         self.source_op: SourceOp = ("", 0)
-        self.unpacked: dict[int, Any] = {}
+        self.unpacked: dict[Hashable, Any] = {}
         """Packed weights by their hash, so that a layer called twice has one copy."""
         self.owned: WeakSet[torch.UntypedStorage] = WeakSet()
         """The storages that the model cannot reach, which need no copy to be constants."""
@@ -175,7 +177,14 @@ class Tape:
     ) -> Value:
         node = self.graph.placeholder(f"input_{len(self.graph.nodes)}")
         node.meta.update(val=_like(example), layer=name, origin=origin, extents=extents)
-        return self._new(node, example)
+        value = self._new(node, example)
+        return self.cast(value, torch.float32) if example.dtype in HALVES else value
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        """Widen a 16-bit input, or round a result. It is none of the model's own ops."""
+        result = self.emit(aten._to_copy.default, value, dtype=dtype)
+        result.node.meta.update(layer=value.node.meta.get("layer", ""), source_op=("", 0))
+        return result
 
     @unrecorded
     def value(self, tensor: torch.Tensor) -> Value:
@@ -186,16 +195,21 @@ class Tape:
 
     @unrecorded
     def handle(
-        self, value: Value, quantized: bool = False, strides: Sequence[int] | None = None
+        self,
+        value: Value,
+        quantized: bool = False,
+        strides: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
-        """A new tensor that stands for the value."""
+        """A new tensor that stands for the value. A 16-bit `dtype` replaces the value's own float32."""
+        dtype = dtype if dtype in HALVES else value.dtype
         if self.symbols is not None and is_open(*value.extents):
             twin = torch.empty_strided(
                 value.shape, value.strides if strides is None else strides, device="meta"
             )
             shape = list(map(self.symbols.symbolic, value.extents))
             return self.memory.bind_open(
-                OpenTensor.of(value, shape, twin, quantized and bool(value.quantization))
+                OpenTensor.of(value, shape, twin, quantized and bool(value.quantization), dtype)
             )
         if quantized and (codes := value.quantization) is not None:
             options = {"scale": float(codes.scale), "zero_point": int(codes.zero_point)}
@@ -203,7 +217,7 @@ class Tape:
                 [value.size], **options, dtype=QUANTIZED_DTYPES[codes.dtype]
             )
         else:
-            tensor = torch.empty(value.size, dtype=value.dtype)
+            tensor = torch.empty(value.size, dtype=dtype)
         tensor = tensor.as_strided(value.shape, value.strides if strides is None else strides)
         if value.size:
             self.memory.bind(tensor, value)
@@ -216,6 +230,8 @@ class Tape:
         if not self.memory.is_traced(tensor):
             return tensor
         value = self.value(tensor)
+        if tensor.dtype in HALVES:
+            return value.example.to(tensor.dtype)
         is_quantized = tensor.is_quantized and value.quantization is not None
         return _as_quantized(value.example, value) if is_quantized else value.example
 
@@ -290,7 +306,7 @@ class Tape:
         if tensor.is_quantized:
             return self._quantized_constant(tensor)
         origin = self.constant_origins.get(tensor.untyped_storage(), self.origin)
-        tensor = tensor.detach().resolve_neg().contiguous()
+        tensor = widened(tensor.detach().resolve_neg()).contiguous()
         sample = bits(tensor).flatten()[:: max(tensor.numel() // _SAMPLED, 1)]
         candidates = self._constants_by_sample.setdefault((tensor.shape, tensor.dtype, *sample.tolist()), [])
         for candidate in candidates:

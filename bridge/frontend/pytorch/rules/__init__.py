@@ -1,8 +1,10 @@
 """Rules that rewrite PyTorch's ops into primitives. Importing this package registers them."""
 
 from bridge.frontend.pytorch.rules import (
+    affine,
     arithmetic,
     indexing,
+    integer_products,
     normalization,
     open_gathers,
     open_numbers,
@@ -13,14 +15,17 @@ from bridge.frontend.pytorch.rules import (
     recurrent,
     reductions,
     shapes,
+    weights,
     windows,
 )
 from bridge.frontend.pytorch.rules.registry import RULES
 
 __all__ = [
     "RULES",
+    "affine",
     "arithmetic",
     "indexing",
+    "integer_products",
     "normalization",
     "open_gathers",
     "open_numbers",
@@ -31,5 +36,6 @@ __all__ = [
     "recurrent",
     "reductions",
     "shapes",
+    "weights",
     "windows",
 ]

@@ -28,8 +28,9 @@ def _view(x: Tensor, *step: Any) -> Tensor:
     value = tape.emit(step[0], base, *step[1:]) if step else base
     seen = step[0](twin, *tape.at_example(step[1:])) if step else twin
     if seen.untyped_storage()._cdata != twin.untyped_storage()._cdata:
-        return tape.handle(value, x.is_quantized)
-    view = OpenTensor.of(value, list(map(symbols().symbolic, value.extents)), seen, x.is_quantized)
+        return tape.handle(value, x.is_quantized, dtype=x.dtype)
+    shape = list(map(symbols().symbolic, value.extents))
+    view = OpenTensor.of(value, shape, seen, x.is_quantized, value.dtype if x.is_quantized else x.dtype)
     view.base, view.step, view.read_from = x, step, base.number
     return view
 

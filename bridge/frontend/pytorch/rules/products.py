@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge.frontend.pytorch.primitives import DEQUANTIZING, aten
+from bridge.frontend.pytorch.primitives import DEQUANTIZING, aten, decomposed
 from bridge.frontend.pytorch.refusals import DeclinedError
 from bridge.frontend.pytorch.rules.quantization import to_float, with_scale
 from bridge.frontend.pytorch.rules.registry import record, rule, varies
@@ -43,7 +43,10 @@ def _einsum(*args: Any, **kwargs: Any) -> Any:
 
 def _input_for(x: Tensor, weight: Tensor) -> Tensor:
     """If the weights are quantized, quantize an input that is an elementwise function of 8-bit codes."""
-    return with_scale(x, or_dynamic=False) if ACTIVE.get().value(weight).node.target in DEQUANTIZING else x
+    source = ACTIVE.get().value(weight).node.target
+    # Weights in groups may be all that the user quantized, and then the input must stay float.
+    wants_codes = source in DEQUANTIZING and source is not decomposed.dequantize_per_channel_group.default
+    return with_scale(x, or_dynamic=False) if wants_codes else x
 
 
 @rule("linear")

@@ -12,7 +12,7 @@ from bridge.frontend.pytorch.refusals import DeclinedError
 from bridge.frontend.pytorch.rules.registry import record, rule, varies
 from bridge.frontend.pytorch.schemas import find_each
 from bridge.frontend.pytorch.tape import ACTIVE, MissingScale, unrecorded
-from bridge.frontend.pytorch.values import CODE_DTYPES, dtype_name, quantization_of
+from bridge.frontend.pytorch.values import CODE_DTYPES, dtype_name, quantization_of, widened
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.quantization import Quantization
 
@@ -24,7 +24,7 @@ _OUTPUT_PARAMETERS = (
 )
 
 
-@rule("dequantize.self", on_quantized=True, on_constants=True)
+@rule("dequantize.self", on_quantized=True, on_constants=True, on_halves=True)
 def _dequantize(x: Tensor) -> Tensor:
     return ACTIVE.get().handle(ACTIVE.get().value(x)) if x.is_quantized else x.float()
 
@@ -100,7 +100,7 @@ def fake_quantize_dynamically(x: Tensor, dtype: torch.dtype, low: int, high: int
     scale, zero_point = decomposed.choose_qparams.tensor(to_float(x), low, high, _SMALLEST_SCALE, dtype)
     parameters = (scale, zero_point, torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype)
     codes = decomposed.quantize_per_tensor.tensor(to_float(x), *parameters)
-    return decomposed.dequantize_per_tensor.tensor(codes, *parameters)
+    return decomposed.dequantize_per_tensor.tensor(codes, *parameters).to(to_float(x).dtype)
 
 
 @unrecorded
@@ -110,7 +110,7 @@ def _static(scale: Any, zero_point: Any, dtype: str, axis: int | None = None, *l
             "its scale depends on an input; use quantize_dynamic or PT2E's dynamic quantization"
         )
     scale, zero_point = (
-        value.numpy(force=True) if isinstance(value, Tensor) else value
+        widened(value).numpy(force=True) if isinstance(value, Tensor) else value
         for value in _examples(scale, zero_point)
     )
     return Quantization.of(scale, zero_point, dtype, axis, *limits)
@@ -163,7 +163,7 @@ def fake_quantize(x: Tensor, scale: Any, zero_point: Any, axis: int | None, low:
     if axis is not None and scale.numel() not in (1, x.shape[axis]):
         raise UnsupportedModelError(f"it has {scale.numel()} scales for {x.shape[axis]} channels")
     axis = None if axis is None else axis % x.ndim
-    return round_trip(x, _static(scale, zero_point, dtype_name(dtype), axis, low, high))
+    return round_trip(x, _static(scale, zero_point, dtype_name(dtype), axis, low, high)).to(to_float(x).dtype)
 
 
 @rule(

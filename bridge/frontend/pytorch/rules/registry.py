@@ -24,9 +24,15 @@ class Rule(NamedTuple):
     """Whether it takes quantized tensors as they are. If not, it gets them dequantized."""
     on_constants: bool
     """Whether it applies to constants too, so that weights keep their codes."""
+    on_halves: bool
+    """Whether it takes bfloat16 and float16 as they are. If not, it gets float32."""
 
 
 RULES: dict[OpOverload, Rule] = {}
+OPTIONAL_RULES: dict[str, Rule] = {}
+"""By name, for the ops of a package that need not be installed."""
+CONSTANT_RULES: dict[OpOverload, Callable[..., Any]] = {}
+"""These come first, for a call that depends on no input. They run unrecorded."""
 OPEN_RULES: dict[OpOverload, Callable[..., Any]] = {}
 """These come first, for a call with an open tensor or size. They get quantized tensors as they are."""
 
@@ -37,11 +43,28 @@ def rule(
     *,
     on_quantized: bool = False,
     on_constants: bool = False,
+    on_halves: bool = False,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
+        made = Rule(function, on_quantized, on_constants, on_halves)
+        if isinstance(ops, str) and "::" in ops:
+            OPTIONAL_RULES[ops] = made
+            return function
         for op in overloads(ops, namespace) if isinstance(ops, str) else [ops]:
             assert op not in RULES, op
-            RULES[op] = Rule(function, on_quantized, on_constants)
+            RULES[op] = made
+        return function
+
+    return register
+
+
+def rule_of(op: OpOverload) -> Rule | None:
+    return RULES.get(op) or OPTIONAL_RULES.get(op.name())
+
+
+def constant_rule(ops: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        CONSTANT_RULES.update(dict.fromkeys(overloads(ops), function))
         return function
 
     return register

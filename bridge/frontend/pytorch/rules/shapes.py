@@ -110,7 +110,7 @@ def _split_at(x: Tensor, places: Tensor, dim: int) -> tuple[Tensor, ...]:
 @rule("clone lift_fresh_copy", on_quantized=True)
 def _clone(x: Tensor, memory_format: torch.memory_format | None = None) -> Tensor:
     layout = unrecorded(aten.empty_like)(x, memory_format=memory_format)
-    return ACTIVE.get().handle(ACTIVE.get().value(x), x.is_quantized, layout.stride())
+    return ACTIVE.get().handle(ACTIVE.get().value(x), x.is_quantized, layout.stride(), x.dtype)
 
 
 @rule("_to_copy", on_quantized=True)
