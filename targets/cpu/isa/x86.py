@@ -16,6 +16,7 @@ from bridge.targets.cpu.isa.amx import Amx
 from bridge.targets.cpu.vector.expressions import (
     any_set,
     bits_as,
+    cast,
     concat,
     fenced,
     filled,
@@ -98,10 +99,11 @@ class X86(Isa):
             else self._by_shuffles(table, keys, count)
         )
 
-    def nibbles_to_floats(self, words: Expr, values: Pointer) -> Expr:
+    def nibbles_to_floats(self, words: Expr, number: int, first: int) -> Expr:
         if self.lanes < 16:
-            return super().nibbles_to_floats(words, values)
-        return self.call("permute_floats", values.load("float32", 16), bits_as("int32", words))
+            return super().nibbles_to_floats(words, number, first)
+        values = cast("float32", tirx.Ramp(tirx.const(first, "int32"), tirx.const(1, "int32"), 16))
+        return self.call("permute_floats", values, bits_as("int32", words >> like(words, 4 * number)))
 
     def tiles(self, code: Code) -> Tiles:
         return Amx(code)

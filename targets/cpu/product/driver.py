@@ -18,7 +18,7 @@ from bridge.relay_ops.sizes import Extent, Shape, is_open
 from bridge.targets.cpu.product.lhs.base import Lhs, RegisterTile, tiles_in_block
 from bridge.targets.cpu.product.microkernels.base import Run
 from bridge.targets.cpu.product.panels import Panels
-from bridge.targets.cpu.product.tiling import ProductShape, Tiling, blocks_on_call
+from bridge.targets.cpu.product.tiling import ProductShape, Tiling, blocks_on_call, streams_of
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.expressions import kind_of
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
@@ -158,7 +158,9 @@ class ProductKernel:
             rows = [start + offset for start in starts]
             weights = (task.weights + run * words * self.word_size).pinned()
             ahead = upcoming + (tile.number * turns + done * words) * step
+            streams = streams_of(self.shape, len(rows), self.word_size)
             self.microkernel.multiply(
-                accumulators, Run(rows, weights, run * words, ahead, step if self.tiling.prefetch else 0)
+                accumulators,
+                Run(rows, weights, run * words, ahead, step if self.tiling.prefetch else 0, streams),
             )
         return [[code.let(accumulator.value) for accumulator in row] for row in accumulators]

@@ -15,6 +15,10 @@ _MOST_ROWS = 12
 _LARGEST_BLOCK = 2**18
 """Bytes. Beyond this a block saves little of the weights' traffic."""
 _L1_BLOCK = 2**14
+STREAMS = 4
+"""One core reads memory up to half as fast again in this many streams as in one."""
+_SHORTEST_STREAM = 2**13
+"""Bytes. A shorter one ends before the hardware's prefetching pays."""
 FEW_ROWS = 4
 """Up to this many, a product waits for its weights, and has no use for an unpacked copy."""
 
@@ -105,9 +109,9 @@ def default_tiling(shape: ProductShape) -> Tiling:
     if shape.microkernel.tile_rows:
         return _around_tile(shape, shape.microkernel.tile_rows, min(round_up(shape.vectors, 2), usual))
     if shape.algorithm is Algorithm.PACKED:
-        # Memory is read fastest in four streams. Registers also hold a packed vector for each.
+        # Each vector is a stream, and registers also hold a packed word of each.
         rows = min(shape.rows, FEW_ROWS if shape.dot.isa.registers > 16 else 2)
-        return _around_tile(shape, rows, min(shape.vectors, 4 if rows == 1 else usual))
+        return _around_tile(shape, rows, min(shape.vectors, STREAMS if rows == 1 else usual))
     if packs_rhs and shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent accumulators to hide the dot's latency.
     else:
@@ -143,6 +147,14 @@ def candidates(shape: ProductShape) -> list[Tiling]:
         return changed + 4 * max(1 - tiling.rows * tiling.vectors / (default.rows * default.vectors), 0)
 
     return list(dict.fromkeys([default, *sorted(found, key=distance)]))
+
+
+def streams_of(shape: ProductShape, height: int, word_size: int) -> int:
+    """The parts of a panel that a tile reads side by side, if it may be the only one to wait for them."""
+    is_alone = height <= FEW_ROWS and (shape.rows == height or (is_open(shape.rows) and height == 1))
+    if not is_alone or shape.algorithm is not Algorithm.DENSE or shape.dot.element == "float32":
+        return 1
+    return int(min(max(shape.words * word_size // _SHORTEST_STREAM, 1), STREAMS))
 
 
 def enough_blocks(fewest: int, most: int, others: int, cores: int) -> int:
@@ -201,7 +213,7 @@ def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
         unroll=2 if rows * vectors < 20 else 1,
         prefetch=weight_size > 2**15
         and (tiles > 1 or not shape.is_plain)
-        and shape.algorithm is not Algorithm.FRESH_WINOGRAD,
+        and shape.algorithm not in (Algorithm.FRESH_WINOGRAD, Algorithm.PACKED),
         algorithm=shape.algorithm.value,
         microkernel=shape.microkernel.name,
     )

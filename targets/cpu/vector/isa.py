@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge.relay_ops.dtypes import size_of
-from bridge.targets.cpu.vector.expressions import bits_as, cast, fma, like, splat
+from bridge.targets.cpu.vector.expressions import bits_as, cast, fenced, fma, like
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Code, Expr
 
@@ -57,9 +57,15 @@ class Isa(ABC):
     def look_up(self, table: Pointer, keys: Expr, count: int) -> Expr:
         """The entries for the first `count` bytes of a register."""
 
-    def nibbles_to_floats(self, words: Expr, values: Pointer) -> Expr:
-        """For the low 4 bits of each lane, one of 16 float32 `values`, which are whole numbers that count up."""
-        return cast("float32", words & like(words, 15)) + splat(values.load("float32"), self.lanes)
+    def nibbles_to_floats(self, words: Expr, number: int, first: int) -> Expr:
+        """One nibble of each uint32, plus `first`.
+
+        The mask that picks the nibble also gives it the exponent at which it counts whole numbers.
+        """
+        upper, shift = divmod(4 * number, 16)
+        filled_exponent = fenced((words >> like(words, 16) if upper else words) | like(words, 0xFF << 23))
+        biased = bits_as("float32", filled_exponent & like(words, (150 - shift) << 23 | 15 << shift))
+        return biased - like(biased, 2.0 ** (23 - shift) - first)
 
     def widen_floats(self, bits: Expr, dtype: str) -> Expr:
         """Finite 16-bit floats, from their bits."""

@@ -49,16 +49,23 @@ class _BlockKernel(ProductKernel):
         self.unpacks = self.shape.algorithm is Algorithm.UNPACKED
         if self.unpacks:
             self.unpacked = self.writer.scratch(self.left.segment * self.left.words * self.word_size)
-        # Whatever takes the weights from memory asks for a line or more of the next panel with each granule.
-        lines = ceil_div(self.right.record_size, self.right.granules * CACHE_LINE)
+        self.pieces = ceil_div(self.right.granules, _UNROLLED_WORDS // self.granule_words)
+        # Whatever takes the weights from memory asks for a line or more of the next panel with each piece.
+        lines = ceil_div(self.right.record_size, self.pieces * CACHE_LINE)
         self.prefetches = self.tiling.prefetch * (1 if self.unpacks else lines)
+        # Were this known to be zero, LLVM would hold the totals in registers, and spill the accumulators.
+        self.drift = self.code.let(self.writer.opaque_count(1) - 1) if self.unpacks else 0
 
     def write_task(self, task: PanelTask) -> None:
         code, right, lanes = self.code, self.right, self.isa.lanes
         first, count = self.left.span(task.first_tile, task.end_tile)
         self.vectors = ceil_div(task.columns, lanes)
-        self.first_vector = code.let(divide(task.column, lanes))
-        turns = (task.end_tile - task.first_tile) * (right.granules * max(self.prefetches, 1))
+        vector = code.let(divide(task.column, lanes))
+        self.runs, self.next_runs = (
+            [right.run(vector + (ahead + i)).pinned() for i in range(self.vectors)]
+            for ahead in (0, self.tiling.vectors)
+        )
+        turns = (task.end_tile - task.first_tile) * (self.pieces * max(self.prefetches, 1))
         self.stride = code.let(least(divide(turns + (right.record_size - 1), turns), CACHE_LINE))
         with code.loop(count, "row") as row:
             for total in self._totals(row):
@@ -94,8 +101,7 @@ class _BlockKernel(ProductKernel):
         return [self.totals + (row * self.word_size + i * self.isa.width) for i in range(self.vectors)]
 
     def _records(self, segment: Index, block: Index) -> list[Pointer]:
-        start = self.right.record(self.first_vector, segment * self.left.segment + block).pinned()
-        return [start + i * self.right.blocks * self.right.record_size for i in range(self.vectors)]
+        return [run + (segment * self.left.segment + block) * self.right.record_size for run in self.runs]
 
     def _unpacked(self, block: Index, granule: Index, word: int, vector: int) -> Pointer:
         words = block * self.left.words + granule * self.granule_words + word
@@ -130,13 +136,14 @@ class _BlockKernel(ProductKernel):
             [code.register(each) for each in self._initial(number, row + i, records)] for i in range(height)
         ]
         start = left.start(segment, row, block).pinned()
-        turn = code.let(divide(row, self.tiling.rows) * self.right.granules)
-        for first, count in code.pieces(
-            self.right.granules, _UNROLLED_WORDS // self.granule_words, "granule"
-        ):
+        turn, length = (
+            code.let(divide(row, self.tiling.rows) * self.pieces),
+            _UNROLLED_WORDS // self.granule_words,
+        )
+        for first, count in code.pieces(self.right.granules, length, "granule"):
             sums = self._short_sums(accumulators)
+            self._prefetch(number, turn + divide(first, length))
             for granule in (first + i for i in range(count)):
-                self._prefetch(records, turn + granule)
                 for word in range(self.granule_words):
                     at = start + 4 * (granule * self.granule_words + word)
                     self._add_word(sums or accumulators, at, weights(granule, word))
@@ -144,7 +151,9 @@ class _BlockKernel(ProductKernel):
         scales = [self.right.scales(record) for record in records]
         for i, registers in enumerate(accumulators):
             own = splat(left.scale(number, row + i).load("float32"), lanes) if left.scales else None
-            for register, scale, total in zip(registers, scales, self._totals(row + i), strict=True):
+            for register, scale, total in zip(
+                registers, scales, self._totals(row + i + block * self.drift), strict=True
+            ):
                 by = scale if own is None else own * scale
                 total.store(fma(cast("float32", register.value), by, total.load("float32", lanes)))
 
@@ -190,10 +199,11 @@ class _BlockKernel(ProductKernel):
                     wide.value + self._x86.call("multiply_word_pairs", short.value, like(short.value, 1))
                 )
 
-    def _prefetch(self, records: list[Pointer], turn: Index) -> None:
+    def _prefetch(self, block: Index, turn: Index) -> None:
         """The tiles share the fetching of this block of the next panel."""
-        ahead = self.tiling.vectors * self.right.blocks * self.right.record_size
         for i in range(self.prefetches):
-            offset = self.code.let((turn * self.prefetches + i) * self.stride)
-            for record in records:
-                (record + (ahead + offset)).prefetch()
+            offset = self.code.let(
+                block * self.right.record_size + (turn * self.prefetches + i) * self.stride
+            )
+            for run in self.next_runs:
+                (run + offset).prefetch()

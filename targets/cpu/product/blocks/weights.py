@@ -1,7 +1,8 @@
 """Weights in blocks, as they are stored and as they are unpacked.
 
-Each vector of columns lies in one run of memory, so a tile reads as many streams as it is wide, whatever its
-width. A run is a record for each block: its codes, its scales, and its zero points if they differ.
+Each vector of columns lies in one run of memory, so tiles of any width can share them. A run is a record for each
+block: its codes, its scales, and its zero points if they differ. The runs are dealt in turn to a few planes, so a
+tile reads several streams, and the next panel continues them.
 """
 
 import numpy as np
@@ -11,14 +12,17 @@ from bridge.relay_ops.dtypes import HALF_DTYPES, numpy_dtype
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import fits_nibbles
 from bridge.targets.cpu.product.panels import Panels
+from bridge.targets.cpu.product.tiling import STREAMS
 from bridge.targets.cpu.vector.expressions import cast, like
 from bridge.targets.cpu.vector.isa import Dot
-from bridge.targets.cpu.vector.memory import Pointer
+from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import Expr, Index, round_up
+from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, modulo, round_up
 
 GRANULE = 8
 """The weights of one column that are unpacked together. A block is padded to a multiple."""
+_STAGGER = 5 * CACHE_LINE
+"""Between planes, or their streams would compete for the same sets of the cache."""
 
 
 class BlockWeights(Panels):
@@ -45,19 +49,22 @@ class BlockWeights(Panels):
             self._zeros = _narrowest(zeros - self.offset, ("uint8", "int8", "int16")) if is_whole else zeros
         # A fractional zero point is taken off the source's own code, so that it rounds as the reference does.
         self._first = -(self.zero_point or 0) if is_whole else self.offset
-        self._values = np.arange(16, dtype="float32") + np.float32(self._first)
         self.granules = round_up(self.block_size, GRANULE) // GRANULE
         self.granule_size = self.lanes * GRANULE // (2 if self.is_narrow else 1)
         self._codes_size = self.granules * self.granule_size
         extras = sum(each.itemsize for each in (self._scales, self._zeros) if each is not None)
         self.record_size = self._codes_size + self.lanes * extras
-        self.vector_size = dot.isa.width
+        self.vector_size, self.run_size = dot.isa.width, self.blocks * self.record_size
+        vectors = ceil_div(len(self._codes), self.lanes)
+        self._planes = min(STREAMS, vectors)
+        self._plane_size = round_up(ceil_div(vectors, self._planes) * self.run_size, CACHE_LINE) + _STAGGER
 
     def allocate(self, vectors: int) -> None:
         self.start = self.writer.constant(self._packed())
 
-    def record(self, vector: Index, block: Index) -> Pointer:
-        return self.start + (vector * self.blocks + block) * self.record_size
+    def run(self, vector: Index) -> Pointer:
+        plane, place = modulo(vector, self._planes), divide(vector, self._planes)
+        return self.start + (plane * self._plane_size + place * self.run_size)
 
     def scales(self, record: Pointer) -> Expr:
         dtype, start = self._scales.dtype.name, record + self._codes_size
@@ -79,10 +86,10 @@ class BlockWeights(Panels):
         code, dot = self.code, self.dot
         if self.is_narrow:
             raw = granule.load("uint32", self.lanes)
-            raw = code.let(raw >> like(raw, 4 * number)) if number else raw
             if dot.element != "float32":
+                raw = raw >> like(raw, 4 * number) if number else raw
                 return code.let(raw & like(raw, 0x0F0F0F0F if dot.element == "uint8" else 0x000F000F))
-            values = dot.isa.nibbles_to_floats(raw, self.writer.constant(self._values))
+            values = dot.isa.nibbles_to_floats(raw, number, self._first)
         else:
             count = self.lanes * dot.k_step
             values = (granule + number * count).load("int8", count)
@@ -116,7 +123,11 @@ class BlockWeights(Panels):
         records = [
             np.ascontiguousarray(part).reshape(len(codes), self.blocks, -1).view("uint8") for part in parts
         ]
-        return np.concatenate(records, -1)
+        runs, planes = np.concatenate(records, -1), np.zeros((self._planes, self._plane_size), "uint8")
+        for number, plane in enumerate(planes):
+            own = runs[number :: self._planes]
+            plane[: own.size].reshape(own.shape)[...] = own
+        return planes
 
 
 def _narrowest(values: np.ndarray, dtypes: tuple[str, ...]) -> np.ndarray:

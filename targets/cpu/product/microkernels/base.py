@@ -31,6 +31,8 @@ class Run:
     """Where to start prefetching."""
     prefetch_step: Index
     """The bytes to prefetch for each word: a cache line at most."""
+    streams: int = 1
+    """How many parts of it to read side by side, in place of prefetching. Integer sums allow any order."""
 
 
 class Microkernel:
@@ -89,6 +91,13 @@ class Microkernel:
 
     def pieces(self, run: Run, length: int) -> Iterator[tuple[Index, int]]:
         """Loop over a run, `length` words at a time."""
+        if run.streams > 1:
+            part = self.lhs.words // (run.streams * length) * length
+            for first, count in self.code.pieces(part, length, "word"):
+                yield from ((first + stream * part, count) for stream in range(run.streams))
+            for first, count in self.code.pieces(self.lhs.words - run.streams * part, length, "word"):
+                yield first + run.streams * part, count
+            return
         for first, count in self.code.pieces(self.lhs.words, length, "word"):
             step = run.prefetch_step
             lines = (
