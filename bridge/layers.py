@@ -48,7 +48,7 @@ def describe_layers(mod: tvm.IRModule, launches: Sequence[Launch]) -> list[Layer
             _scales(nodes),
             list(kernels[path]),
             substitute(sum(map(multiply_adds, nodes)), examples),
-            substitute(sum(multiply_adds(node) for node in nodes if node.qnn), examples),
+            substitute(sum(multiply_adds(node) for node in nodes if _is_integer_product(node)), examples),
         )
         for path, nodes in groups.items()
     ]
@@ -62,8 +62,10 @@ def integer_share(layers: Sequence[Layer]) -> float | None:
 
 def _arithmetic(nodes: Sequence[Node], declined: str | None) -> tuple[str, str | None]:
     if products := [node for node in nodes if node.has(Trait.PRODUCT)]:
-        if all(node.qnn for node in products):
+        if all(map(_is_integer_product, products)):
             return "integer", None
+        if all(node.qnn for node in products):
+            return "float", "it multiplies packed weights by float values"
         return "float", declined or "it multiplies float values"
     computing = [node for node in nodes if not node.has(Trait.VIEW | Trait.CONVERSION)]
     for node in computing:
@@ -78,6 +80,10 @@ def _arithmetic(nodes: Sequence[Node], declined: str | None) -> tuple[str, str |
     return "conversion" if any(node.qnn for node in nodes) else "layout", None
 
 
+def _is_integer_product(node: Node) -> bool:
+    return node.qnn is not None and node.has(Trait.PRODUCT) and not _is_float(node.inputs[0])
+
+
 def _is_float(node: Node) -> bool:
     return node.is_tensor and "float" in node.dtype
 
@@ -89,9 +95,16 @@ def _is_dequantized(node: Node) -> bool:
 def _scales(nodes: Sequence[Node]) -> list[str]:
     """The scales that a layer writes, or else reads. A "sum" is the input's scale times the weights'."""
     written, read = [], []
-    for op in (node.qnn for node in nodes):
+    for node in nodes:
+        op = node.qnn
         if isinstance(op, qnn.ChooseParams):
             written.append("chosen on each call")
+        elif isinstance(op, qnn.DynamicQuantize) and not node.inputs[1].is_constant:
+            written.append("chosen on each call" + ", by row" * (node.inputs[1].size != 1))
+        elif isinstance(op, qnn.BlockDense):
+            written.append(
+                f"{op.kernel.bits}-bit weights {_span(op.kernel.scale)} in blocks of {op.block_size}"
+            )
         elif isinstance(op, qnn.Requantize):
             written.append(f"sum {_span(op.input_scale)}")
         elif isinstance(op, qnn.Dequantize) and op.input.dtype == "int32":

@@ -5,6 +5,7 @@ from tvm import relax
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
 from bridge.targets.cuda.product.tiling import ProductShape, Tiling, candidates, default_tiling, fits
+from tests import blocks
 from tests.cuda.harness import check_exact, each_arch, run
 from tests.harness import epilogue, random_codes, random_parameters
 from tests.kernels.test_batch_matmul import CASES, swap_last
@@ -129,3 +130,9 @@ def test_float_matmul(card, arch, left, right, units):
         return relax.op.matmul(relax.op.matmul(a, b), qnn.constant(weight))
 
     np.testing.assert_allclose(run(card, network, lhs, rhs, arch=arch)[0], lhs @ rhs @ weight, atol=2e-4)
+
+
+@pytest.mark.parametrize("case", blocks.CASES)
+def test_weights_in_blocks(card, case):
+    function, inputs = blocks.operands(**blocks.CASES[case])
+    check_exact(card, function, *inputs, kernels=["in blocks"])

@@ -6,6 +6,7 @@ from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
 from tests.harness import (
     check_exact,
+    each_isa,
     each_isa_and_amx,
     epilogue,
     random_codes,
@@ -107,3 +108,10 @@ def test_a_table_after_a_narrow_panel_sees_every_code(isa, units):
     identity = qnn.constant(np.eye(units, dtype="int8"))
     data = np.resize(qnn.all_codes("uint8"), (40, units))
     check_exact(isa, lambda x: table(unchanged(qnn.Dense(0, np.array(0))(x, identity))), data, launches=1)
+
+
+@each_isa
+@pytest.mark.parametrize("rows", [1, 3])
+def test_few_rows_read_a_long_panel_in_streams(isa, rows):
+    data, apply = layer(np.random.default_rng(7), rows, 2311, 70)
+    check_exact(isa, apply, data, launches=1)

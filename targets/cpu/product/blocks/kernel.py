@@ -16,7 +16,7 @@ from bridge.targets.cpu.isa.x86 import X86
 from bridge.targets.cpu.product.blocks.rows import BlockRows
 from bridge.targets.cpu.product.blocks.weights import GRANULE, BlockWeights
 from bridge.targets.cpu.product.driver import PanelTask, ProductKernel
-from bridge.targets.cpu.product.microkernels.base import Accumulators
+from bridge.targets.cpu.product.microkernels.base import Accumulators, NibbleSums
 from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling
 from bridge.targets.cpu.vector.expressions import bits_as, cast, fenced, filled, fma, like, splat
 from bridge.targets.cpu.vector.isa import Dot
@@ -27,7 +27,7 @@ from bridge.targets.kernel.writer import Span
 
 _SEGMENT_SIZE = 2**14
 """Bytes of unpacked weights, which leave most of the first cache to the rows."""
-_UNROLLED_WORDS = 8
+_UNROLLED_WORDS = NibbleSums.sum_length
 
 
 def write_blocks(writer: CpuWriter, product: Node, shape: ProductShape, tiling: Tiling) -> None:
@@ -49,7 +49,9 @@ class _BlockKernel(ProductKernel):
         self.unpacks = self.shape.algorithm is Algorithm.UNPACKED
         if self.unpacks:
             self.unpacked = self.writer.scratch(self.left.segment * self.left.words * self.word_size)
-        self.pieces = ceil_div(self.right.granules, _UNROLLED_WORDS // self.granule_words)
+        self.piece = _UNROLLED_WORDS // self.granule_words
+        """The granules in each turn of the innermost loop."""
+        self.pieces = ceil_div(self.right.granules, self.piece)
         # Whatever takes the weights from memory asks for a line or more of the next panel with each piece.
         lines = ceil_div(self.right.record_size, self.pieces * CACHE_LINE)
         self.prefetches = self.tiling.prefetch * (1 if self.unpacks else lines)
@@ -136,13 +138,10 @@ class _BlockKernel(ProductKernel):
             [code.register(each) for each in self._initial(number, row + i, records)] for i in range(height)
         ]
         start = left.start(segment, row, block).pinned()
-        turn, length = (
-            code.let(divide(row, self.tiling.rows) * self.pieces),
-            _UNROLLED_WORDS // self.granule_words,
-        )
-        for first, count in code.pieces(self.right.granules, length, "granule"):
+        turn = code.let(divide(row, self.tiling.rows) * self.pieces)
+        for first, count in code.pieces(self.right.granules, self.piece, "granule"):
             sums = self._short_sums(accumulators)
-            self._prefetch(number, turn + divide(first, length))
+            self._prefetch(number, turn + divide(first, self.piece))
             for granule in (first + i for i in range(count)):
                 for word in range(self.granule_words):
                     at = start + 4 * (granule * self.granule_words + word)
