@@ -76,7 +76,9 @@ def narrowed(tape: Tape, results: Any, dtype: torch.dtype) -> Any:
 
 def _as(tape: Tape, x: Tensor, dtype: torch.dtype) -> Tensor:
     if not tape.memory.is_traced(x):
-        return x.to(dtype)
+        converted = x.to(dtype)
+        tape.packed.follow([x], converted)
+        return converted
     strides = torch.ops.aten.empty_like(twin_of(x)).stride()
     return tape.handle(tape.value(x), strides=strides, dtype=dtype)
 

@@ -16,7 +16,6 @@ from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor
 from bridge.frontend.pytorch.refusals import READS_VALUE
 from bridge.frontend.pytorch.rules.open_numbers import as_tensor
 from bridge.frontend.pytorch.schemas import find_each
-from bridge.frontend.pytorch.subclasses import require_no_small_floats
 from bridge.frontend.pytorch.tape import Tape, unrecorded
 from bridge.relay_ops.errors import UnsupportedModelError
 
@@ -43,7 +42,7 @@ class ReadGuard(TorchFunctionMode):
                 return answer
         if types and name != "__get__":  # A subclass's own code would take its floats apart as bits.
             try:
-                require_no_small_floats((args, kwargs))
+                tape.packed.admit("", (args, kwargs))
             except UnsupportedModelError as error:
                 tape.refuse(str(error), tape.here(name))
                 raise

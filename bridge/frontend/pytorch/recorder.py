@@ -28,7 +28,7 @@ from bridge.frontend.pytorch.rules import RULES, quantization
 from bridge.frontend.pytorch.rules.open_numbers import TAKE_SIZES, as_tensor
 from bridge.frontend.pytorch.rules.open_views import into_base
 from bridge.frontend.pytorch.rules.registry import CONSTANT_RULES, OPEN_RULES, record, rule_of, varies
-from bridge.frontend.pytorch.subclasses import is_wrapper, require_no_small_floats
+from bridge.frontend.pytorch.subclasses import is_wrapper
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.torchscript import ENTER_LAYER
 from bridge.frontend.pytorch.unsupported import refuse, refuse_unknown, run_on_examples
@@ -113,7 +113,7 @@ class Recorder(TorchDispatchMode):
         arguments = schemas.bind(op, args, kwargs)
         if (definition := definition_of(op)) is not None:
             return self._expand(op, definition, arguments)
-        require_no_small_floats(arguments)
+        self._tape.packed.admit(op.name(), arguments)
         if wrappers := [type(x) for x in tensors if is_wrapper(x) and not isinstance(x, OpenTensor)]:
             return self._ask_subclass(op, tuple(dict.fromkeys(wrappers)), args, kwargs)
         has_sizes = self._tape.symbols is not None and bool(schemas.find_each(SYMBOLIC_NUMBERS, arguments))
@@ -147,7 +147,9 @@ class Recorder(TorchDispatchMode):
             return empty
         if not is_recorded and torch.Tag.nondeterministic_seeded not in op.tags:
             try:
-                return op(*args, **kwargs)
+                result = op(*args, **kwargs)
+                self._tape.packed.follow(tensors, result)
+                return result
             except RuntimeError as error:
                 if isinstance(error, NotImplementedError) and schemas.is_extension(op) and not rule:
                     return self._refuse_unknown(arguments)
@@ -275,6 +277,7 @@ class Recorder(TorchDispatchMode):
         if not is_random and not any(map(self._memory.is_traced, _tensors(arguments))):
             for target in targets:
                 self._memory.forget(target)
+            self._tape.packed.follow(_tensors(arguments), targets)
             return op(*args, **kwargs)
         functional = schemas.functional_form(op)
         if schemas.is_extension(op) and functional not in RULES:

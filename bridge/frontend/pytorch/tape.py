@@ -28,6 +28,7 @@ from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor
 from bridge.frontend.pytorch.primitives import ON_EXAMPLES
 from bridge.frontend.pytorch.refusals import Origin, current_line
 from bridge.frontend.pytorch.schemas import find_each, map_each
+from bridge.frontend.pytorch.subclasses import PackedCodes
 from bridge.frontend.pytorch.values import (
     CODE_DTYPES,
     HALVES,
@@ -119,6 +120,7 @@ class Tape:
         """Packed weights by their hash, so that a layer called twice has one copy."""
         self.owned: WeakSet[torch.UntypedStorage] = WeakSet()
         """The storages that the model cannot reach, which need no copy to be constants."""
+        self.packed = PackedCodes()
         self._numbers = itertools.count()
         self._computed: dict[Hashable, tuple[Value, ...]] = {}
         self._constants_by_sample: dict[Hashable, list[Value]] = {}
@@ -306,6 +308,7 @@ class Tape:
         if tensor.is_quantized:
             return self._quantized_constant(tensor)
         origin = self.constant_origins.get(tensor.untyped_storage(), self.origin)
+        objection = self.packed.objection(tensor)
         tensor = widened(tensor.detach().resolve_neg()).contiguous()
         sample = bits(tensor).flatten()[:: max(tensor.numel() // _SAMPLED, 1)]
         candidates = self._constants_by_sample.setdefault((tensor.shape, tensor.dtype, *sample.tolist()), [])
@@ -314,6 +317,8 @@ class Tape:
                 return candidate
         node = self.graph.get_attr(f"constant_{len(self.constants)}")
         node.meta.update(val=_like(tensor), origin=origin)
+        if objection:
+            node.meta.update(refusal=self.origin.refusal(objection), source_op=self.source_op)
         is_owned = tensor.untyped_storage() in self.owned and not tensor.storage_offset()
         self.constants[node.target] = (
             tensor if is_owned else tensor.clone(memory_format=torch.contiguous_format)
