@@ -15,7 +15,7 @@ from bridge.frontend.pytorch.primitives import DEQUANTIZING, aten
 from bridge.frontend.pytorch.recording import Outputs, Recording, prepared
 from bridge.frontend.pytorch.refusals import Origin, failing_line
 from bridge.frontend.pytorch.repetition import conditions_on_small_sizes, unrepeatable
-from bridge.frontend.pytorch.shifted_codes import unshift_products
+from bridge.frontend.pytorch.respelling import respell
 from bridge.frontend.pytorch.tape import MissingScale, Tape
 from bridge.refusals import Refusal, refuse_all
 from bridge.relay_ops.errors import InputError, UnsupportedModelError, cause_of
@@ -60,7 +60,7 @@ def capture(model: nn.Module, call: Call, axes: OpenAxes | None = None) -> Captu
             "with text keys (for a transformers model, pass use_cache=False)"
         )
     tape.graph.output(tuple(value.node for value in outputs.values))
-    unshift_products(tape.graph, tape.constants)
+    respell(tape.graph, tape.constants)
     kept = {value.node for value in recording.inputs}
     tape.graph.eliminate_dead_code(lambda node: node.op == "output" or node in kept)
     if not outputs.values:

@@ -261,7 +261,14 @@ class _Importer(ExportedProgramImporter):
 
 
 def _dequantize_groups(
-    codes: relax.Expr, scale: relax.Expr, zero: relax.Expr, low: int, high: int, dtype: torch.dtype, size: int
+    codes: relax.Expr,
+    scale: relax.Expr,
+    zero: relax.Expr,
+    low: int,
+    high: int,
+    dtype: torch.dtype,
+    size: int,
+    _output: torch.dtype,
 ) -> relax.Expr:
     parameters = Quantization.of(
         scale.value.numpy(), zero.value.numpy(), dtype_name(dtype), 1, low, high, size

@@ -13,6 +13,13 @@ from torch.ao.nn.intrinsic import _FusedModule
 from bridge.frontend.pytorch import torchscript
 from bridge.frontend.pytorch.tape import ACTIVE, Tape
 
+_OBSERVERS = (
+    "activation_post_process",
+    "weight_fake_quant",
+    "activation_fake_quantizer",
+    "weight_fake_quantizer",
+)
+
 
 def follow_layers(model: nn.Module, tape: Tape) -> None:
     """Replaces each module's `forward`, so call it inside `state.borrowed`, which undoes that."""
@@ -42,10 +49,7 @@ def _by_thread(
 def _layer_of(modules: dict[str, nn.Module], path: str) -> str:
     """Observers and the parts of a fused module count as the layer that holds them, as after `convert`."""
     parent, _, name = path.rpartition(".")
-    is_part = name in ("activation_post_process", "weight_fake_quant") or isinstance(
-        modules[parent], _FusedModule
-    )
-    return parent if is_part else path
+    return parent if name in _OBSERVERS or isinstance(modules[parent], _FusedModule) else path
 
 
 def _in_layer(tape: Tape, path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,6 @@ import torch
 from torch import fx, nn
 
 from bridge.frontend.pytorch.refusals import Origin
-from bridge.frontend.pytorch.rules.affine import fake_quantize_tokens, limits_of
 from bridge.frontend.pytorch.rules.quantization import fake_quantize, fake_quantize_dynamically
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.values import CODE_DTYPES
@@ -29,8 +28,6 @@ def freeze_observers(model: nn.Module, tape: Tape) -> None:
         try:
             if _is_observer(module) and module not in nested:
                 vars(module)["forward"] = _frozen(module)
-            elif _fakes_tokens(module):
-                vars(module)["forward"] = partial(fake_quantize_tokens, config=module.config)
             elif module in qconfigs:
                 observer = qconfigs[module].weight()
                 observer(module.weight.detach())
@@ -52,19 +49,6 @@ def _refuse_if_called(
 def _is_observer(module: nn.Module) -> bool:
     """Duck-typed, because torch.ao, torchao and users all define their own observer classes."""
     return hasattr(type(module), "calculate_qparams")
-
-
-def _fakes_tokens(module: nn.Module) -> bool:
-    """Whether it is torchao's fake-quantizer of activations. Those of weights need no help to keep their codes."""
-    config = getattr(module, "config", None)
-    return (
-        type(module).__module__.startswith("torchao.")
-        and type(getattr(config, "granularity", None)).__name__ == "PerToken"
-        and module.enabled
-        and module.config.is_dynamic
-        and not module.config.is_symmetric
-        and limits_of(module.config.dtype)[1] < 256
-    )
 
 
 def _weight_qconfigs(model: nn.Module) -> dict[nn.Module, Any]:

@@ -40,7 +40,7 @@ class _Blocks(NamedTuple):
         return scale.reshape(shape), zero.reshape(shape)
 
 
-def limits_of(dtype: Any, low: Any = None, high: Any = None) -> tuple[int, int]:
+def _limits_of(dtype: Any, low: Any = None, high: Any = None) -> tuple[int, int]:
     """Also for the types of fewer than 8 bits, which `torch.iinfo` does not know."""
     ((unsigned, bits),) = re.findall(r"(u?)int(\d+)$", str(dtype).lower())
     least = 0 if unsigned else -(2 ** (int(bits) - 1))
@@ -60,7 +60,7 @@ def _choose(
     zero_dtype: torch.dtype | None,
     keepdim: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    (low, high), blocks = limits_of(dtype, low, high), _Blocks.of(x, block)
+    (low, high), blocks = _limits_of(dtype, low, high), _Blocks.of(x, block)
     eps = torch.finfo(x.dtype).smallest_normal if eps is None else eps
     values = x.float().reshape(blocks.shape)
     if mapping == "SYMMETRIC":
@@ -89,8 +89,8 @@ def _choose(
 def _quantize_blocks(
     x: Tensor, block: list[Any], scale: Tensor, zero: Tensor | None, dtype: torch.dtype, low: Any, high: Any
 ) -> Tensor:
-    blocks, limits = _Blocks.of(x, block), limits_of(dtype, low, high)
-    dtype = torch.uint8 if dtype.itemsize == 1 and limits_of(dtype)[0] == 0 else dtype
+    blocks, limits = _Blocks.of(x, block), _limits_of(dtype, low, high)
+    dtype = torch.uint8 if dtype.itemsize == 1 and _limits_of(dtype)[0] == 0 else dtype
     values, (scale, zero) = x.float().reshape(blocks.shape), blocks.parameters(scale, zero)
     codes = _convert(decomposed.quantize_per_tensor, values, scale, zero, *limits, dtype)
     if codes is None:
@@ -119,21 +119,17 @@ def _dequantize_blocks(
             blocks = _Blocks([*codes.shape[:-1], 1, codes.shape[-1]], [codes.ndim])
         parts = (codes.reshape(blocks.shape), *blocks.parameters(scale, zero))
         weights = Weights(*map(ACTIVE.get().example, parts))
-        is_whole = not codes.is_floating_point()
-        if is_whole and (real := dequantized(weights, dtype, codes.shape)) is not NotImplemented:
-            return real
-    return (
-        _dequantize(codes.reshape(blocks.shape), *blocks.parameters(scale, zero))
-        .reshape(codes.shape)
-        .to(dtype)
-    )
+        real = NotImplemented if codes.is_floating_point() else dequantized(weights, dtype, codes.shape)
+        return weights.as_floats(dtype, codes.shape) if real is NotImplemented else real
+    real = _dequantize(codes.reshape(blocks.shape), *blocks.parameters(scale, zero))
+    return real.reshape(codes.shape).to(dtype)
 
 
 def _dequantize(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     real = None
     if codes.dtype in BYTES and varies(codes):
         real = _convert(
-            decomposed.dequantize_per_tensor, codes, scale, zero, *limits_of(codes.dtype), codes.dtype
+            decomposed.dequantize_per_tensor, codes, scale, zero, *_limits_of(codes.dtype), codes.dtype
         )
     return (codes.float() - zero.float()) * scale.float() if real is None else real
 
@@ -189,21 +185,10 @@ def _is_whole(zero: Tensor, dtype: torch.dtype) -> bool:
     """Whether a zero point can be taken for a code."""
     source = _source(zero)
     if isinstance(source, Tensor):
-        return torch.equal(source.double(), source.double().round().clamp(*limits_of(dtype)))
+        return torch.equal(source.double(), source.double().round().clamp(*_limits_of(dtype)))
     while source.target is aten._to_copy.default and source.meta["val"].is_floating_point():
         source = source.args[0]
     return not source.meta["val"].is_floating_point()
-
-
-def fake_quantize_tokens(x: Tensor, config: Any) -> Tensor:
-    """What torchao's QAT computes in floats for an activation, given its `IntxFakeQuantizeConfig`."""
-    ops, limits, block = torch.ops.torchao, limits_of(config.dtype), [*[1] * (x.ndim - 1), x.shape[-1]]
-    dtype = torch.int8 if limits[0] else torch.uint8
-    scale, zero = ops.choose_qparams_affine(
-        x, "ASYMMETRIC", block, dtype, *limits, config.eps, config.scale_precision, torch.int32
-    )
-    codes = ops.quantize_affine(x, block, scale, zero, dtype, *limits)
-    return ops.dequantize_affine(codes, block, scale, zero, dtype, *limits, x.dtype)
 
 
 @rule("quantize_per_token", decomposed)

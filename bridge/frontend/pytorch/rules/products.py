@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from bridge.frontend.pytorch.primitives import DEQUANTIZING, aten, decomposed
 from bridge.frontend.pytorch.refusals import DeclinedError
 from bridge.frontend.pytorch.rules.quantization import to_float, with_scale
 from bridge.frontend.pytorch.rules.registry import record, rule, varies
+from bridge.frontend.pytorch.rules.weights import filters_as_rows
 from bridge.frontend.pytorch.rules.windows import per_axis
 from bridge.frontend.pytorch.tape import ACTIVE
 
@@ -62,10 +64,27 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     *window, transposed, extra, groups = options[:6]
     stride, padding, dilation, extra = (per_axis(option, x.ndim - 2) for option in (*window, extra))
+    if groups == 1 and not transposed and (rows := filters_as_rows(weight)) is not None:
+        # No convolution kernel reads weights in blocks, and the dense one does.
+        patches = _patches(x, weight.shape[2:], stride, padding, dilation)
+        return record(aten.linear.default, patches, rows, bias).movedim(-1, 1).contiguous()
     x = _input_for(x, weight)
     return record(
         aten.convolution.default, x, weight, bias, stride, padding, dilation, transposed, extra, groups
     )
+
+
+def _patches(
+    x: Tensor, kernel: Sequence[int], stride: list[int], padding: list[int], dilation: list[int]
+) -> Tensor:
+    """Each window's elements as a last axis, by tap and then by channel."""
+    if any(padding):
+        x = aten.constant_pad_nd(x, [amount for amount in reversed(padding) for _ in range(2)])
+    x = x.movedim(1, -1)
+    for axis, (taps, step, gap) in reversed(list(enumerate(zip(kernel, stride, dilation, strict=True), 1))):
+        starts = x.shape[axis] - gap * (taps - 1)
+        x = torch.cat([aten.slice(x, axis, gap * n, gap * n + starts, step) for n in range(taps)], -1)
+    return x
 
 
 @rule("scaled_dot_product_attention", on_quantized=True)

@@ -19,6 +19,8 @@ from bridge.frontend.pytorch.values import HALVES
 
 BYTES = (torch.int8, torch.uint8)
 _FLOATS = (torch.float32, *HALVES)
+_SHORTEST_BLOCK = 8
+"""Shorter blocks, with their scales and zero points, take about as much room as floats."""
 
 
 class Weights(NamedTuple):
@@ -28,10 +30,14 @@ class Weights(NamedTuple):
     scale: Tensor = torch.tensor(1.0, dtype=torch.float32)
     zero: Tensor = torch.tensor(0.0, dtype=torch.float32)
 
+    @unrecorded
+    def as_floats(self, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        return ((self.codes.float() - self.zero.float()) * self.scale.float()).to(dtype).reshape(shape)
+
 
 @unrecorded
 def dequantized(weights: Weights, dtype: torch.dtype, shape: Sequence[int] | None = None) -> Any:
-    """A handle for the real values, reshaped to `shape`. NotImplemented if no codes share a scale."""
+    """A handle for the real values, reshaped to `shape`. NotImplemented if they cannot stay codes."""
     tape, codes = ACTIVE.get(), weights.codes
     if codes.ndim < 2 or not codes.numel() or dtype not in _FLOATS:
         return NotImplemented
@@ -50,7 +56,9 @@ def dequantized(weights: Weights, dtype: torch.dtype, shape: Sequence[int] | Non
     tape.owned.add(matrix.example.untyped_storage())
     blocks = [1 if axis in shared else extent for axis, extent in enumerate(codes.shape)]
     parameters = (tape.value(x.expand(blocks).permute(order).reshape(-1, groups)) for x in (scale, zero))
-    value = tape.emit(decomposed.dequantize_per_channel_group.default, matrix, *parameters, *limits, size)
+    value = tape.emit(
+        decomposed.dequantize_per_channel_group.default, matrix, *parameters, *limits, size, torch.float32
+    )
 
     back = sorted(range(codes.ndim), key=order.__getitem__)
     if back != sorted(back):
@@ -86,15 +94,39 @@ def _limits(codes: Tensor) -> tuple[int, int, torch.dtype] | None:
     return None
 
 
+def _behind(x: Tensor) -> Weights | None:
+    """Those of which a handle is a reshape."""
+    node = ACTIVE.get().value(x).node
+    while (found := node.meta.get("weights")) is None and node.target is aten.reshape.default:
+        node = node.args[0]
+    return found
+
+
+@unrecorded
+def filters_as_rows(filters: Tensor) -> Tensor | None:
+    """A convolution's weights as (filters, taps * channels), if they are in blocks of channels."""
+    count, channels, *kernel = filters.shape
+    if not ACTIVE.get().memory.is_traced(filters) or (found := _behind(filters)) is None:
+        return None
+    if found.codes.shape == filters.shape:
+        found = Weights(*(x.unsqueeze(1) for x in found))
+    shape = found.codes.shape
+    if (shape[0], *shape[3:]) != (count, *kernel) or found.scale.shape[2] != 1 or shape[2] < _SHORTEST_BLOCK:
+        return None
+    parts = (
+        x.expand(*shape[:2], -1, *kernel).movedim((1, 2), (-2, -1)).reshape(count, -1, x.shape[2])
+        for x in found
+    )
+    return dequantized(Weights(*parts), torch.float32, (count, channels * math.prod(kernel)))
+
+
 def _weights_of(x: Any) -> Weights | None:
     tape = ACTIVE.get()
     if not isinstance(x, Tensor) or x.ndim < 2:
         return None
     if not tape.memory.is_traced(x):
         return Weights(x) if x.dtype in BYTES else None
-    node = tape.value(x).node
-    while (found := node.meta.get("weights")) is None and node.target is aten.reshape.default:
-        node = node.args[0]
+    found = _behind(x)
     if found is None or found.codes.shape == x.shape:
         return found
     if found.scale.numel() > 1:
