@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import os
 import warnings
@@ -22,6 +23,8 @@ _HOW_TO_SAVE = (
     'or as TorchScript with torch.jit.trace(model, inputs).save("model.pt")'
 )
 _FORMATS = {"pytorch": None, "torchscript": "torchscript", "pt2": "pt2"}
+_TORCHAO_MARKS = (b'"torch.ops.torchao.', b"ctorchao.")
+"""How a saved program names one of torchao's ops, and how a pickle names one of its classes."""
 
 
 def load_model(path: str | os.PathLike[str], model_format: str | None = None) -> Any:
@@ -40,6 +43,8 @@ def load_model(path: str | os.PathLike[str], model_format: str | None = None) ->
     found = _format_of(name, content)
     if _FORMATS[model_format or "pytorch"] not in (None, found):
         raise UnsupportedModelError(f"{name} is a {found} file, not {model_format}; leave the format out")
+    if any(mark in content for mark in _TORCHAO_MARKS):
+        _import_torchao(name)
     try:
         with IMPORTING, warnings.catch_warnings(action="ignore"):
             return torch.export.load(io.BytesIO(content)) if found == "pt2" else _load_script(content)
@@ -47,6 +52,17 @@ def load_model(path: str | os.PathLike[str], model_format: str | None = None) ->
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UnsupportedModelError(
             f"PyTorch {torch.__version__} cannot load {name} ({cause}); save it again with this version"
+        ) from error
+
+
+def _import_torchao(name: str) -> None:
+    """PyTorch's loader knows only the ops that are defined already."""
+    try:
+        importlib.import_module("torchao.quantization")
+    except ImportError as error:
+        raise UnsupportedModelError(
+            f"{name} holds torchao's tensors or ops, and torchao cannot be imported ({error}); pip install torchao, "
+            "or save the result of bridge.export_quantized, which needs none"
         ) from error
 
 
