@@ -75,5 +75,5 @@ def _with_values_of(trace: Trace, other: Trace) -> Trace:
                 f"the reference must have the model's layers, and has {theirs} in place of {ours}"
             )
     pairs = zip(trace.cuts, other.cuts, strict=True)
-    cuts = [replace(cut, expected=twin.expected, is_native=twin.is_native) for cut, twin in pairs]
+    cuts = [replace(twin, node=cut.node, op=cut.op) for cut, twin in pairs]
     return replace(trace, source=f"the reference, in {other.source}", cuts=cuts, outputs=other.outputs)

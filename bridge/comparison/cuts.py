@@ -26,6 +26,8 @@ class Cut:
     """The source's value."""
     is_native: bool = True
     """Whether the source computed it with the model's own op."""
+    coarseness: int = 1
+    """How many ordinary steps count as one, where the source itself rounds coarsely."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def choose_cuts(graph: Graph, visible: Collection[relax.Expr]) -> dict[Node, Nod
     for node in graph.nodes:
         if isinstance(node.qnn, qnn.Quantize):
             ends.add(node)
-        elif isinstance(node.qnn, qnn.ChooseParams):
+        elif isinstance(node.qnn, qnn.ChooseParams | qnn.DynamicQuantize):
             ends.add(_before_moves(node.inputs[0]))
         elif _is_quantized_product(node):
             ends.update([last for last in _float_epilogue(graph, node, varying) if can_end(last)][-1:])

@@ -112,7 +112,7 @@ def layer_result(cut: Cut, found: np.ndarray) -> LayerResult:
         codes = cut.node.qnn.output
         is_zero = found == along(codes.zero_point, codes.axis, found.ndim)
         saturated = float((((found == codes.low) | (found == codes.high)) & ~is_zero).mean())
-    identical, worst = float((steps < 0.5).mean()), round(float(steps.max()), 3)
+    identical, worst = float((steps < 0.5).mean()), round(float(steps.max()) / cut.coarseness, 3)
     return LayerResult(cut.layer, cut.op, cut.node.dtype, identical, worst, saturated, cut.is_native)
 
 

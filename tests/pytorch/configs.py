@@ -61,6 +61,8 @@ class SideBySide(nn.ModuleDict):
 
 
 def quantized(layer, config):
+    if config is None:
+        return layer
     holder = nn.Sequential(layer).eval()
     ao.quantize_(holder, config, lambda module, _: module is layer)
     return holder[0]
@@ -90,3 +92,9 @@ def assert_same(ours, theirs, tolerance=1e-5):
         torch.testing.assert_close(
             ours[name], expected, rtol=0, atol=bound, msg=lambda text, n=name: f"{n}: {text}"
         )
+
+
+def float_weights(mod):
+    """Float constants that are too large to be biases or scales."""
+    operands = [operand for node in Graph(mod).nodes for operand in node.inputs if operand.is_constant]
+    return [operand for operand in operands if operand.dtype == "float32" and operand.size > 1000]
