@@ -1,15 +1,12 @@
 """Time one artifact with open axes at many sizes, on one thread: beside its static builds, and beside peers."""
 
-import argparse
 import functools
-import logging
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,31 +16,15 @@ from torch.utils import _pytree as pytree
 
 import bridge
 from benchmarks import networks, workloads
-from benchmarks.contest import BOUND, WrongAnswerError, openvino_model
+from benchmarks.bounds import Row, milliseconds, ms, report
+from benchmarks.contest import openvino_model
 from benchmarks.serving import probes
 from bridge import cli, peers
-from bridge.runtime import timing
-from bridge.tables import format_table
 
 TEXTS = [(1, 9), (1, 40), (1, 128), (8, 77), (1, 512)]
 CALLS = 100_000
 
 Shape = tuple[int, ...]
-
-
-class Row(NamedTuple):
-    what: str
-    ours: str
-    other: str
-    ratio: float
-    bound: float
-    is_floor: bool = False
-
-    @property
-    def cells(self) -> list[str]:
-        holds = self.ratio >= self.bound if self.is_floor else self.ratio <= self.bound
-        bound = f"{'at least' if self.is_floor else 'at most'} {self.bound:g}"
-        return [self.what, self.ours, self.other, f"{self.ratio:.2f}", bound, "yes" if holds else "NO"]
 
 
 def tokens(shape: Shape) -> dict[str, np.ndarray]:
@@ -65,14 +46,6 @@ def float_minilm() -> nn.Module:
 def float_answer(model: nn.Module, feed: dict[str, np.ndarray]) -> np.ndarray:
     with torch.no_grad():
         return np.asarray(pytree.tree_leaves(model(**{name: torch.tensor(x) for name, x in feed.items()}))[0])
-
-
-def milliseconds(calls: Sequence[Callable[[], Any]], exact: np.ndarray, seconds: float) -> list[float]:
-    """The first call is ours. It must be about as near to the float model's answer as the second."""
-    own, other = (np.linalg.norm(np.asarray(call()) - exact) / np.linalg.norm(exact) for call in calls[:2])
-    if not own <= BOUND * other:
-        raise WrongAnswerError(f"the output is {own:.3g} from float, and the other's is {other:.3g}")
-    return [each.median_ms for each in timing.interleave(calls, seconds, 0.2)]
 
 
 @functools.cache
@@ -99,7 +72,7 @@ def beside_peers(seconds: float) -> Iterator[Row]:
         ]
         own, onnxruntime, *vino = milliseconds(calls, float_answer(float_minilm(), feed), seconds)
         for name, other in (("ONNX Runtime", onnxruntime), ("OpenVINO", min(vino))):
-            yield Row(f"ONNX MiniLM {_named(shape)}, {name}", _ms(own), _ms(other), other / own, 1.3, True)
+            yield Row(f"ONNX MiniLM {_named(shape)}, {name}", ms(own), ms(other), other / own, 1.3, True)
 
 
 def beside_static(
@@ -131,7 +104,7 @@ def beside_static(
         models = (ours, compiled(shape, False)[0])
         calls = [first_output(model, feed(shape)) for model in models]
         own, other = milliseconds(calls, float_answer(original, feed(shape)), seconds)
-        yield Row(f"{name} {_named(shape)}, static", _ms(own), _ms(other), own / other, bound)
+        yield Row(f"{name} {_named(shape)}, static", ms(own), ms(other), own / other, bound)
 
 
 def minilm(seconds: float) -> Iterator[Row]:
@@ -175,24 +148,8 @@ def _named(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
-def _ms(value: float) -> str:
-    return f"{value:.2f} ms"
-
-
 PARTS = {"peers": beside_peers, "minilm": minilm, "resnet50": resnet50, "unet": unet, "memory": memory}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.open_axes", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
-    parser.add_argument("--seconds", type=float, default=2.0, help="timed seconds for each (default: 2)")
-    args = parser.parse_args()
-    cells = [row.cells for part in args.only for row in PARTS[part](args.seconds)]
-    print(format_table(["", "open", "other", "ratio", "bound", "holds"], cells, (1, 2, 3)))
-    return int(any(row[-1] != "yes" for row in cells))
-
-
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    sys.exit(main())
+    sys.exit(report(PARTS, "open_axes", __doc__, "open"))

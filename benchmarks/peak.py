@@ -1,10 +1,14 @@
 """The share of one core's peak that a large dense layer reaches: `python -m benchmarks.peak`.
 
-The peak is measured too, as a loop of dot instructions on registers, in turns with the layer.
+The peak is measured too, as a loop of dot instructions on registers, in turns with the layer. `reading` does the
+same for memory.
 """
 
+import functools
+import operator
 import statistics
 import time
+from collections.abc import Callable
 
 import numpy as np
 import tvm
@@ -15,7 +19,7 @@ from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
 from bridge.targets.cpu.isa import isa_of
 from bridge.targets.cpu.vector.isa import Dot, Isa
-from bridge.targets.cpu.vector.memory import Pointer, byte_buffer
+from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer, byte_buffer
 from bridge.targets.kernel.code import Code
 from bridge.targets.kernel.writer import FINISHED
 from bridge.targets.passes.generate_code import TIR_PIPELINE
@@ -23,6 +27,7 @@ from bridge.targets.spec import parse_target
 
 ROWS, DEPTH, UNITS = 128, 768, 3072
 _TURNS, _ACCUMULATORS = 400_000, 12
+_PREFETCH_DISTANCE = 2048
 
 
 def dot_loop(isa: Isa) -> tirx.PrimFunc:
@@ -36,6 +41,33 @@ def dot_loop(isa: Isa) -> tirx.PrimFunc:
     for accumulator, place in zip(accumulators, places[2:], strict=True):
         place.store(accumulator.value)
     return tirx.PrimFunc([buffer], code.close()).with_attr({"global_symbol": "main", FINISHED: True})
+
+
+def read_loop(isa: Isa, size: int, streams: int, prefetch: bool) -> tirx.PrimFunc:
+    code, buffer = Code(), byte_buffer(size, "memory")
+    start, length = Pointer(code, buffer), size // (streams * CACHE_LINE)
+    totals = [code.register(start.load("int32", isa.lanes)) for _ in range(streams)]
+    with code.loop(length, "line") as line:
+        for stream, total in enumerate(totals):
+            place = start + (stream * length + line) * CACHE_LINE
+            if prefetch:
+                (place + _PREFETCH_DISTANCE).prefetch()
+            for offset in range(0, CACHE_LINE, isa.width):
+                total.set(total.value | (place + offset).load("int32", isa.lanes))
+    start.store(functools.reduce(operator.or_, (total.value for total in totals)))
+    return tirx.PrimFunc([buffer], code.close()).with_attr({"global_symbol": "main", FINISHED: True})
+
+
+def reading(size: int) -> list[Callable[[], object]]:
+    """Calls that only read so many bytes, each in another way. The fastest gives the memory's bandwidth."""
+    target, memory = parse_target("llvm"), np.ones(size, "uint8")
+    if (isa := isa_of(target)) is None:
+        raise SystemExit("This CPU has no vector kernels to measure.")
+    loops = [read_loop(isa, size, streams, ahead) for streams in (1, 4, 7) for ahead in (False, True)]
+    return [
+        functools.partial(tvm.compile(loop, target, tir_pipeline=TIR_PIPELINE).jit()["main"], memory)
+        for loop in loops
+    ]
 
 
 def dense_layer(rng: np.random.Generator) -> tvm.IRModule:
@@ -55,6 +87,8 @@ def dense_layer(rng: np.random.Generator) -> tvm.IRModule:
 def main() -> None:
     target, rng = parse_target("llvm"), np.random.default_rng(0)
     isa = isa_of(target)
+    if isa is not None and isa.has_tiles:  # The peak here is that of vectors.
+        target = parse_target("llvm -mcpu=native -mattr=-amx-tile,-amx-int8")
     if isa is None or not isa.has_byte_dot:
         raise SystemExit("This CPU has no VNNI instructions to measure.")
     loop = tvm.compile(dot_loop(isa), target, tir_pipeline=TIR_PIPELINE).jit()["main"]

@@ -46,3 +46,11 @@ def test_custom_op_tutorial(capsys):
 def test_pretrained_tutorial(name, package, expected, capsys):
     pytest.importorskip(package)
     assert expected in output_of(name, capsys)
+
+
+def test_the_readme_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, names = (TUTORIALS.parent / "README.md").read_text().split("```")[1].removeprefix("python"), {}
+    exec(code, names)
+    expected = names["model"](names["x"])
+    assert (names["y"] - expected).norm() < 1e-3 * expected.norm()

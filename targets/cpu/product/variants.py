@@ -142,7 +142,12 @@ def _microkernels(
     if product.inputs[0].dtype == "int16" or not _weights_are_bytes(product, weights, sums_rows):
         return [Int16Dot]
     if isa.has_tiles and sums_rows and weights is not None and fits_int8(weights):
-        fills_tiles = len(weights) >= _FEWEST_TILE_COLUMNS and weights[0].size >= _SHORTEST_TILE_DEPTH
+        rows = typical(product.size) // len(weights)
+        fills_tiles = (
+            rows > FEW_ROWS
+            and len(weights) >= _FEWEST_TILE_COLUMNS
+            and weights[0].size >= _SHORTEST_TILE_DEPTH
+        )
         return [TileDot, ByteDot] if fills_tiles else [ByteDot, TileDot]
     if isa.has_byte_dot:
         return [ByteDot]
