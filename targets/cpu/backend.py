@@ -76,7 +76,8 @@ class CpuBackend(KernelBackend[CpuWriter]):
         with writer.code.when(is_small):
             write(small_tiling)
         with writer.code.when(tirx.Not(is_small)):
-            return f"{write(plan.tiling)}, {small_tiling.algorithm} if small"
+            is_same = small_tiling.algorithm == plan.tiling.algorithm
+            return f"{write(plan.tiling)}, {'streamed' if is_same else small_tiling.algorithm} if small"
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return schedule_for_cpu(function)

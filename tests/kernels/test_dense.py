@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from bridge.relay_ops import qnn
+from bridge.relay_ops import qnn, sizes
 from bridge.relay_ops.quantization import Quantization
 from tests.harness import (
+    artifact_of,
     check_exact,
     each_isa,
     each_isa_and_amx,
@@ -13,6 +14,7 @@ from tests.harness import (
     random_parameters,
     tiled,
 )
+from tests.kernels.open_harness import check_sizes, open_module
 
 
 def layer(rng, rows, depth, units, dtype="uint8"):
@@ -112,6 +114,18 @@ def test_a_table_after_a_narrow_panel_sees_every_code(isa, units):
 
 @each_isa
 @pytest.mark.parametrize("rows", [1, 3])
-def test_few_rows_read_a_long_panel_in_streams(isa, rows):
-    data, apply = layer(np.random.default_rng(7), rows, 2311, 70)
+def test_few_rows_read_several_panels_at_once(isa, rows):
+    data, apply = layer(np.random.default_rng(7), rows, 1011, 301)
     check_exact(isa, apply, data, launches=1)
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512_vnni"])
+def test_open_rows_stream_the_same_copy_of_the_weights(isa):
+    weight = random_codes(np.random.default_rng(8), (301, 1011), "int8")
+    mod = open_module(
+        lambda emit, x: qnn.Dense(3, np.array(0))(x, qnn.constant(weight)),
+        ((sizes.axis("rows"), 1011), "uint8"),
+    )
+    built = check_sizes(isa, mod, [1, 2, 31])
+    assert "streamed if small" in built.lowered.launches[0].kernel
+    assert artifact_of(built).weights.size < 1.2 * weight.size

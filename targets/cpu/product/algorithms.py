@@ -18,7 +18,7 @@ from bridge.targets.cpu.product.microkernels.base import Microkernel
 from bridge.targets.cpu.product.operands import DotWeights, Operand, prepare_weights
 from bridge.targets.cpu.product.panels import ActivationPanels, ConstantPanels
 from bridge.targets.cpu.product.tiles import TileKernel, TilePanels, TileRows
-from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling
+from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling, streams_of
 from bridge.targets.cpu.product.winograd import kernel as winograd
 from bridge.targets.cpu.product.winograd.filters import POSITIONS
 from bridge.targets.cpu.vector.isa import Dot
@@ -118,6 +118,8 @@ def write_product(writer: CpuWriter, product: Node, shape: ProductShape, tiling:
         else ""
     )
     unit = " on AMX" if shape.microkernel.tile_rows else ""
+    if (streams := streams_of(shape, tiling)) > 1:
+        unit = f", {streams} at once"
     return f"{_DESCRIPTIONS[shape.algorithm]} in {shape.dot.element}{blocks}, {tiles}{unit}{sums}"
 
 

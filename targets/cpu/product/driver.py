@@ -18,7 +18,7 @@ from bridge.relay_ops.sizes import Extent, Shape, is_open
 from bridge.targets.cpu.product.lhs.base import Lhs, RegisterTile, tiles_in_block
 from bridge.targets.cpu.product.microkernels.base import Run
 from bridge.targets.cpu.product.panels import Panels
-from bridge.targets.cpu.product.tiling import ProductShape, Tiling, blocks_on_call, streams_of
+from bridge.targets.cpu.product.tiling import READ_AHEAD, ProductShape, Tiling, blocks_on_call, streams_of
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.expressions import kind_of
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
@@ -62,7 +62,8 @@ class ProductKernel:
         dot = shape.dot
         self.writer, self.code = left.writer, left.writer.code
         self.dot, self.shape, self.left, self.right, self.tiling = dot, shape, left, right, tiling
-        self.width = tiling.vectors * dot.isa.lanes
+        self.streams = streams_of(shape, tiling)
+        self.width = self.streams * tiling.vectors * dot.isa.lanes
         self.word_size = tiling.vectors * right.vector_size
         """Bytes of a panel for each word."""
 
@@ -96,7 +97,8 @@ class ProductKernel:
                 self.right.pack(batch)
             with _if_changed(code, staged, batch * blocks + block):
                 self.microkernel.begin_block(self.left.stage(batch, first, end))
-            weights = (self.right.start + (group * panels + panel) * (shape.words * self.word_size)).pinned()
+            size = self.streams * shape.words * self.word_size
+            weights = (self.right.start + (group * panels + panel) * size).pinned()
             for span in writer.span((shape.columns,), (), panel, self.width):
                 column, own = group * shape.columns + span.position[0], weights
                 if span.tail:
@@ -158,9 +160,10 @@ class ProductKernel:
             rows = [start + offset for start in starts]
             weights = (task.weights + run * words * self.word_size).pinned()
             ahead = upcoming + (tile.number * turns + done * words) * step
-            streams = streams_of(self.shape, len(rows), self.word_size)
             self.microkernel.multiply(
                 accumulators,
-                Run(rows, weights, run * words, ahead, step if self.tiling.prefetch else 0, streams),
+                Run(rows, weights, 0, weights + READ_AHEAD, self.word_size, self.streams)
+                if self.streams > 1
+                else Run(rows, weights, run * words, ahead, step if self.tiling.prefetch else 0),
             )
         return [[code.let(accumulator.value) for accumulator in row] for row in accumulators]

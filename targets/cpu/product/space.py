@@ -44,13 +44,15 @@ class CpuSearchSpace(SearchSpace[Tiling]):
         return self.shapes[tiling.variant]
 
     def for_small_calls(self, tiling: Tiling) -> tuple[Expr, Tiling] | None:
-        """If some calls are better served by another algorithm: which ones, and its tiling."""
+        """If some calls are better served by another tiling: which ones, and that tiling."""
         shape = self.shape_for(tiling)
         if shape.algorithm is Algorithm.UNPACKED and is_open(shape.rows):
             packed = self.shapes[Algorithm.PACKED.value, tiling.microkernel]
             return index(shape.rows) <= FEW_ROWS, replace(
                 default_tiling(packed), blocks=ceil_div(typical(shape.rows), FEW_ROWS)
             )
+        if shape.may_stream and is_open(shape.rows) and tiling.rows > 1:
+            return index(shape.rows) <= 1, replace(tiling, rows=1, blocks=typical(shape.rows))
         if tiling.algorithm != Algorithm.WINOGRAD:
             return None
         assert isinstance(self.problem, Convolution)

@@ -15,10 +15,14 @@ _MOST_ROWS = 12
 _LARGEST_BLOCK = 2**18
 """Bytes. Beyond this a block saves little of the weights' traffic."""
 _L1_BLOCK = 2**14
+_FEWEST_UNPACKED_ROWS = 128
+"""In a block, if there are as many. Unpacking costs as much as six rows."""
 STREAMS = 4
 """One core reads memory up to half as fast again in this many streams as in one."""
-_SHORTEST_STREAM = 2**13
-"""Bytes. A shorter one ends before the hardware's prefetching pays."""
+READ_AHEAD = 512
+"""Bytes, by which a stream is prefetched."""
+_LEAST_STREAMED = 2**18
+"""Bytes of weights. Fewer may well be in the cache."""
 FEW_ROWS = 4
 """Up to this many, a product waits for its weights, and has no use for an unpacked copy."""
 
@@ -71,6 +75,17 @@ class ProductShape:
     def is_plain(self) -> bool:
         """Whether the driver's own loops run it, and not those for tiles or for weights in blocks."""
         return not self.microkernel.tile_rows and self.algorithm not in (Algorithm.PACKED, Algorithm.UNPACKED)
+
+    @property
+    def weight_size(self) -> Extent:
+        """In bytes, as the dot takes them."""
+        return self.groups * self.vectors * self.words * self.dot.isa.width
+
+    @property
+    def may_stream(self) -> bool:
+        """Whether its microkernel can take several panels at once, and its weights are worth that."""
+        is_dense = self.algorithm is Algorithm.DENSE and self.is_plain and not self.microkernel.sum_length
+        return is_dense and self.weight_size >= _LEAST_STREAMED
 
     @property
     def typical(self) -> "ProductShape":
@@ -149,12 +164,12 @@ def candidates(shape: ProductShape) -> list[Tiling]:
     return list(dict.fromkeys([default, *sorted(found, key=distance)]))
 
 
-def streams_of(shape: ProductShape, height: int, word_size: int) -> int:
-    """The parts of a panel that a tile reads side by side, if it may be the only one to wait for them."""
-    is_alone = height <= FEW_ROWS and (shape.rows == height or (is_open(shape.rows) and height == 1))
-    if not is_alone or shape.algorithm is not Algorithm.DENSE or shape.dot.element == "float32":
+def streams_of(shape: ProductShape, tiling: Tiling) -> int:
+    """How many panels a tile spans. One that is alone with its weights waits for memory, and so takes several."""
+    is_alone = tiling.rows == (1 if is_open(shape.rows) else shape.rows) and tiling.rows <= FEW_ROWS
+    if not (is_alone and shape.may_stream):
         return 1
-    return int(min(max(shape.words * word_size // _SHORTEST_STREAM, 1), STREAMS))
+    return min(max((shape.dot.isa.registers - 4) // (tiling.rows * tiling.vectors), 1), STREAMS)
 
 
 def enough_blocks(fewest: int, most: int, others: int, cores: int) -> int:
@@ -194,15 +209,16 @@ def _tile_rows(count: int, most: int) -> int:
 
 def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
     tiles = ceil_div(shape.rows, rows)
-    weight_size = shape.groups * shape.vectors * shape.words * shape.dot.isa.width
+    weight_size = shape.weight_size
     # Half of the second-level cache is left to the panels and the output.
     budget = min(shape.processor.l2_size // 2, _LARGEST_BLOCK)
     # Weights that stay in cache can be passed over often, so their blocks are small enough for the first level.
     block_size = _L1_BLOCK if weight_size <= budget else budget
     fewest = shape.microkernel.fewest_tiles(rows)
-    if (
-        not shape.is_plain and weight_size > budget
-    ):  # Each further block would fetch or unpack the weights again.
+    if shape.algorithm is Algorithm.UNPACKED:
+        fewest = ceil_div(_FEWEST_UNPACKED_ROWS, rows)
+    if not shape.is_plain and weight_size > budget:
+        # Each further block would fetch or unpack the weights again.
         block_size = shape.processor.l2_size // 2
     blocks = ceil_div(tiles, max(block_size // (rows * shape.row_size), fewest))
     others = shape.batches * shape.groups * ceil_div(shape.vectors, vectors)
@@ -213,7 +229,7 @@ def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:
         unroll=2 if rows * vectors < 20 else 1,
         prefetch=weight_size > 2**15
         and (tiles > 1 or not shape.is_plain)
-        and shape.algorithm not in (Algorithm.FRESH_WINOGRAD, Algorithm.PACKED),
+        and shape.algorithm is not Algorithm.FRESH_WINOGRAD,
         algorithm=shape.algorithm.value,
         microkernel=shape.microkernel.name,
     )

@@ -8,6 +8,7 @@ for each segment of K:
 the epilogue, from the totals
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 
 from bridge.relay_ops.ir.graph import Node
@@ -17,7 +18,7 @@ from bridge.targets.cpu.product.blocks.rows import BlockRows
 from bridge.targets.cpu.product.blocks.weights import GRANULE, BlockWeights
 from bridge.targets.cpu.product.driver import PanelTask, ProductKernel
 from bridge.targets.cpu.product.microkernels.base import Accumulators, NibbleSums
-from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling
+from bridge.targets.cpu.product.tiling import READ_AHEAD, Algorithm, ProductShape, Tiling
 from bridge.targets.cpu.vector.expressions import bits_as, cast, fenced, filled, fma, like, splat
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
@@ -52,9 +53,6 @@ class _BlockKernel(ProductKernel):
         self.piece = _UNROLLED_WORDS // self.granule_words
         """The granules in each turn of the innermost loop."""
         self.pieces = ceil_div(self.right.granules, self.piece)
-        # Whatever takes the weights from memory asks for a line or more of the next panel with each piece.
-        lines = ceil_div(self.right.record_size, self.pieces * CACHE_LINE)
-        self.prefetches = self.tiling.prefetch * (1 if self.unpacks else lines)
         # Were this known to be zero, LLVM would hold the totals in registers, and spill the accumulators.
         self.drift = self.code.let(self.writer.opaque_count(1) - 1) if self.unpacks else 0
 
@@ -63,12 +61,13 @@ class _BlockKernel(ProductKernel):
         first, count = self.left.span(task.first_tile, task.end_tile)
         self.vectors = ceil_div(task.columns, lanes)
         vector = code.let(divide(task.column, lanes))
-        self.runs, self.next_runs = (
-            [right.run(vector + (ahead + i)).pinned() for i in range(self.vectors)]
-            for ahead in (0, self.tiling.vectors)
-        )
-        turns = (task.end_tile - task.first_tile) * (self.pieces * max(self.prefetches, 1))
-        self.stride = code.let(least(divide(turns + (right.record_size - 1), turns), CACHE_LINE))
+        self.runs = [right.run(vector + i).pinned() for i in range(self.vectors)]
+        if self.unpacks:
+            self.next_runs = [
+                right.run(vector + (self.tiling.vectors + i)).pinned() for i in range(self.vectors)
+            ]
+            turns = (task.end_tile - task.first_tile) * self.pieces
+            self.stride = code.let(least(divide(turns + (right.record_size - 1), turns), CACHE_LINE))
         with code.loop(count, "row") as row:
             for total in self._totals(row):
                 total.store(filled(0, "float32", lanes))
@@ -138,10 +137,10 @@ class _BlockKernel(ProductKernel):
             [code.register(each) for each in self._initial(number, row + i, records)] for i in range(height)
         ]
         start = left.start(segment, row, block).pinned()
-        turn = code.let(divide(row, self.tiling.rows) * self.pieces)
         for first, count in code.pieces(self.right.granules, self.piece, "granule"):
             sums = self._short_sums(accumulators)
-            self._prefetch(number, turn + divide(first, self.piece))
+            if self.tiling.prefetch:
+                self._prefetch(number, row, divide(first, self.piece))
             for granule in (first + i for i in range(count)):
                 for word in range(self.granule_words):
                     at = start + 4 * (granule * self.granule_words + word)
@@ -198,11 +197,16 @@ class _BlockKernel(ProductKernel):
                     wide.value + self._x86.call("multiply_word_pairs", short.value, like(short.value, 1))
                 )
 
-    def _prefetch(self, block: Index, turn: Index) -> None:
-        """The tiles share the fetching of this block of the next panel."""
-        for i in range(self.prefetches):
-            offset = self.code.let(
-                block * self.right.record_size + (turn * self.prefetches + i) * self.stride
+    def _prefetch(self, block: Index, row: Index, piece: Index) -> None:
+        """Tiles that read the scratch share the fetching of the next panel. Others fetch ahead of themselves."""
+        size = self.right.record_size
+        if self.unpacks:
+            runs, offsets = (
+                self.next_runs,
+                [(divide(row, self.tiling.rows) * self.pieces + piece) * self.stride],
             )
-            for run in self.next_runs:
-                (run + offset).prefetch()
+        else:
+            step = ceil_div(size, self.pieces)
+            runs, offsets = self.runs, [READ_AHEAD + piece * step + at for at in range(0, step, CACHE_LINE)]
+        for run, offset in itertools.product(runs, offsets):
+            (run + (block * size + offset)).prefetch()

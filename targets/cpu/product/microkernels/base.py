@@ -1,5 +1,6 @@
 """What the product's driver needs of a microkernel, with the plain form: one dot for each word of K."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -30,9 +31,9 @@ class Run:
     upcoming: Pointer
     """Where to start prefetching."""
     prefetch_step: Index
-    """The bytes to prefetch for each word: a cache line at most."""
+    """The bytes to prefetch for each word: a cache line at most, unless they are known."""
     streams: int = 1
-    """How many parts of it to read side by side, in place of prefetching. Integer sums allow any order."""
+    """How many neighbouring panels the tile spans."""
 
 
 class Microkernel:
@@ -70,6 +71,7 @@ class Microkernel:
         self.writer, self.code, self.isa, self.dot = lhs.writer, lhs.writer.code, lhs.writer.isa, rhs.dot
         self.word_size = vectors * rhs.vector_size
         """Bytes of a panel for each word."""
+        self._panel_size = lhs.words * self.word_size
 
     def begin_block(self, size: Index) -> None:
         """Called once a block of the left side, of this many bytes, is staged."""
@@ -91,13 +93,6 @@ class Microkernel:
 
     def pieces(self, run: Run, length: int) -> Iterator[tuple[Index, int]]:
         """Loop over a run, `length` words at a time."""
-        if run.streams > 1:
-            part = self.lhs.words // (run.streams * length) * length
-            for first, count in self.code.pieces(part, length, "word"):
-                yield from ((first + stream * part, count) for stream in range(run.streams))
-            for first, count in self.code.pieces(self.lhs.words - run.streams * part, length, "word"):
-                yield first + run.streams * part, count
-            return
         for first, count in self.code.pieces(self.lhs.words, length, "word"):
             step = run.prefetch_step
             lines = (
@@ -105,8 +100,8 @@ class Microkernel:
                 if isinstance(step, int)
                 else [i * step for i in range(count)]
             )
-            for line in lines:
-                (run.upcoming + (first * step + line)).prefetch()
+            for stream, line in itertools.product(range(run.streams), lines):
+                (run.upcoming + (stream * self._panel_size + first * step + line)).prefetch()
             yield first, count
 
     def add_word(self, accumulators: Accumulators, run: Run, word: Index) -> None:
@@ -114,8 +109,12 @@ class Microkernel:
         self.outer_product(self.dot, accumulators, [row + 4 * word for row in run.rows], weights)
 
     def load_weights(self, run: Run, word: Index, vectors: int) -> list[Expr]:
-        start, size = run.weights + word * self.word_size, self.rhs.vector_size
-        return [load_weights(self.dot, start + vector * size, self.rhs.dtype) for vector in range(vectors)]
+        start = run.weights + word * self.word_size
+        places = (divmod(vector * self.rhs.vector_size, self.word_size) for vector in range(vectors))
+        return [
+            load_weights(self.dot, start + (stream * self._panel_size + offset), self.rhs.dtype)
+            for stream, offset in places
+        ]
 
     def outer_product(
         self, dot: Dot, accumulators: Accumulators, words: list[Pointer], weights: list[Expr]
