@@ -30,8 +30,7 @@ _TARGETS = {
     "portable": (None, "llvm -mcpu=x86-64"),
 }
 each_isa = pytest.mark.parametrize("isa", [name for name in _TARGETS if name != "amx"])
-each_isa_and_amx = pytest.mark.parametrize("isa", _TARGETS)
-"""For dense products, which alone use it."""
+"""Only dense products use AMX, and test_tiles.py has those."""
 
 
 def module(function, *inputs):

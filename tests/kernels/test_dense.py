@@ -8,7 +8,6 @@ from tests.harness import (
     artifact_of,
     check_exact,
     each_isa,
-    each_isa_and_amx,
     epilogue,
     random_codes,
     random_parameters,
@@ -30,7 +29,7 @@ def layer(rng, rows, depth, units, dtype="uint8"):
     return data, lambda x: stage(dense(x, qnn.constant(weight)))
 
 
-@each_isa_and_amx
+@each_isa
 @pytest.mark.parametrize("seed", range(6))
 def test_random_layers_of_any_rank(isa, seed):
     rng = np.random.default_rng(seed)
@@ -48,14 +47,14 @@ def test_random_layers_of_any_rank(isa, seed):
     check_exact(isa, network, data, launches=1)
 
 
-@each_isa_and_amx
+@each_isa
 @pytest.mark.parametrize("shape", [(1, 512, 200), (211, 64, 65), (13, 1, 1)])
 def test_one_row_many_blocks_and_one_element(isa, shape):
     data, apply = layer(np.random.default_rng(1), *shape)
     check_exact(isa, apply, data, launches=1)
 
 
-@each_isa_and_amx
+@each_isa
 def test_extreme_codes_do_not_saturate(isa):
     """Two neighbouring products of 255 and -128 overflow the 16 bits of pmaddubsw."""
     weight = np.tile(np.array([[-128], [127]], "int8"), (9, 256))
@@ -64,7 +63,7 @@ def test_extreme_codes_do_not_saturate(isa):
     )
 
 
-@each_isa_and_amx
+@each_isa
 def test_wide_activations_with_zero_points_along_the_depth(isa):
     rng = np.random.default_rng(2)
     weight, zeros = random_codes(rng, (21, 37), "int8"), rng.integers(-100, 100, (1, 37), dtype="int32")
@@ -72,7 +71,7 @@ def test_wide_activations_with_zero_points_along_the_depth(isa):
     check_exact(isa, lambda x: qnn.Dense(0, zeros)(x, qnn.constant(weight)), data, launches=1)
 
 
-@each_isa_and_amx
+@each_isa
 def test_residual_add_and_table_join_the_epilogue(isa):
     rng = np.random.default_rng(3)
     data, weight = random_codes(rng, (15, 40), "uint8"), random_codes(rng, (70, 40), "int8")
@@ -102,7 +101,7 @@ def test_tensors_larger_than_the_cache(isa):
     check_exact(isa, apply, data, launches=1)
 
 
-@each_isa_and_amx
+@each_isa
 @pytest.mark.parametrize("units", [16, 7])
 def test_a_table_after_a_narrow_panel_sees_every_code(isa, units):
     table = qnn.Lookup(np.random.default_rng(6).permutation(qnn.all_codes("uint8")))

@@ -64,6 +64,7 @@ def test_layers_that_differ_only_in_their_numbers_share_a_kernel():
     ("cpu", "instruction", "absent"),
     [
         ("cascadelake", r"vpdpbusd\s+%zmm", "vpmadd"),
+        ("sapphirerapids", r"(?s)(?=.*ldtilecfg)(?=.*tdpbusd).*tilerelease", "vpdpbusd"),
         ("alderlake", r"\{vex\}\s+vpdpbusd\s+%ymm", "%zmm"),
         ("skylake-avx512", r"vpmaddwd\s+%zmm", "vpdpbusd"),
         ("haswell", r"vpmaddwd\s+%ymm", "vpdpbusd"),

@@ -175,6 +175,8 @@ def with_small_tiles(mod):
     """The same passes and kernels in half the time, most of which goes to unrolling the default tiles."""
 
     def choose(space):
+        if space.default.microkernel == "tile_dot":  # Its height is fixed.
+            return space.default
         return replace(space.default, rows=min(space.default.rows, 2), vectors=1, unroll=1)
 
     model = loaded(build(mod, backend_for(parse_target("llvm")), choose))

@@ -15,6 +15,7 @@ from bridge.targets.passes.legalize import Lowered
 from bridge.targets.tuning.agreement import agrees
 from bridge.targets.tuning.bench import weight_size, write_bench
 from bridge.targets.tuning.tasks import find_tasks
+from tests import blocks
 from tests.harness import artifact_of, build, execute, module, run_plainly
 from tests.tuning.models import HASWELL, X, backend_of, chain, convolution, tasks_of
 
@@ -34,11 +35,18 @@ def floats():
     return network, rng.normal(size=(2, 6, 9, 8)).astype("float32")
 
 
+def in_blocks(case):
+    network, (data,) = blocks.operands(**blocks.CASES[case])
+    return network, data
+
+
 NETWORKS = {
     "strided": lambda: convolution(13, 5, 40, 2),
     "small": lambda: convolution(5, 64, 70),
     "winograd": lambda: convolution(23, 32, 40),
     "floats": floats,
+    "blocks": lambda: in_blocks("rows of codes"),
+    "weight-only": lambda: in_blocks("rows of floats"),
 }
 
 
@@ -111,7 +119,8 @@ def test_admitted_tilings_beyond_the_candidates_are_right(name, count):
 
 
 @pytest.mark.parametrize(
-    "target", [HASWELL, "llvm -mcpu=cascadelake", "cuda -arch=sm_75", "cuda -arch=sm_90"]
+    "target",
+    [HASWELL, "llvm -mcpu=cascadelake", "llvm -mcpu=sapphirerapids", "cuda -arch=sm_75", "cuda -arch=sm_90"],
 )
 def test_todays_candidates_stay_valid_when_they_leave_the_list(target):
     for mod in (chain(), *(module(*make()) for make in NETWORKS.values())):
