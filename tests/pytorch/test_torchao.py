@@ -1,5 +1,6 @@
 """Models from torchao's `quantize_`, against torchao's own run."""
 
+import gc
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from torchao.quantization import PerAxis, PerGroup, qat
 
 import bridge
 from bridge.frontend.pytorch import capture_model
+from bridge.frontend.pytorch.tape import Tape
 from tests.pytorch import configs
 from tests.pytorch.configs import (
     DEPTH,
@@ -95,6 +97,16 @@ def test_the_importing_cpu_changes_nothing(axes, monkeypatch):
         mods.append(bridge.from_pytorch_quantized(model, x, dynamic_shapes=axes))
     for mod in mods[1:]:
         tvm.ir.assert_structural_equal(mod, mods[0])
+
+
+def test_an_import_with_open_axes_frees_its_copies_of_the_weights():
+    def tapes():
+        gc.collect()
+        return sum(type(found) is Tape for found in gc.get_objects())
+
+    before = tapes()
+    bridge.from_pytorch_quantized(linears({"layer": configs.INT8["rows"]}), tokens(3, 5), dynamic_shapes=OPEN)
+    assert tapes() <= before
 
 
 W4, W4A8 = configs.Intx(torch.int4, PerGroup(32)), configs.DynamicIntx(torch.int4, PerGroup(32))

@@ -47,6 +47,8 @@ def prepared(model: nn.Module, call: Call, tape: Tape) -> Iterator[Prepared]:
         freeze_observers(model, tape)
         follow_layers(model, tape)
         stack.callback(ACTIVE.reset, ACTIVE.set(tape))
+        # The frame's open tensors lead back to the tape through C++, where the collector cannot see the cycle.
+        stack.callback(setattr, tape, "caller", None)
         # Above autograd, PyTorch would break ops such as linear into pieces before a mode saw them.
         stack.enter_context(torch._C._AutoDispatchBelowAutograd())
         # A transformer layer's test for its fast path fails on quantized layers.
