@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from bridge.dynamo.facts import Extent, Facts, Layout, LeftWholeError, facts, inner_tensors, picked_from
 from bridge.dynamo.sizes import SYMBOLIC, detach_sizes, fix_settings, size_symbols
+from bridge.relay_ops.dtypes import DTYPES
 
 _NUMBERS = (int, float, *SYMBOLIC)
 _LIBRARIES = ("torch", "torchao", "_operator", "operator", "math", "builtins")
@@ -23,6 +24,8 @@ _LIBRARIES = ("torch", "torchao", "_operator", "operator", "math", "builtins")
 _TRANSFORMS = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
 _NO_OPS = (torch._C._log_api_usage_once, torch.ops.aten._assert_tensor_metadata.default)
 """Dynamo's guards already cover what the second checks."""
+_KEPT = ("facts", "nn_module_stack", "stack_trace")
+"""Of a node's meta. The rest holds Dynamo's fake tensors."""
 _ANY_SIZE = 8
 
 
@@ -80,6 +83,8 @@ def _makes_legacy_tensor(node: fx.Node) -> bool:
 
 
 class _Watcher(TorchDispatchMode):
+    """Notes the ops that one node comes to, and the storages that they write."""
+
     def __init__(self) -> None:
         super().__init__()
         self.ops: set[OpOverload] = set()
@@ -107,7 +112,8 @@ class _Survey(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         operands = [self.env[source] for source in node.all_input_nodes]
         if node.op in ("placeholder", "get_attr", "output"):
-            result = super().run_node(node)
+            example = node.meta.get("example_value") if node.op == "get_attr" else None
+            result = example if torch.is_tensor(example) else super().run_node(node)
             node.meta["facts"] = Facts() if node.op == "output" else _of_input(node, result, self._sizes)
             return result
         before, watcher = _metadata(operands), _Watcher()
@@ -151,6 +157,7 @@ class _Survey(fx.Interpreter):
         return result
 
     def finish(self) -> None:
+        """Add the facts that later nodes decide, and drop the nodes that nothing needs."""
         for node in self.graph.nodes:
             value, changes = self.env[node], dict[str, Any]()
             if node.op == "output":
@@ -180,9 +187,6 @@ class _Survey(fx.Interpreter):
         operands = _tensors(self.env[source] for source in node.all_input_nodes)
         is_plain = found.is_view or found.is_number or picked_from(node) is not None
         return is_plain or not any(x.dtype in (torch.int32, torch.int64) for x in operands)
-
-
-_KEPT = ("facts", "nn_module_stack", "stack_trace")
 
 
 def _of_input(node: fx.Node, value: Any, sizes: set[Any]) -> Facts:
@@ -219,7 +223,9 @@ def _reason(node: fx.Node, operands: list[Any], result: Any, ops: set[OpOverload
     results = _tensors([result])
     for tensor in _tensors(operands) + results:
         if not _is_dense_cpu(tensor):
-            return f"it has a {tensor.dtype} tensor of layout {tensor.layout} on the device {tensor.device}"
+            return f"it has a tensor of layout {tensor.layout} on the device {tensor.device}"
+        if str(tensor.dtype).removeprefix("torch.") not in DTYPES:
+            return f"it has a {tensor.dtype} tensor"
     if node.meta.get("unbacked_bindings"):
         return "its result's size or value is known only when it runs"
     if _tensors(operands) and not results and result is not None:

@@ -10,6 +10,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import platform
 import re
 import sys
 import time
@@ -160,5 +161,5 @@ def _machine() -> tuple[Any, ...]:
         sorted(host.features()),
         name,
         host.physical_cores(),
-        os.confstr("CS_GNU_LIBC_VERSION"),
+        platform.libc_ver(),
     )

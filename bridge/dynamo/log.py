@@ -12,15 +12,19 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 def log_stay(node: fx.Node, reason: str) -> None:
     if LOG.isEnabledFor(logging.DEBUG):
-        LOG.debug("%s stays in PyTorch: %s", describe(node), reason)
+        LOG.debug("%s stays in PyTorch: %s", _describe(node), reason)
 
 
-def describe(node: fx.Node) -> str:
+def describe_part(ops: list[fx.Node]) -> str:
+    return f"The part of {len(ops)} op{'s' * (len(ops) > 1)} up to {_describe(ops[-1])}"
+
+
+def _describe(node: fx.Node) -> str:
     """As in "sort in head.decoder (model.py:41)"."""
     text = str(getattr(node.target, "__name__", node.target))
     if stack := node.meta.get("nn_module_stack"):
         path, _ = list(stack.values())[-1]
-        if layer := re.sub(r"^L\['\w+'\]\.?", "", path):
+        if layer := re.sub(r"^L\['\w+'\](\[\d+\])?\.?", "", path):
             text += f" in {layer}"
     if frames := _FRAME.findall(node.meta.get("stack_trace") or ""):
         file, line = frames[-1]

@@ -1,19 +1,19 @@
 """One part of a graph. Its first call compiles it, or else cuts it again around what the importer refuses."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._dynamo.convert_frame import compile_lock
 from torch.autograd import forward_ad
 
 from bridge.dynamo.boundary import Boundary
 from bridge.dynamo.cache import Cache, Refusals
 from bridge.dynamo.facts import facts
 from bridge.dynamo.gradients import Recomputed
-from bridge.dynamo.log import LOG, describe
+from bridge.dynamo.log import LOG, describe_part
 from bridge.dynamo.partition import partition
 from bridge.dynamo.weights import Version, Watch
 from bridge.relay_ops.errors import BridgeError, InputError, UnsupportedModelError
@@ -31,15 +31,12 @@ class Part:
         self._in_pytorch = fx.GraphModule(nn.Module(), graph).forward
         self._differentiable = [facts(node).requires_grad for node in graph.output_node().args[0]]
         self._ops = {node.name: node for node in graph.nodes if node.op.startswith("call")}
-        self._name = (
-            f"The part of {len(self._ops)} ops that ends with {describe(list(self._ops.values())[-1])}"
-        )
+        self._name = describe_part(list(self._ops.values()))
         self._watch: Watch | None = None
         self._instead: Callable[..., Any] | None = None
         """What runs for good, once the importer has refused something."""
         self._thawed: Callable[..., Any] | None = None
         """What runs while some weights keep changing. It takes them as inputs."""
-        self._compiling = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Sequence[torch.Tensor]:
         if self._instead is not None:
@@ -47,13 +44,13 @@ class Part:
         if forward_ad._current_level >= 0:
             LOG.debug("%s stays in PyTorch on this call: an input may carry a tangent", self._name)
             return self._in_pytorch(*arguments)
-        watch = self._watch = self._watch or Watch(self._boundary.weights, arguments)
-        version = watch.version_of(arguments)
+        self._watch = self._watch or Watch(self._boundary.weights, arguments)
+        version = self._watch.version_of(arguments)
         if (model := version.model) is None:
-            with self._compiling:
-                model = self._prepare(watch, version, arguments)
-            if not isinstance(model, CompiledModel):
-                return model(*arguments)
+            prepared = self._prepare(version, arguments)
+            if not isinstance(prepared, CompiledModel):
+                return prepared(*arguments)
+            model = prepared
         try:
             if any(self._differentiable) and torch.is_grad_enabled():
                 compiled = partial(self._boundary.run, model)
@@ -65,14 +62,17 @@ class Part:
             *arguments
         )  # It has an answer for these sizes, or its own error for a bad index.
 
-    def _prepare(self, watch: Watch, version: Version, arguments: Sequence[Any]) -> Callable[..., Any]:
-        if ready := self._instead or version.model:  # Another thread was first.
-            return ready
-        if not watch.has_settled(version) and watch.restless:
-            self._thawed = self._thawed or self._thaw(watch.restless)
+    def _prepare(self, version: Version, arguments: Sequence[Any]) -> Callable[..., Any]:
+        if not version.has_settled:
+            self._thawed = self._thawed or self._thaw(version.changed)
             return self._thawed
         if self._boundary.has_empty_axis(arguments):
             return self._in_pytorch
+        # An import changes PyTorch's global flags, which Dynamo must not see as it traces in another thread.
+        with compile_lock:
+            return self._instead or version.model or self._build(version, arguments)
+
+    def _build(self, version: Version, arguments: Sequence[Any]) -> Callable[..., Any]:
         result = self._load_or_compile(arguments)
         if isinstance(result, CompiledModel):
             result.threads = min(

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from torch import fx, nn
 
 from bridge.dynamo.facts import Facts, facts, picked_from
-from bridge.dynamo.log import LOG, log_stay
+from bridge.dynamo.log import LOG, describe_part, log_stay
 
 _INPUTS = -1
 """Stands for the memory of all inputs that are not frozen, since any two may overlap on a call."""
@@ -198,7 +198,9 @@ def _is_worth_compiling(nodes: list[fx.Node], frozen: Collection[fx.Node]) -> bo
     if varies and any(facts(node).is_quantized for node in nodes):
         return True
     if nodes:
-        LOG.debug("%d ops stay in PyTorch: nothing that they compute from an input is quantized", len(nodes))
+        LOG.debug(
+            "%s stays in PyTorch: nothing in it is quantized and depends on an input", describe_part(nodes)
+        )
     return False
 
 

@@ -1,14 +1,15 @@
-"""Notice, in microseconds, whether the weights of a call are those that a part was compiled with."""
+"""Notice whether the weights of a call are those that a part was compiled with, without reading them all."""
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 
 from bridge.dynamo.facts import inner_tensors
+from bridge.runtime.model import CompiledModel
 
 _SMALL_BYTES = 4096
 _SAMPLE_BYTES = 128
@@ -19,26 +20,32 @@ _address = torch.Tensor.data_ptr
 
 
 class Version:
-    """One set of weights, as it was at one time. It keeps none of them alive."""
+    """One module's weights, as they were at one time. It keeps none of them alive."""
 
-    def __init__(
-        self, owners: list[int], tensors: list[torch.Tensor], on_death: Callable[[Any], None]
-    ) -> None:
-        """`owners` has the position among the part's inputs of the weight that each tensor belongs to."""
-        self.model: Any = None
+    def __init__(self, owners: list[int], tensors: list[torch.Tensor]) -> None:
+        """`owners` has, for each tensor, the position of its weight among the part's inputs."""
+        self.model: CompiledModel | None = None
         self.calls = 0
-        self._owners = owners
-        self._storages = [weakref.ref(x.untyped_storage(), on_death) for x in tensors]
-        self._addresses = list(map(_address, tensors))
-        # PyTorch counts neither writes through `.data` or NumPy nor those to an inference tensor.
-        self._is_counted = [not x.is_inference() for x in tensors]
-        self._counts = self._counts_of(tensors)
-        self._windows = list(map(_windows, tensors))
-        self._all_windows = [window for windows in self._windows for window in windows]
-        self._samples = [b"".join(windows) for windows in self._windows]
-        self._all_samples = b"".join(self._samples)
+        self.changed: set[int] = set()
+        """The positions of the weights that differ from the version before."""
         self.is_dead = False
         """Some of its memory has been freed, so another tensor may have the same address."""
+        self._owners, self._wasted, self._was_compiled = owners, 0, False
+        own = weakref.ref(self)
+
+        def on_death(_: Any) -> None:
+            if (version := own()) is not None:
+                version._retire()
+
+        self._storages = [weakref.ref(x.untyped_storage(), on_death) for x in tensors]
+        self._addresses = list(map(_address, tensors))
+        self._is_counted = [not x.is_inference() for x in tensors]
+        self._counts = self._counts_of(tensors)
+        # PyTorch counts neither writes through `.data` or NumPy nor those to an inference tensor.
+        windows = list(map(_windows, tensors))
+        self._samples = [b"".join(own_windows) for own_windows in windows]
+        self._all_windows = [window for own_windows in windows for window in own_windows]
+        self._all_samples = b"".join(self._samples)
 
     def matches(self, tensors: list[torch.Tensor]) -> bool:
         return (
@@ -48,9 +55,20 @@ class Version:
             and b"".join(self._all_windows) == self._all_samples
         )
 
-    def differences(self, other: "Version") -> set[int]:
-        pairs = zip(self._owners, self._states(), other._states(), strict=True)
-        return {owner for owner, ours, theirs in pairs if ours != theirs}
+    def succeed(self, earlier: "Version") -> None:
+        earlier._retire()
+        states = zip(self._owners, self._states(), earlier._states(), strict=True)
+        self.changed = {owner for owner, now, before in states if now != before}
+        self._wasted = earlier._wasted + earlier._was_compiled if earlier.calls < _CALLS_THAT_REPAY else 0
+
+    @property
+    def has_settled(self) -> bool:
+        """Each compilation that a change soon makes useless doubles the calls to wait for before the next."""
+        return not self.changed or self.calls > 2**self._wasted >> (_CHANGES_COMPILED_AT_ONCE + 1)
+
+    def _retire(self) -> None:
+        self._was_compiled |= self.model is not None
+        self.is_dead, self.model = True, None
 
     def _states(self) -> list[Any]:
         return list(zip(self._storages, self._addresses, self._counts, self._samples, strict=True))
@@ -80,16 +98,11 @@ class Watch:
         inner = [(at, path) for at in positions for path in inner_tensors(arguments[at]) if path]
         self._inner = [(at, attrgetter(path)) for at, path in inner]
         self._owners = positions + [at for at, _ in inner]
-        # Codes tell modules apart. Any other tensor may be state, which one module replaces on each call.
-        tensors = self._tensors(arguments)
-        self._telling = [
-            index for index, x in enumerate(tensors) if x.dtype in (torch.int8, torch.uint8)
-        ] or [index for index, at in enumerate(self._owners) if isinstance(arguments[at], torch.nn.Parameter)]
+        # Codes tell modules apart, or else parameters. Any other tensor may be state that each call replaces.
+        tensors = list(enumerate(self._tensors(arguments)))
+        codes = [index for index, x in tensors if x.dtype in (torch.int8, torch.uint8)]
+        self._telling = codes or [index for index, x in tensors if isinstance(x, torch.nn.Parameter)]
         self._versions: dict[tuple[int, ...], Version] = {}
-        self._latest: Version | None = None
-        self._wasted = 0
-        self.restless: set[int] = set()
-        """The positions of the weights that changed last."""
 
     def version_of(self, arguments: Sequence[Any]) -> Version:
         with torch._C.DisableTorchFunctionSubclass():
@@ -97,34 +110,18 @@ class Watch:
             key = tuple([_address(tensors[index]) for index in self._telling])
             version = self._versions.get(key)
             if version is None or not version.matches(tensors):
-                version = self._add(key, tensors)
+                version = self._add(key, Version(self._owners, tensors))
         version.calls += 1
         return version
-
-    def has_settled(self, version: Version) -> bool:
-        """Each compilation that a change makes useless doubles the calls to wait for before the next."""
-        return version.calls > 2**self._wasted >> (_CHANGES_COMPILED_AT_ONCE + 1)
 
     def _tensors(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         return [arguments[at] for at in self._positions] + [get(arguments[at]) for at, get in self._inner]
 
-    def _add(self, key: tuple[int, ...], tensors: list[torch.Tensor]) -> Version:
-        def on_death(_: Any) -> None:
-            if (dying := own()) is not None:
-                dying.is_dead = True
-                self._retire(dying)
-
-        version = Version(self._owners, tensors, on_death)
-        own = weakref.ref(version)
-        if (earlier := self._versions.get(key)) is not None:
-            self._retire(earlier)
-        if (earlier := earlier or self._latest) is not None:
-            self.restless = version.differences(earlier)
-        self._versions = {other: kept for other, kept in self._versions.copy().items() if not kept.is_dead}
-        self._versions[key] = self._latest = version
+    def _add(self, key: tuple[int, ...], version: Version) -> Version:
+        """New codes are another module's, unless some have died that they may have replaced."""
+        versions = self._versions
+        dead = (other for other, kept in list(versions.items()) if kept.is_dead)
+        if (earlier := versions.pop(key if key in versions else next(dead, key), None)) is not None:
+            version.succeed(earlier)
+        versions[key] = version
         return version
-
-    def _retire(self, version: Version) -> None:
-        if version.model is not None:
-            self._wasted = self._wasted + 1 if version.calls < _CALLS_THAT_REPAY else 0
-            version.model = None

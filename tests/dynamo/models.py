@@ -1,5 +1,8 @@
 """Small quantized models, and the comparison with their own run."""
 
+import importlib.metadata
+
+import pytest
 import torch
 import torch.ao.quantization.fx._decomposed
 from torch import nn
@@ -7,6 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 from bridge.dynamo import backend
 from tests.pytorch.flows import rounded
+
+needs_entry_point = pytest.mark.skipif(
+    not importlib.metadata.entry_points(group="torch_dynamo_backends", name="tvm_qnn"),
+    reason="the project is not installed",
+)
 
 
 class Layer(nn.Module):

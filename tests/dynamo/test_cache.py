@@ -1,7 +1,6 @@
 """The cache on disk, and the options that set it."""
 
 import copy
-import importlib.metadata
 import os
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import torch
 import bridge
 from bridge.dynamo import backend
 from bridge.frontend.pytorch.custom_ops import DEFINITIONS
-from tests.dynamo.models import Around, Layer, check, compiled
+from tests.dynamo.models import Around, Layer, check, compiled, needs_entry_point
 
 X = torch.linspace(-3, 3, 32).view(4, 8)
 
@@ -37,9 +36,8 @@ def afresh(model, x=X, **options):
     check(compiled(model, options=options), model, x)
 
 
-def test_a_second_process_finds_the_backend_by_name_and_loads_no_compiler(cache_dir, capsys):
-    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="tvm_qnn"):
-        pytest.skip("the project is not installed")
+@needs_entry_point
+def test_a_second_process_finds_the_backend_by_name_and_loads_no_compiler(cache_dir):
     exec(SCRIPT.replace('assert "bridge" not in sys.modules', ""), {})
     assert len(list(cache_dir.glob("*.tar"))) == 1
     root = Path(__file__).parents[2]

@@ -164,6 +164,18 @@ def test_constants_and_control_flow(seen):
     assert len(seen.runs) == 2
 
 
+def test_complex_numbers_stay(seen):
+    model = Around(lambda m, x: torch.fft.fft(m.a(x)).abs())
+    check(compiled(model), model, torch.randn(4, 8))
+    assert len(seen.runs) == 1 and "abs (test_partition.py" in seen.stayed
+
+
+def test_a_torch_func_transform_stays_whole(seen):
+    model = Around(lambda m, x: torch.vmap(torch.sin)(m.a(x)))
+    check(compiled(model), model, torch.randn(4, 8))
+    assert not seen.runs and "torch.func" in seen.stayed
+
+
 def test_autocast_stays(seen):
     model = Layer()
     with torch.autocast("cpu"):

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -34,25 +35,37 @@ def test_a_change_is_noticed(change, seen):
 
 def test_inference_mode(seen):
     with torch.inference_mode():
-        model, x = Layer(), torch.randn(4, 8)
+        model, x = Around(lambda m, x: x.add_(m.a(x))), torch.randn(4, 8)
         fast = compiled(model)
-        check(fast, model, x)
-        model.load_state_dict(Layer().state_dict())
-        check(fast, model, x)
+        for _ in range(2):
+            assert_same(fast(x.clone()), model(x.clone()))
+            model.a.load_state_dict(Layer().state_dict())
     assert len(seen.runs) == 2
 
 
 def test_modules_that_share_a_graph_keep_their_own_weights(seen):
-    models, x = [Layer() for _ in range(5)], torch.randn(4, 8)
+    models, x = [Layer() for _ in range(4)], torch.randn(4, 8)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for model in models * 2:
             check(compiled(model), model, x)
-    assert (seen.compiled, len(seen.runs)) == (5, 10)
-    codes, artifact = weakref.ref(models[0].codes), weakref.ref(seen.runs[0])
+    assert (seen.compiled, len(seen.runs)) == (4, 8)
+    for model in models:  # One change to each is not weights that keep changing.
+        model.codes.neg_()
+        check(compiled(model), model, x)
+    assert seen.compiled == 8 and not seen.lines("keep changing")
+    codes, artifact = weakref.ref(models[0].codes), weakref.ref(seen.runs[8])
     seen.runs.clear()
     del models[0]
     gc.collect()
     assert codes() is None and artifact() is None
+
+
+def test_threads_share_one_compilation(seen):
+    model, inputs = Layer().requires_grad_(False), torch.randn(4, 4, 8).unbind()
+    fast = compiled(model)
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(fast, inputs)), list(map(model, inputs)))
+    assert seen.compiled == 1
 
 
 def test_state_that_is_replaced_on_each_call_becomes_an_input(seen):
