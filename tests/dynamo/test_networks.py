@@ -1,13 +1,16 @@
 """torchao's models, and whole networks from other libraries."""
 
 import copy
+import logging
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torchao import quantization as ao
 
-from tests.dynamo.models import check, compiled, quantized
+from tests.dynamo.models import check, compiled, needs_entry_point, quantized
 from tests.pytorch import flows
 
 CONFIGS = {
@@ -98,8 +101,20 @@ def test_a_detector_runs_whole(seen):
     heads = []
     for each in (exact, model):
         each.head.register_forward_hook(lambda _module, _inputs, outputs: heads.append(outputs))
-    [found], [expected], _ = (run([images[0]]) for run in (compiled(model), model, exact))
+    [found], _, _ = (run([images[0]]) for run in (compiled(model), model, exact))
     for name in ("bbox_regression", "cls_logits"):
         flows.assert_within_bound(*(outputs[name] for outputs in heads))
     assert products(seen) == sum(isinstance(module, nn.Conv2d) for module in exact.modules())
-    assert found["boxes"].shape == expected["boxes"].shape
+    # Random weights give near ties, so NMS is compared on the same scores.
+    exact.head.register_forward_hook(lambda *_: heads[0])
+    torch.testing.assert_close([found], exact([images[0]]))
+    assert len(found["boxes"]) > 10
+
+
+@pytest.mark.slow
+@needs_entry_point
+def test_tutorial(seen, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("bridge.dynamo"), "handlers", [])
+    runpy.run_path(str(Path(__file__).parents[2] / "tutorials" / "torch_compile.py"))
+    assert (seen.compiled, len(seen.runs)) == (2, 4)
+    assert "known only when it runs" in seen.stayed
