@@ -67,11 +67,16 @@ def test_the_model_sees_its_own_dtypes_and_numbers():
     torch.testing.assert_close(capture_model(model, x).module(x)[:-1], model(x)[:-1], rtol=0, atol=0)
 
 
+CASES = {kind: cases for kind, cases in test_float_ops.CASES.items() if kind != "recurrent"} | {
+    "convolutions": [lambda x: torch.conv2d(x, test_float_ops.W.bfloat16().to(x.dtype), groups=2)]
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [kind for kind in test_float_ops.CASES if kind != "recurrent"])
+@pytest.mark.parametrize("kind", CASES)
 def test_each_op_gives_pytorchs_dtype_and_the_float32_result(kind):
     x, tried = test_float_ops.X.bfloat16(), 0
-    for function in test_float_ops.CASES[kind]:
+    for function in CASES[kind]:
         try:
             narrow, wide = (tree_leaves(function(given)) for given in (x, x.float()))
         except RuntimeError:  # The case has float32 weights, or PyTorch has no such kernel.
