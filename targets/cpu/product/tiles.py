@@ -54,8 +54,8 @@ class TilePanels(ConstantPanels):
     """Each vector of columns lies in one run, and there is an even number of them."""
 
     def __init__(self, left: Operand, weights: DotWeights) -> None:
-        units, depth = weights.values.shape
-        padded = np.pad(weights.values, ((0, -units % (2 * _SIDE)), (0, -depth % _ROW_SIZE)))
+        matrix = weights.values.reshape(len(weights.values), -1)
+        padded = np.pad(matrix, ((0, -len(matrix) % (2 * _SIDE)), (0, -matrix.shape[1] % _ROW_SIZE)))
         super().__init__(left, DotWeights(weights.dot, padded), padded[None, :, None])
 
     def allocate(self, vectors: int) -> None:
