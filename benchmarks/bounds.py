@@ -44,14 +44,18 @@ def ms(value: float) -> str:
     return f"{value:.2f} ms"
 
 
+def silence() -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
 def report(parts: Mapping[str, Callable[[float], Iterable[Row]]], name: str, about: str, ours: str) -> int:
     """Run a benchmark's command. Each part takes the seconds to time for. Returns 1 if a bound is missed."""
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=about)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="default: all")
     parser.add_argument("--seconds", type=float, default=2.0, help="timed seconds for each (default: 2)")
     args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    silence()
     cells = [row.cells for part in args.only for row in parts[part](args.seconds)]
     print(format_table(["", ours, "other", "ratio", "bound", "holds"], cells, (1, 2, 3)))
     return int(any(row[-1] != "yes" for row in cells))

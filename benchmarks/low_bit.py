@@ -1,10 +1,11 @@
 """Time models from torchao's `quantize_` on one thread, beside Inductor and ONNX Runtime's MatMulNBits."""
 
-import copy
 import functools
+import multiprocessing
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +19,13 @@ from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 
 import bridge
 from benchmarks import peak
-from benchmarks.bounds import Row, check_answer, ms, report
+from benchmarks.bounds import Row, check_answer, ms, report, silence
 from bridge import peers
 from bridge.runtime import timing
 
 WIDTH, HIDDEN, GROUP = 2048, 8192, 32
 ROWS = (1, 16, 256)
+PRETRAINED = {"minilm": "sentence-transformers/all-MiniLM-L6-v2", "vit": "google/vit-base-patch16-224"}
 _FEWEST_LAYERS = 12
 """Which at 4 bits make 126 MB. There are more where that is under twice the last cache."""
 _HOPELESS = 3
@@ -141,45 +143,34 @@ def race(
         yield Row(f"{name}, {best}", ms(times[name]), ms(times[best]), times[best] / times[name], 1.3, True)
 
 
-def stack(name: str, seconds: float) -> Iterator[Row]:
-    scheme, inputs = SCHEMES[name], torch.randn(max(ROWS), WIDTH, generator=torch.Generator().manual_seed(1))
-    exact = functools.reduce(lambda x, layer: layer(x), float_layers(), inputs).numpy()
-    source, rival = quantized_stack(scheme.config), scheme.rival and quantized_stack(scheme.rival)
-    size = sum(each.weight.numel() * scheme.bits // 8 + each.weight.scale.nbytes for each in source)
+def size_and_bandwidth(name: str, compiled: Any, ours: Call, size: int, seconds: float) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        blocks = [GROUP] if scheme.bits == 4 else [128, 256]
-        files = {
-            block: matmul_nbits(source, scheme, block, Path(folder, f"{block}.onnx")) for block in blocks
-        }
-        for rows in ROWS:
-            torch.compiler.reset()
-            x = inputs[:rows]
-            compiled = bridge.compile(bridge.from_pytorch_quantized(source, x), threads=1)
-            ours = functools.partial(compiled, x)
-            if rows == 1:
-                compiled.save(artifact := Path(folder, "model.tar"))
-                stored = artifact.stat().st_size
-                yield Row(
-                    f"{name}, artifact", f"{stored / 1e6:.1f} MB", f"{size / 1e6:.1f} MB", stored / size, 1.15
-                )
-                own, *plain = (
-                    size / 1e6 / each.median_ms
-                    for each in timing.interleave([ours, *peak.reading(size)], seconds, 0.2)
-                )
-                yield Row(
-                    f"{name}, reading",
-                    f"{own:.1f} GB/s",
-                    f"{max(plain):.1f} GB/s",
-                    own / max(plain),
-                    0.8,
-                    True,
-                )
-            others = under_inductor(source, x) | (under_inductor(rival, x, ", packed") if rival else {})
-            for block, path in files.items():
-                session = peers.onnxruntime_call(path, {"x0": x.numpy()}, 1)
-                check_answer([session, ours], exact[:rows])  # So the file does hold the same model.
-                others[f"ONNX Runtime, blocks of {block}"] = session
-            yield from race({f"{name} x{rows}": ours}, others, exact[:rows], seconds)
+        compiled.save(artifact := Path(folder, "model.tar"))
+        stored = artifact.stat().st_size
+    yield Row(f"{name}, artifact", f"{stored / 1e6:.1f} MB", f"{size / 1e6:.1f} MB", stored / size, 1.15)
+    timings = timing.interleave([ours, *peak.reading(size)], seconds, 0.2)
+    own, *plain = (size / 1e6 / each.median_ms for each in timings)
+    yield Row(f"{name}, reading", f"{own:.1f} GB/s", f"{max(plain):.1f} GB/s", own / max(plain), 0.8, True)
+
+
+def stack(name: str, rows: int, seconds: float) -> Iterator[Row]:
+    scheme, x = SCHEMES[name], torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(1))
+    exact = functools.reduce(lambda value, layer: layer(value), float_layers(), x).numpy()
+    source = quantized_stack(scheme.config)
+    compiled = bridge.compile(bridge.from_pytorch_quantized(source, x), threads=1)
+    ours = functools.partial(compiled, x)
+    if rows == 1:
+        size = sum(each.weight.numel() * scheme.bits // 8 + each.weight.scale.nbytes for each in source)
+        yield from size_and_bandwidth(name, compiled, ours, size, seconds)
+    others = under_inductor(source, x)
+    if scheme.rival:
+        others |= under_inductor(quantized_stack(scheme.rival), x, ", packed")
+    for block in [GROUP] if scheme.bits == 4 else [128, 256]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = matmul_nbits(source, scheme, block, Path(folder, "model.onnx"))
+            others[f"ONNX Runtime {block}"] = session = peers.onnxruntime_call(path, {"x0": x.numpy()}, 1)
+        check_answer([session, ours], exact)  # So the file does hold the same model.
+    yield from race({f"{name} x{rows}": ours}, others, exact, seconds)
 
 
 class LastHiddenState(nn.Module):
@@ -191,37 +182,41 @@ class LastHiddenState(nn.Module):
         return self.model(x).last_hidden_state
 
 
-def pretrained(title: str, hub_name: str, x: torch.Tensor, seconds: float) -> Iterator[Row]:
+def pretrained(title: str, name: str, seconds: float) -> Iterator[Row]:
     from transformers import AutoModel
 
-    model = LastHiddenState(AutoModel.from_pretrained(hub_name)).eval()
+    torch.manual_seed(0)
+    x = torch.randint(1000, 9000, (1, 128)) if title == "minilm" else torch.randn(1, 3, 224, 224)
+    model = LastHiddenState(AutoModel.from_pretrained(PRETRAINED[title])).eval()
     exact = peers.pytorch_call(model, (x,), 1)().numpy()
-    for name, scheme in SCHEMES.items():
-        torch.compiler.reset()
-        source = quantized(copy.deepcopy(model), scheme.config)
-        ours: dict[str, Call] = {
-            f"{title} {name}": functools.partial(
-                bridge.compile(bridge.from_pytorch_quantized(source, x), threads=1), x
-            ),
-            f"{title} {name} by the backend": peers.pytorch_call(
-                torch.compile(source, backend="tvm_qnn"), (x,), 1
-            ),
-        }
-        yield from race(ours, under_inductor(source, x), exact, seconds)
+    source = quantized(model, SCHEMES[name].config)
+    compiled = bridge.compile(bridge.from_pytorch_quantized(source, x), threads=1)
+    by_backend = torch.compile(source, backend="tvm_qnn", options={"cache_dir": None})
+    ours: dict[str, Call] = {
+        f"{title} {name}": functools.partial(compiled, x),
+        f"{title} {name} by the backend": peers.pytorch_call(by_backend, (x,), 1),
+    }
+    yield from race(ours, under_inductor(source, x), exact, seconds)
 
 
-def minilm(seconds: float) -> Iterator[Row]:
-    ids = torch.randint(1000, 9000, (1, 128), generator=torch.Generator().manual_seed(0))
-    return pretrained("MiniLM", "sentence-transformers/all-MiniLM-L6-v2", ids, seconds)
+def _listed(part: Callable[..., Iterator[Row]], *arguments: Any) -> list[Row]:
+    return list(part(*arguments))
 
 
-def vit(seconds: float) -> Iterator[Row]:
-    image = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-    return pretrained("ViT", "google/vit-base-patch16-224", image, seconds)
+def isolated(part: Callable[..., Iterator[Row]], *arguments: Any) -> list[Row]:
+    """In a process of its own, since Inductor never frees the float copies that it makes of the weights."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), silence) as pool:
+        return pool.submit(_listed, part, *arguments).result()
 
 
-PARTS: dict[str, Any] = {name: functools.partial(stack, name) for name in SCHEMES}
-PARTS |= {"minilm": minilm, "vit": vit}
+PARTS = {
+    f"{name}x{rows}": functools.partial(isolated, stack, name, rows) for name in SCHEMES for rows in ROWS
+}
+PARTS |= {
+    f"{title}-{name}": functools.partial(isolated, pretrained, title, name)
+    for title in PRETRAINED
+    for name in SCHEMES
+}
 
 if __name__ == "__main__":
     sys.exit(report(PARTS, "low_bit", __doc__, "ours"))

@@ -127,7 +127,9 @@ def default_tiling(shape: ProductShape) -> Tiling:
         # Each vector is a stream, and registers also hold a packed word of each.
         rows = min(shape.rows, FEW_ROWS if shape.dot.isa.registers > 16 else 2)
         return _around_tile(shape, rows, min(shape.vectors, STREAMS if rows == 1 else usual))
-    if packs_rhs and shape.rows <= 2:
+    if shape.algorithm is Algorithm.UNPACKED and shape.dot.element == "float32":
+        widest = max(usual, 3)  # Fewer loads for each multiply, with every register in use.
+    elif packs_rhs and shape.rows <= 2:
         widest = 8 // shape.rows  # Enough independent accumulators to hide the dot's latency.
     else:
         widest = shape.microkernel.widest_tile(usual, shape.words, shape.vectors, packs_rhs)
