@@ -242,3 +242,9 @@ def test_damaged_and_foreign_files(tmp_path):
         path.write_bytes(content)
         with pytest.raises(UnsupportedModelError, match=message):
             load_model(path)
+
+
+def test_complex_numbers_are_refused_wherever_they_come_from():
+    model = flows.dynamic(nn.Sequential(Fn(lambda _, x: x.to(torch.complex64).abs()), nn.Linear(4, 4)))
+    assert "complex64 is not supported" in refusal(model)
+    assert "pass its real and imaginary parts" in refusal(model, X.to(torch.complex64))

@@ -55,6 +55,12 @@ def _type(like: torch.Tensor, node: fx.Node) -> qnn.Type:
 
 
 def _variable(like: torch.Tensor, node: fx.Node, name: str = "") -> relax.Var:
+    if like.is_complex():  # TVM has no such type.
+        if node.op == "placeholder":
+            raise UnsupportedModelError(
+                f"the input {name!r} is {like.dtype}, which is not supported; pass its real and imaginary parts"
+            )
+        like = like.real  # It stands in for the result of an op that was refused.
     return relax.Var(name, relax.TensorType(*_type(like, node)))
 
 
