@@ -13,7 +13,8 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import is_pointwise
-from bridge.relay_ops.ir.graph import Builder, Graph, Node
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.traits import Trait
 
 

@@ -5,7 +5,8 @@ from tvm import relax
 
 from bridge.passes.fold_constants import constant_value, scalar_value
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.ir.views import slice_axis
 from bridge.relay_ops.quantization import along
 from bridge.relay_ops.sizes import is_open

@@ -5,7 +5,8 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import evaluate, is_pointwise
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.ir.views import filled
 from bridge.relay_ops.sizes import from_tir, is_open
 

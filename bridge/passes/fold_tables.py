@@ -10,7 +10,8 @@ from bridge.passes.form_epilogue import byte_output, clamp_bounds
 from bridge.passes.sink_dequantize import only_selects
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import evaluate, may_trap, relax_formula
-from bridge.relay_ops.ir.graph import Builder, Node, bottom_up
+from bridge.relay_ops.ir.graph import Node, bottom_up
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.quantization import BYTE_DTYPES
 
 

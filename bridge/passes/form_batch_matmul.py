@@ -16,7 +16,8 @@ from bridge.passes.operands import (
 )
 from bridge.relay_ops import qnn
 from bridge.relay_ops.conditions import at_least
-from bridge.relay_ops.ir.graph import Builder, Declined, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder, Declined
 from bridge.relay_ops.ir.views import filled
 from bridge.relay_ops.qnn.accumulation import INT32_MAX
 from bridge.relay_ops.quantization import reach

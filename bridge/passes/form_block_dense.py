@@ -10,8 +10,9 @@ from tvm import relax
 
 from bridge.passes.operands import Rows, activations, dynamic_rows, matrix_weights
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import fits_nibbles
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.qnn.blocks import LONGEST_BLOCK
 from bridge.relay_ops.quantization import Quantization
 

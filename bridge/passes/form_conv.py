@@ -15,7 +15,8 @@ from bridge.passes.operands import (
     weights,
 )
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Declined, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder, Declined
 from bridge.relay_ops.qnn.accumulation import heaviest_filter
 from bridge.relay_ops.quantization import along
 from bridge.relay_ops.traits import Trait

@@ -15,7 +15,8 @@ from bridge.passes.operands import (
     uncenter,
 )
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.ir.views import slice_axis
 from bridge.relay_ops.qnn.accumulation import INT32_MAX, heaviest_filter
 from bridge.relay_ops.quantization import Quantization, reach

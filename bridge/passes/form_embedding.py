@@ -5,8 +5,9 @@ from tvm import relax
 
 from bridge.passes.operands import weights
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import fits_nibbles
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.ranges import take_ranges, whole
 from bridge.relay_ops.sizes import Shape
 

@@ -8,7 +8,8 @@ from tvm import relax
 from bridge.passes.fold_constants import constant_value
 from bridge.passes.operands import activations
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import MAX_REWRITES, Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import MAX_REWRITES, Builder
 from bridge.relay_ops.ir.views import with_rank
 from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization, along
 

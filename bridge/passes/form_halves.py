@@ -5,7 +5,8 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.dtypes import HALF_DTYPES, numpy_dtype
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.qnn.half import Narrow, Widen
 
 _LARGE_TABLE = 2**12

@@ -9,7 +9,8 @@ import numpy as np
 from tvm import relax
 
 from bridge.passes.fold_constants import scalar_value
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.ir.views import axes_of, filled
 
 

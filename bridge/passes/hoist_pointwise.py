@@ -5,7 +5,8 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import relax_formula
-from bridge.relay_ops.ir.graph import MAX_REWRITES, Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import MAX_REWRITES, Builder
 from bridge.relay_ops.ir.views import inverse, order_of, ranges_of, reshape_groups, with_rank
 from bridge.relay_ops.ranges import Range
 from bridge.relay_ops.sizes import is_open, typical

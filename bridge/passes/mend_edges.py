@@ -4,7 +4,8 @@ import numpy as np
 from tvm import relax
 
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.ir.views import counting, scalar_of
 from bridge.relay_ops.sizes import is_open
 

@@ -8,7 +8,8 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.errors import UnsupportedModelError
-from bridge.relay_ops.ir.graph import Builder, Declined, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder, Declined
 from bridge.relay_ops.ir.views import ranges_of
 from bridge.relay_ops.qnn.accumulation import INT32_MAX
 from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization

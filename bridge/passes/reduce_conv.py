@@ -8,7 +8,8 @@ from tvm import relax
 from bridge.passes.fold_constants import constant_value
 from bridge.passes.operands import weights
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.quantization import Quantization, along
 from bridge.relay_ops.ranges import Range, take_ranges
 from bridge.relay_ops.window import Window, window_of

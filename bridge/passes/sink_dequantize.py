@@ -8,7 +8,8 @@ from tvm import relax
 from bridge.passes.fold_constants import scalar_value
 from bridge.passes.operands import transposed_weights
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.ir.views import order_of, ranges_of, reshape_groups
 from bridge.relay_ops.quantization import Quantization
 from bridge.relay_ops.sizes import is_open

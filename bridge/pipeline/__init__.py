@@ -32,7 +32,7 @@ from bridge.relay_ops.ir.axes import (
     with_own_variables,
     with_sizes,
 )
-from bridge.relay_ops.ir.graph import Rule, rewrite
+from bridge.relay_ops.ir.rewriting import Rule, rewrite
 from bridge.relay_ops.ir.views import simplify_views
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.group import Partition

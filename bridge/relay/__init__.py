@@ -10,7 +10,8 @@ from bridge.relay.text import program_text
 from bridge.relay.writing import WRITERS, NoRelayFormError, RelayWriter
 from bridge.relay_ops.errors import InputError
 from bridge.relay_ops.ir.axes import example_sizes, require_optional_axes, with_sizes
-from bridge.relay_ops.ir.graph import Graph, rewrite
+from bridge.relay_ops.ir.graph import Graph
+from bridge.relay_ops.ir.rewriting import rewrite
 from bridge.relay_ops.ir.views import simplify_views
 
 __all__ = ["to_relay"]

@@ -10,7 +10,8 @@ from bridge.relay_ops import sizes
 from bridge.relay_ops.conditions import Condition
 from bridge.relay_ops.errors import InputError, UnsupportedModelError
 from bridge.relay_ops.ir.attributes import AXES, CONDITIONS, MAY_FIX_AXES
-from bridge.relay_ops.ir.graph import Builder, Graph, Node, empty_module
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.rewriting import Builder, empty_module
 
 
 def example_sizes(mod: tvm.IRModule) -> dict[str, int]:

@@ -9,7 +9,8 @@ import numpy as np
 from tvm import relax
 
 from bridge.relay_ops import qnn, sizes
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.ranges import Range, whole
 from bridge.relay_ops.sizes import Extent, Shape
 from bridge.relay_ops.traits import Trait

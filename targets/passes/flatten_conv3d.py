@@ -4,8 +4,9 @@ import numpy as np
 from tvm import relax
 
 from bridge.relay_ops import qnn
-from bridge.relay_ops.ir.graph import Builder, Node
+from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import geometry, input_zero_point
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.ranges import Range, take_ranges, whole
 from bridge.relay_ops.window import Window
 from bridge.targets.kernel.patterns import is_convolution

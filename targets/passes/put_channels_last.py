@@ -13,7 +13,8 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import is_pointwise
-from bridge.relay_ops.ir.graph import Builder, Node, rewrite
+from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.rewriting import Builder, rewrite
 from bridge.relay_ops.ir.views import (
     axes_of,
     inverse,

@@ -11,7 +11,8 @@ from tvm import relax, tirx
 from bridge.relay_ops import qnn
 from bridge.relay_ops.conditions import at_least
 from bridge.relay_ops.ir.elementwise import may_trap
-from bridge.relay_ops.ir.graph import Builder, Graph, Node
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.sizes import is_open
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.checks import NO_ZERO_DIVISOR, Check, index_into

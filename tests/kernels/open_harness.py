@@ -9,7 +9,8 @@ from tvm import relax
 from bridge import pipeline
 from bridge.relay_ops import sizes
 from bridge.relay_ops.ir.attributes import AXES
-from bridge.relay_ops.ir.graph import Builder, Graph, empty_module
+from bridge.relay_ops.ir.graph import Graph
+from bridge.relay_ops.ir.rewriting import Builder, empty_module
 from tests.harness import build_for, loaded, random_codes, reference
 
 _LIBC = ctypes.CDLL(None)

@@ -29,7 +29,8 @@ from bridge.relay_ops.dtypes import DTYPES
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir.attributes import AXES
 from bridge.relay_ops.ir.axes import with_allowed_examples
-from bridge.relay_ops.ir.graph import Builder, Graph, Node, empty_module
+from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.rewriting import Builder, empty_module
 from bridge.relay_ops.sizes import is_open
 
 _NEVER_FOLDED = (

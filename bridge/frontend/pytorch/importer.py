@@ -24,8 +24,9 @@ from bridge.relay_ops.conditions import at_least
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir import attributes
 from bridge.relay_ops.ir.agreement import fitted
-from bridge.relay_ops.ir.graph import Builder, Graph, empty_module
+from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.padding import padded
+from bridge.relay_ops.ir.rewriting import Builder, empty_module
 from bridge.relay_ops.ir.views import counting
 from bridge.relay_ops.quantization import Quantization, along
 from bridge.relay_ops.ranges import Range, take_ranges
