@@ -61,6 +61,10 @@ class Backend(ABC):
         """Whether the anchor's kernel should compute this input itself. It must take a whole tensor."""
         return False
 
+    @property
+    def fuses_attention(self) -> bool:
+        return False
+
     def plan(self, group: Group) -> Plan:
         return Plan(group)
 
@@ -123,7 +127,13 @@ class KernelBackend(Backend, Generic[AnyWriter]):
         shape = anchor.inputs[position].shape
         return splits_along_axes(operand, shape) and self.product_reads(anchor, position, operand)
 
+    @property
+    def fuses_attention(self) -> bool:
+        return Pattern.ATTENTION in self.kernels
+
     def plan(self, group: Group) -> Plan:
+        if group.before:
+            return Plan(group, Pattern.ATTENTION)
         if group.anchor is None or (pattern := pattern_of(group.anchor)) is None:
             return Plan(group)
         space = self.search_space(group.anchor, group) if pattern is Pattern.PRODUCT else None

@@ -74,7 +74,7 @@ def _centered_data(node: Node) -> Node | None:
 
 def _is_variance(node: Node, data: Node) -> bool:
     """Whether the node is the biased variance of each of the data's rows."""
-    if _reduced(node, "variance") is data:
+    if reduced_rows(node, "variance") is data:
         return True
     square = _averaged(node)
     if square is None or square.op not in ("multiply", "square"):
@@ -85,15 +85,15 @@ def _is_variance(node: Node, data: Node) -> bool:
 def _averaged(node: Node) -> Node | None:
     """x, if the node is the mean of each of x's rows."""
     if node.op == "divide":
-        data = _reduced(node.inputs[0], "sum")
+        data = reduced_rows(node.inputs[0], "sum")
         is_mean = (
             data and node.shape == node.inputs[0].shape and scalar_value(node.inputs[1]) == data.shape[-1]
         )
         return data if is_mean else None
-    return _reduced(node, "mean")
+    return reduced_rows(node, "mean")
 
 
-def _reduced(node: Node, op: str) -> Node | None:
+def reduced_rows(node: Node, op: str) -> Node | None:
     """x, if the node is this reduction of x's last axis, which it keeps."""
     reduction = node.inputs[0] if node.op == "reshape" else node
     if reduction.op != op:

@@ -18,6 +18,7 @@ from bridge.passes.form_embedding import form_embedding
 from bridge.passes.form_epilogue import fold_clamp_after, fold_clamp_before, form_binary, form_requantize
 from bridge.passes.form_halves import form_half_casts, narrow_tables
 from bridge.passes.form_layer_norm import form_layer_norm
+from bridge.passes.form_softmax import form_softmax
 from bridge.passes.hoist_pointwise import hoist_pointwise
 from bridge.passes.mend_edges import mend_edges
 from bridge.passes.reduce_conv import reduce_conv
@@ -38,6 +39,7 @@ from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.group import Partition
 from bridge.targets.passes.flatten_conv3d import flatten_conv3d
 from bridge.targets.passes.fuse import fuse
+from bridge.targets.passes.fuse_attention import fuse_attention
 from bridge.targets.passes.generate_code import generate_code, generated_source
 from bridge.targets.passes.legalize import Lowered, legalize
 from bridge.targets.passes.plan_kernels import ChooseTiling, plan_kernels
@@ -66,7 +68,7 @@ def _flatten_conv3d(mod: tvm.IRModule) -> tvm.IRModule:
 IMPORT = Stage("import", _read, rules.known_shapes, task="import this model")
 TO_QNN = (
     Stage("canonicalize", _sweep(canonicalize, mend_edges, form_half_casts), rules.canonical),
-    Stage("form_layer_norm", _sweep(form_layer_norm), rules.whole_layer_norms),
+    Stage("form_layer_norm", _sweep(form_layer_norm, form_softmax), rules.whole_layer_norms),
     Stage("sink_dequantize", _sweep(form_embedding, sink_dequantize), rules.selections_on_codes),
     Stage(
         "form_products",
@@ -90,6 +92,7 @@ TO_QNN = (
 PUT_CHANNELS_LAST = Stage("put_channels_last", put_channels_last, rules.channels_last)
 FLATTEN_CONV3D = Stage("flatten_conv3d", _flatten_conv3d, rules.no_conv3d)
 FUSE = Stage("fuse", fuse, rules.ordered_groups)
+FUSE_ATTENTION = Stage("fuse_attention", fuse_attention, rules.ordered_groups)
 PLAN_KERNELS = Stage("plan_kernels", plan_kernels, rules.admitted_tilings)
 WRITE_KERNELS = Stage("write_kernels", write_kernels, rules.traceable_calls)
 LEGALIZE = Stage("legalize", legalize, rules.only_calls)
@@ -141,7 +144,8 @@ def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None
         mod = PUT_CHANNELS_LAST(mod)
     if backend.wants_2d_convolutions:
         mod = FLATTEN_CONV3D(mod)
-    return PLAN_KERNELS(FUSE(mod, backend), backend, choose)
+    fused = FUSE(mod, backend)
+    return PLAN_KERNELS(FUSE_ATTENTION(fused) if backend.fuses_attention else fused, backend, choose)
 
 
 def lower(

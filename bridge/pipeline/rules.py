@@ -83,7 +83,7 @@ def ordered_groups(fused: Partition[Group]) -> Iterator[str]:
     for step in fused.steps:
         if not all(source in stored or source.is_constant for source in step.inputs):
             yield f"a step before its input: {step}"
-        if isinstance(step, Group) and len(step.nodes) > (MAX_FUSED + 1) * (len(step.operands) + 1):
+        if isinstance(step, Group) and len(step.nodes) > (MAX_FUSED + 1) * len(step.terms):
             yield f"a group that is too long: {step}"
         stored.add(step if isinstance(step, Node) else step.root)
     yield from (

@@ -6,6 +6,7 @@ from tvm.target import Target
 from bridge.relay_ops.ir.elementwise import divides_integers
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.backend import KernelBackend, Plan
+from bridge.targets.cpu.attention.kernel import write_attention
 from bridge.targets.cpu.kernels import elementwise, normalize, pool
 from bridge.targets.cpu.product import algorithms
 from bridge.targets.cpu.product.depthwise import write_depthwise
@@ -23,6 +24,7 @@ from bridge.targets.portable.loops import index_check, schedule_for_cpu
 from bridge.targets.portable.sorting import sort
 
 _KERNELS = {
+    Pattern.ATTENTION: write_attention,
     Pattern.SOFTMAX: normalize.write_softmax,
     Pattern.LAYER_NORM: normalize.write_layer_norm,
     Pattern.CHOOSE_PARAMS: normalize.write_choose_params,

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import tirx
 
-from bridge.relay_ops.sizes import Extent, Shape, Size, gcd
+from bridge.relay_ops.sizes import Shape, Size, gcd
 from bridge.targets.kernel.checks import Check
 
 Expr: TypeAlias = Any
@@ -182,18 +182,18 @@ class Code:
                 yield self.let(first + number)
             run.set(claim)
 
-    def pieces(self, extent: Extent, width: int, name: str = "piece") -> Iterator[tuple[Index, int]]:
+    def pieces(self, extent: Index, width: int, name: str = "piece") -> Iterator[tuple[Index, int]]:
         """(start, count) for a loop over whole pieces, then for the remainder. Iterate to the end.
 
         An open remainder gets a loop too, in the largest steps that always divide it.
         """
-        whole, rest = extent // width, extent % width
-        if whole:
+        whole, rest = self.let(divide(extent, width)), self.let(modulo(extent, width))
+        if not isinstance(whole, int) or whole:
             with self.loop(whole, name) as number:
                 yield self.let(number * width), width
-        if isinstance(rest, Size):
-            step = gcd(extent, width)
-            with self.loop(rest // step, name) as number:
+        if not isinstance(rest, int):
+            step = gcd(extent, width) if isinstance(extent, Size) else 1
+            with self.loop(divide(rest, step), name) as number:
                 yield self.let(whole * width + number * step), step
         elif rest:
             yield whole * width, rest

@@ -20,24 +20,40 @@ class Group:
     anchor: Node | None = None
     operands: tuple[Term, ...] = ()
     """The anchor's inputs."""
+    before: Group | None = None
+    """In attention: the group that gives the `Result` in the first operand, and whose root is never stored."""
+    is_rounded: bool = False
+    """Whether the model reads the root only to quantize it to 8 bits."""
+
+    @property
+    def chain(self) -> list[Group]:
+        """In the order of their work, which ends with this one."""
+        return [*self.before.chain, self] if self.before else [self]
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for group in self.chain for term in (*group.operands, group.result)]
 
     @property
     def inputs(self) -> list[Node]:
-        found = (load.source for term in (*self.operands, self.result) for load in loads(term))
+        found = (load.source for term in self.terms for load in loads(term))
         return list(dict.fromkeys(source for source in found if isinstance(source, Node)))
 
     @property
     def nodes(self) -> list[Node]:
-        """The fused ops, the anchor first."""
-        terms = (part for term in (*self.operands, self.result) for part in walk(term))
-        applied = [part.node for part in terms if isinstance(part, Apply)]
-        return list(dict.fromkeys([self.anchor, *applied] if self.anchor else applied or [self.root]))
+        """The fused ops, the anchors first."""
+        anchors = [group.anchor for group in self.chain if group.anchor]
+        applied = [part.node for term in self.terms for part in walk(term) if isinstance(part, Apply)]
+        return list(dict.fromkeys([*anchors, *applied] or [self.root]))
 
     @property
     def axes(self) -> list[str]:
         """The open axes whose sizes the kernel needs."""
-        tensors = [self.root, *self.inputs, *([self.anchor, *self.anchor.inputs] if self.anchor else [])]
-        layouts = [load.layout for term in (*self.operands, self.result) for load in loads(term)]
+        tensors = [self.root, *self.inputs]
+        tensors += [
+            each for group in self.chain if group.anchor for each in (group.anchor, *group.anchor.inputs)
+        ]
+        layouts = [load.layout for term in self.terms for load in loads(term)]
         extents = [part for layout in layouts for mode in (*layout.modes, [layout.start]) for part in mode]
         return sorted(axes_in(*extents, *(extent for tensor in tensors for extent in tensor.shape)))
 

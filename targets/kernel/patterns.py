@@ -21,6 +21,8 @@ class Pattern(enum.Enum):
     ELEMENTWISE = enum.auto()
     """No anchor: views and elementwise ops alone."""
     PRODUCT = enum.auto()
+    ATTENTION = enum.auto()
+    """A product of two activations, the softmax of its rows, and their product with a third."""
     SOFTMAX = enum.auto()
     LAYER_NORM = enum.auto()
     CHOOSE_PARAMS = enum.auto()

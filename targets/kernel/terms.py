@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -71,20 +71,31 @@ def loads(term: Term) -> list[Load]:
     return [part for part in walk(term) if isinstance(part, Load)]
 
 
+def has_result(term: Term) -> bool:
+    return any(isinstance(part, Result) for part in walk(term))
+
+
+def replaced(term: Term, new: Mapping[Term, Term]) -> Term:
+    """The same work, on other terms in place of some."""
+    moved = dict(new)
+    for part in walk(term, set(new)):
+        if isinstance(part, Apply):
+            operands, constants = (
+                tuple(moved.get(each, each) for each in terms) for terms in (part.operands, part.constants)
+            )
+            moved[part] = replace(part, operands=operands, constants=constants)
+    return moved.get(term, term)
+
+
 def viewed(term: Term, view: Callable[[Layout], Layout | None]) -> Term | None:
     """A view of an elementwise result is the same work on that view of everything that it loads."""
     moved: dict[Term, Term] = {}
     for part in walk(term):
-        if isinstance(part, Apply):
-            operands, constants = (
-                tuple(map(moved.__getitem__, terms)) for terms in (part.operands, part.constants)
-            )
-            moved[part] = replace(part, operands=operands, constants=constants)
-        elif isinstance(part, Load) and (layout := view(part.layout)) is not None:
+        if isinstance(part, Load) and (layout := view(part.layout)) is not None:
             moved[part] = replace(part, layout=layout)
-        else:
+        elif not isinstance(part, Apply):
             return None
-    return moved[term]
+    return replaced(term, moved)
 
 
 def permuted(term: Term, shape: Shape, order: Sequence[int]) -> Term | None:

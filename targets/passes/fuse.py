@@ -12,7 +12,7 @@ import tvm
 
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir.elementwise import formula_of, relax_formula
-from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.graph import Graph, Node, bottom_up
 from bridge.relay_ops.ir.views import order_of, ranges_of
 from bridge.relay_ops.sizes import is_open, typical
 from bridge.relay_ops.traits import Trait
@@ -24,6 +24,7 @@ from bridge.targets.kernel.terms import Apply, Load, Result, Term, viewed
 
 MAX_FUSED = 48
 """The most ops in an epilogue, and in an operand. LLVM's time grows faster than a kernel's length."""
+_LARGEST_STORED_MASK = 2**16
 
 
 def fuse(mod: tvm.IRModule, backend: Backend) -> Partition[Group]:
@@ -55,6 +56,22 @@ def _is_cheap_scalar(node: Node) -> bool:
     variables = {operand for operand in node.inputs if not operand.is_constant}
     formula = relax_formula(node) if node.size == 1 and len(variables) == 1 else None
     return formula is not None and formula.is_cheap
+
+
+@bottom_up(lambda node: node.inputs)
+def _stored_size(node: Node) -> int:
+    """The most elements of any tensor from which views and cheap ops make this one."""
+    if not node.is_tensor:
+        return MAX_ELEMENTS
+    formula = relax_formula(node)
+    is_cheap = node.has(Trait.STRIDED) or (formula is not None and formula.is_cheap)
+    return max(map(_stored_size, node.inputs)) if is_cheap else typical(node.size)
+
+
+def _is_mask(node: Node) -> bool:
+    """Whether it is large, and cheap to make of much smaller tensors, as a causal mask is of a row and a column."""
+    is_large = is_open(node.size) or node.size > _LARGEST_STORED_MASK
+    return is_large and typical(node.size) >= 16 * _stored_size(node)
 
 
 class _Fuser:
@@ -115,7 +132,9 @@ class _Fuser:
         if not self.room or node not in self.order or node in self.claimed or not self.backend.inlines(node):
             return Load.whole(node)
         repeated |= node.uses > 1
-        if repeated and not (node.has(Trait.STRIDED) or _widens(node) or _is_cheap_scalar(node)):
+        if repeated and not (
+            node.has(Trait.STRIDED) or _widens(node) or _is_cheap_scalar(node) or _is_mask(node)
+        ):
             return Load.whole(node)
         self.room -= 1
         return self._compute(node, known, repeated)

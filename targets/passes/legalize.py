@@ -50,5 +50,5 @@ def _launch(call: Node, graph: Graph, written: Written, sizes: dict[str, int]) -
         layers=tuple(dict.fromkeys(node.layer for node in origin.nodes)),
         ops=tuple(node.op for node in origin.nodes),
         kernel=origin.kernel,
-        multiply_adds=substitute(multiply_adds(origin.nodes[0]), sizes),
+        multiply_adds=substitute(sum(map(multiply_adds, origin.nodes)), sizes),
     )

@@ -153,7 +153,7 @@ def _write_matmul(
     )
     right = Operand(writer, right_term, rhs_zero_point(product), dot.element.removeprefix("u"))
     panels = ActivationPanels(left, right, dot, (matmul.batches, matmul.k, matmul.n))
-    sum_factor = -right.zero_point if panels.has_terms else None
+    sum_factor = -right.zero_point if panels.has_terms and right.zero_point else None
     rows = MatrixRows(
         left, dot, (matmul.batches, matmul.m, matmul.k), sum_factor, shape.microkernel.rewrites_lhs
     )

@@ -162,8 +162,8 @@ class ProductKernel:
             ahead = upcoming + (tile.number * turns + done * words) * step
             self.microkernel.multiply(
                 accumulators,
-                Run(rows, weights, 0, weights + READ_AHEAD, self.word_size, self.streams)
+                Run(rows, words, weights, 0, weights + READ_AHEAD, self.word_size, self.streams)
                 if self.streams > 1
-                else Run(rows, weights, run * words, ahead, step if self.tiling.prefetch else 0),
+                else Run(rows, words, weights, run * words, ahead, step if self.tiling.prefetch else 0),
             )
         return [[code.let(accumulator.value) for accumulator in row] for row in accumulators]

@@ -41,7 +41,9 @@ class Operand:
 
     def read(self, span: Span, term: Term | None = None) -> Chunk:
         """`term` may be a view of the operand."""
-        chunk = self.writer.evaluate(term or self.term, span)
+        return self.encode(self.writer.evaluate(term or self.term, span))
+
+    def encode(self, chunk: Chunk) -> Chunk:
         lanes = chunk.lanes
         if self.flips:
             raw = bits_as("uint8", chunk.packed())

@@ -126,7 +126,8 @@ class ActivationPanels(Panels):
         lanes = self.dot.isa.lanes
         if not self.has_terms:
             return filled(0, self.dot.accumulator, lanes)
-        return (self.terms + 4 * column).load("int32", lanes) + splat(row_sum, lanes)
+        start = (self.terms + 4 * column).load("int32", lanes)
+        return start if row_sum is None else start + splat(row_sum, lanes)
 
     def _vector(self, number: Index) -> Pointer:
         """The first word of a vector of columns. Its next is a panel's width further."""

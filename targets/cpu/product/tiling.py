@@ -134,7 +134,7 @@ def default_tiling(shape: ProductShape) -> Tiling:
     else:
         widest = shape.microkernel.widest_tile(usual, shape.words, shape.vectors, packs_rhs)
     vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
-    most = max(shape.microkernel.default_rows(_most_rows(shape.dot, vectors)), 1)
+    most = max(shape.microkernel.default_rows(most_rows(shape.dot, vectors)), 1)
     return _around_tile(shape, most if has_open_rows else _tile_rows(shape.rows, most), vectors)
 
 
@@ -142,7 +142,7 @@ def candidates(shape: ProductShape) -> list[Tiling]:
     """The default first, then the others, nearest to it first."""
     default, found, shape = default_tiling(shape), [], shape.typical
     for vectors in range(1, min(shape.vectors, 8 if shape.rows <= 3 or shape.words <= 8 else 6) + 1):
-        most = min(_most_rows(shape.dot, vectors), shape.rows)
+        most = min(most_rows(shape.dot, vectors), shape.rows)
         heights = range(max(most * 2 // 3, 1), most + 1)
         if shape.microkernel.tile_rows:
             heights = range(default.rows, default.rows + (vectors % 2 == 0))
@@ -192,7 +192,7 @@ def blocks_on_call(count: Extent, longest: Index, others: Extent, cores: int) ->
     return least(round_up(ceil_div(index(count), longest), multiple), count)
 
 
-def _most_rows(dot: Dot, vectors: int) -> int:
+def most_rows(dot: Dot, vectors: int) -> int:
     """Registers hold the accumulators, one row of weights and one spread activation."""
     return max(min((dot.isa.registers - vectors - 1 - dot.temporaries) // vectors, _MOST_ROWS), 1)
 

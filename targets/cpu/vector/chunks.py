@@ -17,6 +17,7 @@ from bridge.targets.cpu.vector.expressions import (
     cast,
     concat,
     intrinsic,
+    like,
     part,
     splat,
     widen,
@@ -105,6 +106,25 @@ class Packed(Chunk):
     def vectors(self) -> list[Expr]:
         lanes = self.isa.lanes
         return [part(self._register, number * lanes, lanes) for number in range(len(self.lanes.counts))]
+
+
+class Words(Chunk):
+    """int16, from int32 lanes, which saturate."""
+
+    def __init__(self, lanes: Lanes, ints: list[Expr]) -> None:
+        super().__init__(lanes, "int16")
+        self._ints = ints
+
+    def _narrow(self, ints: Expr) -> Expr:
+        return self.code.let(cast("int16", tirx.Max(tirx.Min(ints, like(ints, 32767)), like(ints, -32768))))
+
+    def vectors(self) -> list[Expr]:
+        return list(map(self._narrow, self._ints))
+
+    def store(self, place: Pointer) -> None:
+        place.store(
+            part(self._narrow(self.code.let(concat(self._ints))), 0, self.lanes.count), self.lanes.live
+        )
 
 
 class Uniform(Chunk):

@@ -11,7 +11,17 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
-from bridge.targets.cpu.vector.expressions import any_set, bits_as, cast, fma, intrinsic, like
+from bridge.targets.cpu.vector.expressions import (
+    any_set,
+    bits_as,
+    cast,
+    concat,
+    fma,
+    intrinsic,
+    kind_of,
+    like,
+    part,
+)
 from bridge.targets.kernel.code import Code, Expr
 
 
@@ -51,6 +61,18 @@ def exp(code: Code, x: Expr) -> Expr:
     r = code.let(fma(n, like(x, coarse - math.log(2)), fma(n, like(x, -coarse), x)))
     twice = _horner(code, r, [2.0, *_fit(_exp_slope, -0.347, 0.347, 4)])
     return code.let(twice * bits_as("float32", bits_as("int32", shifted) << 23))
+
+
+def exp_of_negatives(code: Code, vectors: list[Expr]) -> list[Expr]:
+    """For a softmax, whose arguments are not above zero. As one wide vector, their chains of steps overlap."""
+    x, lanes = code.let(concat(vectors)), kind_of(vectors[0])[1]
+    x = code.let(tirx.Max(like(x, -87.3), x))
+    rounder = like(x, 1.5 * 2**23 + 126)
+    shifted = code.let(fma(x, like(x, 1 / math.log(2)), rounder))
+    r = code.let(fma(code.let(shifted - rounder), like(x, -math.log(2)), x))
+    twice = _horner(code, r, [2.0, *_fit(_exp_slope, -0.347, 0.347, 4)])
+    powers = code.let(twice * bits_as("float32", bits_as("int32", shifted) << 23))
+    return [code.let(part(powers, number * lanes, lanes)) for number in range(len(vectors))]
 
 
 def _atanh_ratio(square: float) -> float:

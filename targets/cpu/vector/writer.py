@@ -149,12 +149,16 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         *,
         ends_anywhere: bool = False,
     ) -> Iterator[Span]:
-        """Whole pieces from `first`, and then what is left at the axis's end, a masked vector at a time."""
+        """Whole pieces from `first`, then what is left at the axis's end: if open, a masked vector at a time."""
         code, lanes, length = self.code, self.isa.lanes, self.code.let(index(length))
         whole = code.let(divide(length, width))
         with code.loop(whole, "piece") as number:
             yield Span(shape, (*outer, code.let(first + number * width)), width, width)
-        if ends_anywhere or not divides(width, shape[-1]):
+        if not ends_anywhere and not is_open(shape[-1]):
+            if count := shape[-1] % width:
+                with code.when(whole * width < length):
+                    yield Span(shape, (*outer, shape[-1] - count), count, width)
+        elif ends_anywhere or not divides(width, shape[-1]):
             rest = code.let(length - whole * width)
             with code.loop(divide(rest + (lanes - 1), lanes), "tail") as number:
                 tail = Tail(number, code.let(least(rest - number * lanes, lanes)))

@@ -43,7 +43,7 @@ class MatrixRows(ConsecutiveRows):
             and not must_copy
         )
 
-    def reserve(self, rows: int) -> None:
+    def reserve(self, rows: Index) -> None:
         if not self.in_place:
             self.staged = self.writer.scratch(rows * self.row_size)
             self.block = self.staged, rows * self.row_size
@@ -56,12 +56,15 @@ class MatrixRows(ConsecutiveRows):
             with code.loop(count, "row") as row:
                 to = (self.staged + row * self.row_size).pinned()
                 stage_row(self.operand, self.operand.term, self.shape, (batch, first + row), to, self.dot)
+        self.sum_rows(batch, first, count)
+        return 0 if self.in_place else count * self.row_size
+
+    def sum_rows(self, batch: Index, first: Index, count: Index) -> None:
         if self.needs_sums:
-            with code.loop(count, "row") as row:
+            with self.writer.code.loop(count, "row") as row:
                 (self.sums + 4 * row).store(
                     self._sum(self._start(batch, first, first + row)) * self.factor.load("int32")
                 )
-        return 0 if self.in_place else count * self.row_size
 
     def _sum(self, row: Pointer) -> Expr:
         code, isa = self.writer.code, self.writer.isa

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from bridge.relay_ops.sizes import is_open
 from bridge.targets.cpu.product.lhs.base import Lhs
 from bridge.targets.cpu.product.panels import Panels, load_weights
 from bridge.targets.cpu.vector.expressions import splat
@@ -25,6 +24,7 @@ class Run:
     """The part of K that lies unbroken in each of a tile's rows."""
 
     rows: list[Pointer]
+    words: Index
     weights: Pointer
     first_word: Index
     """Where in the panel `weights` is."""
@@ -84,16 +84,14 @@ class Microkernel:
         return self.rhs.initial(column, row_sum, tap_set)
 
     def multiply(self, accumulators: Accumulators, run: Run) -> None:
-        words = self.lhs.words
-        for first, count in self.pieces(
-            run, words if not is_open(words) and words <= _SHORT_RUN else self.unroll
-        ):
+        is_short = isinstance(run.words, int) and run.words <= _SHORT_RUN
+        for first, count in self.pieces(run, run.words if is_short else self.unroll):
             for word in range(count):
                 self.add_word(accumulators, run, first + word)
 
     def pieces(self, run: Run, length: int) -> Iterator[tuple[Index, int]]:
         """Loop over a run, `length` words at a time."""
-        for first, count in self.code.pieces(self.lhs.words, length, "word"):
+        for first, count in self.code.pieces(run.words, length, "word"):
             step = run.prefetch_step
             lines = (
                 range(0, count * step, CACHE_LINE)

@@ -114,7 +114,7 @@ class BytePairs(Microkernel):
         code, lanes = self.code, self.isa.lanes
         second_plane = replace(run, rows=[self._plane + row.offset for row in run.rows])
         with code.when(self._is_split):
-            for first, length in code.pieces(self.lhs.words, lanes):
+            for first, length in code.pieces(run.words, lanes):
                 words = [(row + 4 * first).load("int32", lanes) for row in second_plane.rows]
                 with (
                     code.when(any_set(functools.reduce(operator.or_, words))),
