@@ -51,12 +51,16 @@ class Step:
     @cached_property
     def bound(self) -> np.ndarray:
         """An upper bound on the magnitude. It is infinite if nothing is known, or if the value may be NaN."""
-        if self.kind in ("number", "constant"):
-            return np.nan_to_num(np.abs(self.value, dtype="float64"), nan=np.inf, posinf=np.inf)
+        return self.bound_from([source.bound for source in self.sources])
+
+    def bound_from(self, bounds: Sequence[np.ndarray]) -> np.ndarray:
+        """The same, given those of the sources."""
+        if self.kind in ("number", "constant", "lookup"):
+            found = magnitudes(self.value)
+            return np.asarray(found.max()) if self.kind == "lookup" else found
         if "int" in self.dtype:
             limits = np.iinfo(self.dtype)
             return np.array(max(-float(limits.min), float(limits.max)))
-        bounds = [source.bound for source in self.sources]
         if self.kind not in _BOUNDS or not all(np.all(bound <= _FLOAT32_MAX / 2) for bound in bounds):
             return np.array(np.inf)
         return np.asarray(_BOUNDS[self.kind](*bounds))
@@ -110,7 +114,16 @@ _BOUNDS: dict[str, Callable[..., Any]] = {
     "Mul": np.multiply,
     "dequantize": lambda codes, zero_point, scale: (codes + zero_point) * scale,
     "fma": lambda a, b, c: a * b + c,
+    "Min": np.maximum,
+    "Max": np.maximum,
+    "nan_to_zero": lambda _tested, value: value,
+    **dict.fromkeys(("sigmoid", "tanh", "erf", "sin", "cos"), lambda _: 1.0),
 }
+
+
+def magnitudes(values: Any) -> np.ndarray:
+    """With NaN as infinite."""
+    return np.nan_to_num(np.abs(np.asarray(values, "float64")), nan=np.inf, posinf=np.inf)
 
 
 @dataclass(frozen=True)
@@ -213,7 +226,7 @@ def center(codes: Step, zero_point: np.ndarray | Step) -> Step:
 
 def dequantize(codes: Step, parameters: Quantization) -> Step:
     """Equation (2) of docs/arithmetic.md."""
-    zero_point = Step("constant", "int32", value=along(parameters.zero_point, parameters.axis, codes.rank))
+    zero_point = Step("constant", "int32", value=along(parameters.zero_points, parameters.axis, codes.rank))
     return Step(
         "dequantize", "float32", (codes, zero_point, constant(parameters.scale, parameters.axis, codes))
     )
@@ -228,7 +241,7 @@ def quantize(real: Step, output: Quantization, like: Step | None = None) -> Step
 
 def round_to_code(real: Step, output: Quantization, like: Step | None = None) -> Step:
     """clip(rint(real) + zero point), where `real` is already in units of the scale. NaN gives the zero point."""
-    zero_point = output.zero_point.astype("float32")
+    zero_point = output.zero_points.astype("float32")
     limits = (zero_point, np.float32(output.low) - zero_point, np.float32(output.high) - zero_point)
     sources = (_without_nan(real), *(constant(limit, output.axis, like or real) for limit in limits))
     return Step("round_to_code", output.dtype, sources, (output.low, output.high))

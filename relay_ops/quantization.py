@@ -71,6 +71,12 @@ class Quantization:
         return self.axis is None
 
     @property
+    def zero_points(self) -> np.ndarray:
+        """A scalar if all channels have the same one."""
+        first = np.array(self.zero_point.flat[0])
+        return first if (self.zero_point == first).all() else self.zero_point
+
+    @property
     def bits(self) -> int:
         return max((self.high - self.low).bit_length(), 1)
 

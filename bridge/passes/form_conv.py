@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 from tvm import relax
 
 from bridge.passes.operands import (
     Dynamic,
-    activations,
+    Quantized,
     dequantize_accumulators,
     dynamic,
+    quantized,
     require_exact,
     uncenter,
     unquantized_operands,
@@ -45,12 +47,11 @@ def form_conv(node: Node, builder: Builder) -> relax.Expr | Declined | None:
     )
     filters = conv.centered_weights(weight.codes.data)
 
-    if data := activations(node.inputs[0]):
+    if (data := quantized(node.inputs[0])) and (found := _by_output(data, conv, filters.shape)):
         require_exact(node, heaviest_filter(filters) * data.parameters.reach)
-        accumulator = replace(conv, input_zero_point=int(data.parameters.zero_point))(
-            data.codes.expr, weight.codes.expr
-        )
-        return dequantize_accumulators(accumulator, data.parameters.scale * given.scale, 1)
+        scale, zero_point = found
+        accumulator = replace(conv, input_zero_point=zero_point)(data.codes.expr, weight.codes.expr)
+        return dequantize_accumulators(accumulator, scale * given.scale, 1)
     if chosen := dynamic(node.inputs[0]):
         require_exact(node, heaviest_filter(filters) * 255)
         accumulator = replace(conv, padding=(0,) * len(conv.padding))(
@@ -62,6 +63,22 @@ def form_conv(node: Node, builder: Builder) -> relax.Expr | Declined | None:
         )
         return relax.op.multiply(result, chosen.scale.expr)
     return Declined("its input has a scale for each channel")
+
+
+def _by_output(
+    data: Quantized, conv: qnn.Conv, filters: tuple[int, ...]
+) -> tuple[np.ndarray, int | np.ndarray] | None:
+    """The input's scale for each output channel and its zero point, if no sum takes in two scales."""
+    given = data.parameters
+    if given.per_tensor:
+        return given.scale, int(given.zero_point)
+    scales = given.scale.reshape(conv.groups, -1) if given.axis == 1 else None
+    if scales is None or (scales != scales[:, :1]).any():
+        return None
+    scale = np.repeat(scales[:, 0], filters[0] // conv.groups)
+    if data.zero_point is not None:
+        return scale, data.zero_point
+    return (scale, given.zero_point) if filters[:2] == (conv.groups, 1) and len(filters) == 4 else None
 
 
 def _padded(data: Dynamic, window: Window, builder: Builder) -> relax.Expr:

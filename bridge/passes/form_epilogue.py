@@ -14,9 +14,9 @@ from bridge.relay_ops.ir.views import with_rank
 from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization, along
 
 
-def byte_output(node: Node) -> Quantization | None:
-    """The parameters of a quantize to 8 bits with one scale."""
-    if isinstance(node.qnn, qnn.Quantize) and node.qnn.uniform and node.dtype in BYTE_DTYPES:
+def byte_output(node: Node, *, by_channel: bool = False) -> Quantization | None:
+    """The parameters of a quantize to 8 bits with one scale, or with `by_channel` any number."""
+    if isinstance(node.qnn, qnn.Quantize) and (by_channel or node.qnn.uniform) and node.dtype in BYTE_DTYPES:
         return node.qnn.output
     return None
 
@@ -29,12 +29,19 @@ def clamp_bounds(node: Node) -> tuple[float, float] | None:
 
 
 def fold_clamp_before(node: Node, builder: Builder) -> relax.Expr | None:
-    """A clamp of the values to be quantized is a narrower range of codes."""
-    if (output := byte_output(node)) and (bounds := clamp_bounds(node.inputs[0])):
-        with np.errstate(over="ignore"):
-            low, high = qnn.Quantize(output).reference(np.array(bounds).astype("float32"))
-        return qnn.Quantize(replace(output, low=int(low), high=int(high)))(node.inputs[0].inputs[0].expr)
-    return None
+    """A clamp of the values to be quantized is a narrower range of codes, if that is one for all channels."""
+    output = byte_output(node, by_channel=True)
+    if output is None or not (bounds := clamp_bounds(node.inputs[0])):
+        return None
+    by_column = replace(output, axis=None if output.per_tensor else 1)
+    with np.errstate(over="ignore"):
+        ends = qnn.Quantize(by_column).reference(
+            np.array(bounds).astype("float32")[:, None].repeat(output.scale.size, 1)
+        )
+    if (ends != ends[:, :1]).any():
+        return None
+    low, high = map(int, ends[:, 0])
+    return qnn.Quantize(replace(output, low=low, high=high))(node.inputs[0].inputs[0].expr)
 
 
 def fold_clamp_after(node: Node, builder: Builder) -> Node | relax.Expr | None:
@@ -54,7 +61,7 @@ def fold_clamp_after(node: Node, builder: Builder) -> Node | relax.Expr | None:
 
 def form_requantize(node: Node, builder: Builder) -> Node | None:
     """Accumulators, then any per-channel gains and shifts (a bias, a batch norm), then a quantize."""
-    if (output := byte_output(node)) is None:
+    if (output := byte_output(node, by_channel=True)) is None:
         return None
     rank, source = len(node.shape), node.inputs[0]
     gain, shift = np.ones((1,) * rank, "float32"), np.zeros((1,) * rank, "float32")
@@ -67,7 +74,9 @@ def form_requantize(node: Node, builder: Builder) -> Node | None:
         return None
     accumulators = source.qnn.input
     scale = with_rank(gain * along(accumulators.scale, accumulators.axis, rank), rank)
-    varying = [axis for axis in range(rank) if scale.shape[axis] > 1 or shift.shape[axis] > 1]
+    varying = [
+        axis for axis in range(rank) if max(scale.shape[axis], shift.shape[axis]) > 1 or axis == output.axis
+    ]
     if len(varying) > 1 or accumulators.zero_point.any() or rank == 0:
         return None
     scale, shift = (array.reshape(() if array.size == 1 else -1) for array in (scale, shift))

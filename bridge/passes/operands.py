@@ -27,8 +27,8 @@ class Quantized:
     @property
     def zero_point(self) -> int | None:
         """The zero point, if all channels have the same one."""
-        zeros = np.unique(self.parameters.zero_point)
-        return int(zeros[0]) if len(zeros) == 1 else None
+        zeros = self.parameters.zero_points
+        return None if zeros.ndim else int(zeros)
 
 
 def quantized(node: Node) -> Quantized | None:

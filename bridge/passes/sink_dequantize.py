@@ -81,6 +81,12 @@ def _sink_per_channel(node: Node, codes: Node, parameters: Quantization) -> rela
         kept = list(taken.positions)
         sliced = replace(parameters, scale=parameters.scale[kept], zero_point=parameters.zero_point[kept])
         return qnn.Dequantize(sliced)(node.on(codes.expr))
+    is_spatial = node.has(Trait.POOL) or node.op.startswith("image.resize")
+    if is_spatial and only_selects(node) and node.attrs.layout[parameters.axis] == "C":
+        return qnn.Dequantize(parameters)(node.on(codes.expr))
+    if node.op == "take" and node.attrs.axis is not None and len(node.inputs[1].shape) == 1:
+        is_across = int(node.attrs.axis) % len(node.shape) != parameters.axis and not codes.is_constant
+        return qnn.Dequantize(parameters)(node.on(codes.expr, node.inputs[1].expr)) if is_across else None
     if node.op == "reshape":
         for before, after in reshape_groups(codes.shape, node.shape):
             if before == [parameters.axis] and len(after) == 1:

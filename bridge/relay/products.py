@@ -126,13 +126,16 @@ def _conv(node: Node, writer: RelayWriter) -> Expr:
         raise NoRelayFormError("its channels are last; export the module as it was imported")
     weight, zeros = _signed(node.inputs[1], op.kernel_zero_point, writer)
     attrs = _geometry(op.window(node.inputs[1].shape), node.shape[1], op.groups) | {"out_dtype": "int32"}
-    if op.spatial_axes == 2:
+    if op.spatial_axes == 2 and not np.ndim(op.input_zero_point):
         zero_points = constant(op.input_zero_point, "int32"), _per_output(zeros)
         return call("qnn.conv2d", data, weight, *zero_points, *_scales(node, writer, 1), **attrs)
-    # Relay has no qnn.conv3d. This is how it lowers qnn.conv2d on a CPU.
-    data = call("subtract", cast(data, "int16"), constant(op.input_zero_point, "int16"))
-    weight = call("subtract", cast(weight, "int16"), constant(along(zeros, 0, 5), "int16"))
-    return call("nn.conv3d", data, weight, **attrs)
+    # Relay has no qnn.conv3d, and pads with one zero point. This is how it lowers qnn.conv2d on a CPU.
+    rank = len(node.shape)
+    data = call(
+        "subtract", cast(data, "int16"), constant(along(np.asarray(op.input_zero_point), 1, rank), "int16")
+    )
+    weight = call("subtract", cast(weight, "int16"), constant(along(zeros, 0, rank), "int16"))
+    return call(f"nn.conv{op.spatial_axes}d", data, weight, **attrs)
 
 
 @writes("nn.conv2d", "nn.conv3d")

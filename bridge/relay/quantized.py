@@ -54,7 +54,7 @@ def _requantize(node: Node, writer: RelayWriter) -> Expr:
     scale, signs = np.abs(stage.input_scale), np.sign(stage.input_scale)
     bias, multiplier = np.rint(stage.bias / scale.astype("float64")), scale / stage.output.scale
     fits = np.abs(bias).max() + worst_case(node.inputs[0]) <= INT32_MAX
-    if not fits or not ((multiplier >= 2**-30) & (multiplier <= 1)).all():
+    if not fits or not stage.output.per_tensor or not ((multiplier >= 2**-30) & (multiplier <= 1)).all():
         gain, shift = (
             constant(along(array, stage.axis, rank), "float32") for array in (stage.input_scale, stage.bias)
         )

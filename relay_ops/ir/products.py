@@ -19,11 +19,16 @@ def geometry(conv: Node) -> tuple[Window, int]:
     return window_of(conv.attrs, weights[2:]), int(conv.attrs.groups)
 
 
-def input_zero_point(product: Node) -> int:
+def input_zero_points(product: Node) -> np.ndarray:
+    """A scalar, or for a depthwise convolution perhaps one a channel."""
     op = product.qnn
     if isinstance(op, qnn.BatchMatmul):
-        return op.lhs_zero_point
-    return op.input_zero_point if isinstance(op, qnn.Dense | qnn.Conv) else 0
+        return np.asarray(op.lhs_zero_point)
+    return np.asarray(op.input_zero_point if isinstance(op, qnn.Dense | qnn.Conv) else 0)
+
+
+def input_zero_point(product: Node) -> int:
+    return int(input_zero_points(product).item())
 
 
 def rhs_zero_point(product: Node) -> int:
@@ -58,7 +63,7 @@ def fits_nibbles(codes: np.ndarray, parameters: Quantization) -> bool:
     return parameters.bits <= 4 and bool(parameters.low <= codes.min() and codes.max() <= parameters.high)
 
 
-def zero_point_terms(filters: np.ndarray, input_zero_point: int) -> np.ndarray:
+def zero_point_terms(filters: np.ndarray, input_zero_point: int | np.ndarray) -> np.ndarray:
     """-z * sum(w) for each centered filter on the first axis: where its accumulator starts. It may wrap.
 
     A dot on bytes takes the input's codes as they are, and sum((a - z) * w) = sum(a * w) - z * sum(w).

@@ -23,7 +23,8 @@ class Conv(QnnOp):
 
     spatial_axes: ClassVar[int]
     traits = Trait.CONVOLUTION
-    input_zero_point: int
+    input_zero_point: int | np.ndarray
+    """A depthwise convolution may have an int32 one for each channel."""
     kernel_zero_point: np.ndarray
     """int32: a scalar, or one for each output channel."""
     strides: tuple[int, ...]
@@ -52,6 +53,10 @@ class Conv(QnnOp):
         self.require(data.dtype in BYTE_DTYPES and weight.dtype in BYTE_DTYPES, "8-bit codes")
         grouped = self._parts(data.shape)[1] == weight.shape[1] * self.groups
         self.require(grouped and weight.shape[0] % self.groups == 0, "channels that divide into its groups")
+        is_depthwise = weight.shape[:2] == (self.groups, 1) == (*np.shape(self.input_zero_point), 1)
+        self.require(
+            is_depthwise or not np.ndim(self.input_zero_point), "one zero point, unless it is depthwise"
+        )
         shape = self._result_shape(data.shape, weight.shape)
         self.require(
             all(is_open(extent) or extent > 0 for extent in shape), "a kernel that fits in the padded image"
@@ -63,9 +68,8 @@ class Conv(QnnOp):
 
     def reference(self, data: np.ndarray, weight: np.ndarray) -> np.ndarray:
         window = self.window(weight.shape)
-        image = (np.moveaxis(data, -1, 1) if self.channels_last else data).astype(
-            "int32"
-        ) - self.input_zero_point
+        image = (np.moveaxis(data, -1, 1) if self.channels_last else data).astype("int32")
+        image -= along(np.asarray(self.input_zero_point), 1, image.ndim)
         size = window.output(image.shape[2:])
         image = np.pad(image, [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)])
         filters = self.centered_weights(weight).reshape(self.groups, -1, *weight.shape[1:])
@@ -102,7 +106,10 @@ class Conv(QnnOp):
             inside = tirx.all(*(tirx.all(at >= 0, at < size) for at, size in zip(source, image, strict=True)))
             code = data(*self._whole(batch, channel // (outputs // self.groups) * depth + k, source))
             factor = centered(weight(channel, k, *taps), broadcast_load(kernel_zero, (channel,)))
-            return te.sum(tirx.if_then_else(inside, centered(code, zero()), 0) * factor, [k, *taps])
+            return te.sum(
+                tirx.if_then_else(inside, centered(code, broadcast_load(zero, (channel,))), 0) * factor,
+                [k, *taps],
+            )
 
         return te.compute(self._result_shape(extents(data), extents(weight)), accumulator, "conv")
 

@@ -38,16 +38,19 @@ class Requantize(PointwiseOp):
         real = to_float(accumulator)
         if self.bias.any():
             real += constant(self.offset, self.axis, accumulator)
-        return round_to_code(real * constant(self.multiplier, self.axis, accumulator), self.output)
+        return round_to_code(
+            real * constant(self.multiplier, self.axis, accumulator), self.output, accumulator
+        )
 
     def check(self, accumulator: Type) -> None:
         self.require(accumulator.dtype == "int32", "int32 accumulators")
-        self.require(self.output.per_tensor and self.output.dtype in BYTE_DTYPES, "one 8-bit output scale")
+        self.require(self.output.axis in (None, self.axis), "output scales on its own axis")
+        self.require(self.output.dtype in BYTE_DTYPES, "an 8-bit output")
         shapes, channels = (
-            {self.input_scale.shape, self.bias.shape},
+            {self.input_scale.shape, self.bias.shape, self.output.scale.shape},
             accumulator.shape[self.axis : self.axis + 1],
         )
         self.require(shapes <= {(), channels}, "one scale and bias a channel")
 
     def permuted(self, order: tuple[int, ...]) -> Self:
-        return replace(self, axis=order.index(self.axis))
+        return replace(self, axis=order.index(self.axis), output=self.output.permuted(order))

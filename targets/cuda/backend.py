@@ -9,6 +9,7 @@ from tvm.target import Target
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.products import input_zero_points
 from bridge.targets.backend import KernelBackend, Plan
 from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.kernels import elementwise, normalize, pool, scan
@@ -44,6 +45,10 @@ class CudaBackend(KernelBackend[CudaWriter]):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.arch = int(target.attrs["arch"].removeprefix("sm_"))
+
+    def anchors(self, node: Node) -> bool:
+        # Only the depthwise kernel takes a zero point for each channel.
+        return super().anchors(node) and (input_zero_points(node).ndim == 0 or is_depthwise(node))
 
     def writer(self, group: Group) -> CudaWriter:
         return CudaWriter(group)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from bridge.relay_ops.dtypes import stored_as
-from bridge.relay_ops.formula import Formula
+from bridge.relay_ops.formula import Formula, magnitudes
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Shape
 from bridge.targets.kernel.strided import Layout
+
+_MOST_MEASURED = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,14 @@ class Load:
     @property
     def dtype(self) -> str:
         return stored_as(str(self.source.dtype))
+
+    @cached_property
+    def magnitudes(self) -> tuple[float, float]:
+        """The least and the greatest, of a constant that is small enough to look through."""
+        if isinstance(self.source, Node) or not 0 < self.source.size <= _MOST_MEASURED:
+            return 0.0, np.inf
+        found = magnitudes(self.source)
+        return float(found.min()) if np.isfinite(found).all() else 0.0, float(found.max())
 
 
 @dataclass(frozen=True, eq=False)

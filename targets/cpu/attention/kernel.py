@@ -166,7 +166,7 @@ class _Attention:
 
         def powers(span: Span) -> list[Expr]:
             shifted = [self.code.let(x - peak) for x in self._load(self.scoring, row, span, "float32")]
-            return functions.exp_of_negatives(self.code, shifted)
+            return self.writer.lanes(span).at_once(functions.exp_of_negative, shifted)
 
         self._norm(row).store(1.0 / self._rewrite(row, keys, powers, lambda x: x))
 

@@ -1,13 +1,11 @@
 """Float operands as 16-bit integers, with a scale for each row or column. docs/arithmetic.md has the error bound."""
 
-from collections.abc import Callable
-
 from tvm import tirx
 
 from bridge.relay_ops.sizes import Extent, Shape, is_open
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.vector.chunks import Chunk, Lanes, Words
-from bridge.targets.cpu.vector.expressions import filled, fma, intrinsic, like, splat
+from bridge.targets.cpu.vector.expressions import bits_as, filled, fma, intrinsic, like, splat
 from bridge.targets.cpu.vector.reduction import MAX, SUM, Running
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr, Index, divide, round_up
@@ -62,17 +60,14 @@ class ScaledOperand(Operand):
     def measure_columns(self, shape: Shape, batch: Index, by_norm: bool) -> None:
         """The same, of the operand as (batch, element, line)."""
         writer, code, lanes = self.writer, self.writer.code, self.writer.isa.lanes
-        grow: Callable[[Expr, Expr], Expr] = (
-            (lambda x, size: fma(x, x, size))
-            if by_norm
-            else lambda x, size: MAX.combine(code.let(_size(x)), size)
-        )
         for span in writer.spans(shape, (batch, 0)):
             sizes = [code.register(filled(0, "float32", lanes)) for _ in writer.lanes(span).counts]
             with code.loop(shape[1], "element") as number:
                 chunk = writer.evaluate(self.term, span.at(shape, batch, number, span.position[-1]))
                 for size, vector in zip(sizes, chunk.vectors(), strict=True):
-                    size.set(grow(vector, size.value))
+                    size.set(
+                        fma(vector, vector, size.value) if by_norm else _larger(_size(vector), size.value)
+                    )
             for i, size in enumerate(sizes):
                 (self.scales + 4 * (span.position[-1] + i * lanes)).store(size.value)
         self._finish(0, shape[2], by_norm)
@@ -91,3 +86,8 @@ class ScaledOperand(Operand):
 
 def _size(x: Expr) -> Expr:
     return intrinsic(str(x.ty), "fabs", x)
+
+
+def _larger(a: Expr, b: Expr) -> Expr:
+    """Magnitudes are in the order of their bits, among which NaN comes last."""
+    return bits_as("float32", tirx.Max(bits_as("int32", a), bits_as("int32", b)))

@@ -124,7 +124,7 @@ def write_softmax(writer: CpuWriter, anchor: Node) -> str:
             peak, total = block.spread(0), block.running(SUM)
             for span in block.spans():
                 shifted = [writer.code.let(x - peak) for x in block.load(span)]
-                powers = functions.exp_of_negatives(writer.code, shifted)
+                powers = writer.lanes(span).at_once(functions.exp_of_negative, shifted)
                 block.store(span, shifted if is_log else powers)
                 total.add(writer.lanes(span), powers)
             block.scalar(1).store(library_call(tirx.log(total.scalar())) if is_log else 1.0 / total.scalar())

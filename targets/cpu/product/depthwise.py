@@ -16,7 +16,7 @@ from bridge.relay_ops.ir.products import (
     centered_weights,
     fits_int8,
     geometry,
-    input_zero_point,
+    input_zero_points,
     zero_point_terms,
 )
 from bridge.relay_ops.sizes import is_open
@@ -39,7 +39,7 @@ def write_depthwise(writer: CpuWriter, product: Node) -> str:
     isa, element = writer.isa, "uint8" if product.qnn else "float32"
     is_exact = product.qnn is None or (isa.has_byte_dot and fits_int8(centered_weights(product)))
     weights = prepare_weights(product, Dot(isa, element if is_exact else "int16"))
-    image = Operand(writer, writer.group.operands[0], input_zero_point(product), element)
+    image = Operand(writer, writer.group.operands[0], input_zero_points(product), element)
     band = Band(image, Dot(isa, element), product.inputs[0].shape, geometry(product)[0])
     kernel = _Depthwise(band, weights)
     kernel.write()

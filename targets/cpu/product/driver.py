@@ -9,18 +9,20 @@ for each task (batch, block of rows, panel of columns), split among the threads:
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from bridge.relay_ops.sizes import Extent, Shape, is_open
-from bridge.targets.cpu.product.lhs.base import Lhs, RegisterTile, tiles_in_block
+from bridge.targets.cpu.product.lhs.base import ConsecutiveRows, Lhs, RegisterTile, tiles_in_block
 from bridge.targets.cpu.product.microkernels.base import Run
 from bridge.targets.cpu.product.panels import Panels
 from bridge.targets.cpu.product.tiling import READ_AHEAD, ProductShape, Tiling, blocks_on_call, streams_of
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.expressions import kind_of
+from bridge.targets.cpu.vector.functions import FUNCTIONS
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.kernel.code import (
     Code,
@@ -34,6 +36,7 @@ from bridge.targets.kernel.code import (
     most,
     share,
 )
+from bridge.targets.kernel.terms import Apply, Term, walk
 from bridge.targets.kernel.writer import Span, Tail
 
 
@@ -50,6 +53,15 @@ class PanelTask:
     tail: Tail | None
 
 
+def epilogue_cost(term: Term) -> int:
+    """About how many instructions it takes for each vector."""
+    steps = (step for part in walk(term) if isinstance(part, Apply) for step in part.formula.steps)
+    return sum(12 if step.kind in (*FUNCTIONS, "lookup") else step.kind not in _FREE_STEPS for step in steps)
+
+
+_FREE_STEPS = ("operand", "number", "constant", "fence")
+
+
 @contextlib.contextmanager
 def _if_changed(code: Code, latest: Register, value: Index) -> Iterator[None]:
     with code.when(tirx.NE(latest.value, index(value))):
@@ -63,9 +75,26 @@ class ProductKernel:
         self.writer, self.code = left.writer, left.writer.code
         self.dot, self.shape, self.left, self.right, self.tiling = dot, shape, left, right, tiling
         self.streams = streams_of(shape, tiling)
-        self.width = self.streams * tiling.vectors * dot.isa.lanes
+        self.panel_width = self.streams * tiling.vectors * dot.isa.lanes
         self.word_size = tiling.vectors * right.vector_size
         """Bytes of a panel for each word."""
+        self.defers = self._may_defer() and epilogue_cost(self.writer.group.result) >= int(
+            os.environ.get("DEF", 8)
+        )
+        """Whether a tile goes to scratch memory, from where a loop takes each row through the epilogue."""
+        self.joined = self._joined_panels() if self.defers else 1
+        self.width = self.joined * self.panel_width
+
+    def _may_defer(self) -> bool:
+        is_own_task = type(self).write_task is ProductKernel.write_task
+        return is_own_task and isinstance(self.left, ConsecutiveRows) and self.tiling.rows > 1
+
+    def _joined_panels(self) -> int:
+        """How many make one task. Together they give the epilogue whole registers of codes."""
+        shape, count = self.shape, max(self.dot.isa.width // self.panel_width, 1)
+        if is_open(shape.columns, shape.words) or shape.microkernel.sum_length or shape.groups > 1:
+            return 1
+        return count if count * shape.words * self.word_size <= int(os.environ.get("JS", 2**14)) else 1
 
     def write(self) -> None:
         writer, shape = self.writer, self.shape
@@ -97,7 +126,7 @@ class ProductKernel:
                 self.right.pack(batch)
             with _if_changed(code, staged, batch * blocks + block):
                 self.microkernel.begin_block(self.left.stage(batch, first, end))
-            size = self.streams * shape.words * self.word_size
+            size = self.joined * self.streams * shape.words * self.word_size
             weights = (self.right.start + (group * panels + panel) * size).pinned()
             for span in writer.span((shape.columns,), (), panel, self.width):
                 column, own = group * shape.columns + span.position[0], weights
@@ -111,6 +140,8 @@ class ProductKernel:
         self.microkernel = self.shape.microkernel(
             self.left, self.right, self.tiling.vectors, self.tiling.unroll
         )
+        if self.defers:
+            self.finished = self.writer.scratch(4 * self.tiling.rows * self.width)
 
     def write_task(self, task: PanelTask) -> None:
         shape = self.shape
@@ -119,9 +150,31 @@ class ProductKernel:
         for tile in self.left.tiles(task.batch, task.first_tile, task.end_tile):
             for row in tile.rows:
                 self.writer.prefetch_epilogue(Span(whole, (task.batch, row, task.column), task.columns))
+            if self.defers:
+                self._write_deferred(task, tile, whole)
+                continue
             accumulators = self.multiply(task, tile, task.weights + shape.words * self.word_size, shape.words)
             for row, vectors in zip(tile.rows, accumulators, strict=True):
                 self.emit(task, whole, (task.batch, row), vectors)
+
+    def _write_deferred(self, task: PanelTask, tile: RegisterTile, whole: Shape) -> None:
+        """A long epilogue then has all the registers, and its code is there once."""
+        code, isa, pitch = self.code, self.dot.isa, 4 * self.width
+        panel_size = self.shape.words * self.word_size
+        for first, count in code.pieces(task.columns, self.panel_width, "panel"):
+            weights = (task.weights + divide(first, self.panel_width) * panel_size).pinned()
+            panel = replace(task, column=task.column + first, columns=count, weights=weights)
+            for row, vectors in enumerate(
+                self.multiply(panel, tile, weights + self.joined * panel_size, self.shape.words)
+            ):
+                for number, vector in enumerate(vectors):
+                    (self.finished + (row * pitch + 4 * first + number * isa.width)).store(vector)
+        with code.loop(self.writer.opaque_count(len(tile.rows)), "row") as row:
+            starts = (
+                self.finished + (row * pitch + 4 * first) for first in range(0, task.columns, isa.lanes)
+            )
+            vectors = [start.load(self.dot.accumulator, isa.lanes) for start in starts]
+            self.emit(task, whole, (task.batch, code.let(tile.rows[0] + row)), vectors)
 
     def emit(self, task: PanelTask, shape: Shape, row: tuple[Index, ...], accumulators: list[Expr]) -> None:
         """The epilogue, for one row of the task's panel."""

@@ -1,6 +1,7 @@
 """Turn a product's operands into the elements that its dot instruction takes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -13,7 +14,7 @@ from bridge.targets.cpu.vector.chunks import Chunk, Packed, Vectors
 from bridge.targets.cpu.vector.expressions import bits_as, cast, like, splat
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import Expr
+from bridge.targets.kernel.code import Expr, Index
 from bridge.targets.kernel.terms import Term
 from bridge.targets.kernel.writer import Span
 
@@ -21,22 +22,25 @@ from bridge.targets.kernel.writer import Span
 class Operand:
     """An activation tensor, re-encoded as `element`s as it is read."""
 
-    def __init__(self, writer: CpuWriter, term: Term, zero_point: int, element: str) -> None:
+    def __init__(self, writer: CpuWriter, term: Term, zero_point: int | np.ndarray, element: str) -> None:
+        """Only bytes that stay bytes may have a zero point for each channel."""
         self.writer, self.term, self.element = writer, term, element
         self.flips = {term.dtype, element} == {"uint8", "int8"}
         """Flipping the top bit moves a code, and its zero point, between the signed and the unsigned range."""
-        self.shifts = element == "int16" and (term.dtype != "int16" or zero_point != 0)
-        self._given_zero = writer.scalar(zero_point, "int16")
+        self.shifts = element == "int16" and (term.dtype != "int16" or bool(np.any(zero_point)))
+        self._given_zero = writer.constant(np.array(zero_point, "int16"))
         moved = (128 if element == "uint8" else -128) if self.flips else 0
-        self.zero_point = 0 if element == "int16" else zero_point + moved
+        self.zero_point: Any = 0 if element == "int16" else zero_point + moved
         """The element that stands for a real zero."""
-        self._zero = writer.scalar(self.zero_point, element)
+        self._zero = writer.constant(np.array(self.zero_point, element))
 
     @property
     def is_unchanged(self) -> bool:
         return not (self.flips or self.shifts)
 
-    def zeros(self, count: int) -> Expr:
+    def zeros(self, count: int, channel: Index = 0) -> Expr:
+        if np.ndim(self.zero_point):
+            return (self._zero + channel).load(self.element, count)
         return splat(self._zero.load(self.element), count)
 
     def read(self, span: Span, term: Term | None = None) -> Chunk:

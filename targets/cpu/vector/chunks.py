@@ -4,6 +4,7 @@ Codes are cheapest to store, clamp and look up as packed bytes, and to do arithm
 A chunk converts only when asked, so that a chain of ops pays for no form that it does not use.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -50,10 +51,18 @@ class Lanes:
     def map(self, function: Callable[..., Expr], *operands: list[Expr]) -> list[Expr]:
         return [self.code.let(function(*vectors)) for vectors in zip(*operands, strict=True)]
 
+    def at_once(self, function: Callable[[Code, Expr], Expr], vectors: list[Expr]) -> list[Expr]:
+        result = self.code.let(function(self.code, self.code.let(concat(vectors))))
+        return [self.code.let(part(result, i * self.isa.lanes, self.isa.lanes)) for i in range(len(vectors))]
+
 
 class Chunk:
     centers_to_negative_zero = False
     """Whether `centered` may give -0.0 for the zero point."""
+    bound = math.inf
+    """On the magnitude of floats, as `Step.bound` has it, but through all the ops before."""
+    least = 0.0
+    """A lower bound on it, for dividing by constants."""
 
     def __init__(self, lanes: Lanes, dtype: str) -> None:
         self.lanes, self.dtype = lanes, dtype
@@ -198,7 +207,7 @@ class Rounded(Chunk):
         """A saturating narrow does the clipping, on four vectors at once."""
         zero, isa = self.bounds.zero, self.isa
         if not isinstance(zero, Uniform):
-            return super().packed()
+            return isa.narrow(self.code, self.ints(), tirx.const(0, "int16"), self.dtype)
         steps = (
             self.steps
             if self.fits_int32

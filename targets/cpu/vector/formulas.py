@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from tvm import tirx
 
-from bridge.relay_ops.dtypes import stored_as
+from bridge.relay_ops.dtypes import size_of, stored_as
 from bridge.relay_ops.formula import Formula, Step
 from bridge.relay_ops.scalar import step_in_tir
 from bridge.targets.cpu.vector.chunks import Chunk, CodeRange, Lanes, Rounded, Uniform, Vectors
@@ -17,6 +17,7 @@ from bridge.targets.cpu.vector.tables import look_up
 from bridge.targets.kernel.code import Expr
 
 _ONCE_IF_UNIFORM = ("Add", "Sub", "Mul", "Div")
+_FLOAT32_MAX = float(np.finfo("float32").max)
 
 
 def lower_formula(
@@ -26,7 +27,26 @@ def lower_formula(
     vectors = functools.cache(lambda chunk: chunk.vectors())
 
     def apply(step: Step, chunks: list[Chunk]) -> Chunk:
+        bounds = [np.array(_bound(chunk)) for chunk in chunks]
+        result = compute(step, chunks)
+        if step.kind == "Div" and chunks[1].least:
+            result.bound = chunks[0].bound / chunks[1].least
+        elif step.dtype == "float32":
+            result.bound = float(step.bound_from(bounds))
+            result.least = result.bound if step.kind == "number" else 0.0
+        return result
+
+    def compute(step: Step, chunks: list[Chunk]) -> Chunk:
         match step.kind, chunks:
+            case "nan_to_zero", [tested, value] if _is_number(tested):
+                return Vectors(lanes, step.dtype, vectors(value))
+            case "Min" | "Max", [a, b] if step.dtype == "float32" and (_is_number(a) or _is_number(b)):
+                # LLVM's gives the second operand if either is NaN.
+                ordered = (a, b) if _is_number(a) else (b, a)
+                return Vectors(lanes, step.dtype, lanes.map(getattr(tirx, step.kind), *map(vectors, ordered)))
+            case kind, [argument] if kind in FUNCTIONS and step.dtype == "float32":
+                # As one wide vector, the parts' long chains of steps overlap.
+                return Vectors(lanes, step.dtype, lanes.at_once(FUNCTIONS[kind], vectors(argument)))
             case "number", _:
                 return Uniform(lanes, step.dtype, tirx.const(step.value, step.dtype))
             case "center", [codes, zero_point]:
@@ -41,7 +61,13 @@ def lower_formula(
             case "round_to_code", [real, zero_point, low, high]:
                 known = step.sources[1].value if step.sources[1].kind == "constant" else None
                 bounds = CodeRange(zero_point, low, high, known, step.value)
-                return Rounded(lanes, step.dtype, vectors(real), bounds, step.sources[0].is_below(2**30))
+                return Rounded(
+                    lanes,
+                    step.dtype,
+                    vectors(real),
+                    bounds,
+                    real.bound < 2**30 or step.sources[0].is_below(2**30),
+                )
             case "lookup", [codes]:
                 return look_up(table_of(step.value), step.dtype, codes)
         scalars = [chunk.scalar for chunk in chunks if isinstance(chunk, Uniform)]
@@ -51,6 +77,14 @@ def lower_formula(
         return Vectors(lanes, stored_as(step.dtype), lanes.map(by_vector, *map(vectors, chunks)))
 
     return formula.evaluate(operands, constants, apply)
+
+
+def _bound(chunk: Chunk) -> float:
+    return min(chunk.bound, 2.0 ** (8 * size_of(chunk.dtype))) if "int" in chunk.dtype else chunk.bound
+
+
+def _is_number(chunk: Chunk) -> bool:
+    return chunk.bound < _FLOAT32_MAX
 
 
 def _on_vectors(lanes: Lanes, step: Step, *values: Expr) -> Expr:
@@ -70,7 +104,5 @@ def _on_vectors(lanes: Lanes, step: Step, *values: Expr) -> Expr:
             return tirx.Select(tirx.isnan(a), a, getattr(tirx, step.kind)(a, b))
     if step.kind[0].isupper() or step.kind == "isnan":
         return step_in_tir(step, list(values))
-    if step.kind in FUNCTIONS and step.dtype == "float32":
-        return FUNCTIONS[step.kind](lanes.code, *values)
     by_lane = ([lanes.code.let(part(value, lane, 1)) for value in values] for lane in range(lanes.isa.lanes))
     return concat([library_call(step_in_tir(step, scalars)) for scalars in by_lane])

@@ -15,12 +15,9 @@ from bridge.targets.cpu.vector.expressions import (
     any_set,
     bits_as,
     cast,
-    concat,
     fma,
     intrinsic,
-    kind_of,
     like,
-    part,
 )
 from bridge.targets.kernel.code import Code, Expr
 
@@ -50,29 +47,31 @@ def _exp_slope(r: float) -> float:
     return 2 * math.expm1(r) / r if r else 2.0
 
 
-def exp(code: Code, x: Expr) -> Expr:
-    """exp(x) = 2**n * exp(r). Results below 2e-38 are zero."""
-    x = code.let(tirx.Min(like(x, 88.8), tirx.Max(like(x, -87.3), x)))  # In this order, NaN passes.
-    # Adding 1.5 * 2**23 leaves a whole number in the low bits; 126 makes it the exponent of 2**(n - 1).
-    rounder = like(x, 1.5 * 2**23 + 126)
-    shifted = code.let(fma(x, like(x, 1 / math.log(2)), rounder))
-    n = code.let(shifted - rounder)
-    coarse = 0.693359375  # So few bits of log(2) that its product with n is exact.
-    r = code.let(fma(n, like(x, coarse - math.log(2)), fma(n, like(x, -coarse), x)))
+_ROUNDER = 1.5 * 2**23 + 126
+"""Adding 1.5 * 2**23 leaves a whole number n in the low bits; 126 makes it the exponent of 2**(n - 1)."""
+
+
+def _scaled_power(code: Code, shifted: Expr, r: Expr) -> Expr:
+    """2**n * exp(r), given n plus the rounder."""
     twice = _horner(code, r, [2.0, *_fit(_exp_slope, -0.347, 0.347, 4)])
     return code.let(twice * bits_as("float32", bits_as("int32", shifted) << 23))
 
 
-def exp_of_negatives(code: Code, vectors: list[Expr]) -> list[Expr]:
-    """For a softmax, whose arguments are not above zero. As one wide vector, their chains of steps overlap."""
-    x, lanes = code.let(concat(vectors)), kind_of(vectors[0])[1]
+def exp(code: Code, x: Expr) -> Expr:
+    """Results below 2e-38 are zero."""
+    x = code.let(tirx.Min(like(x, 88.8), tirx.Max(like(x, -87.3), x)))  # In this order, NaN passes.
+    shifted = code.let(fma(x, like(x, 1 / math.log(2)), like(x, _ROUNDER)))
+    n = code.let(shifted - like(x, _ROUNDER))
+    coarse = 0.693359375  # So few bits of log(2) that its product with n is exact.
+    r = code.let(fma(n, like(x, coarse - math.log(2)), fma(n, like(x, -coarse), x)))
+    return _scaled_power(code, shifted, r)
+
+
+def exp_of_negative(code: Code, x: Expr) -> Expr:
+    """For a softmax. Its small results need no finer log(2), and it has no large ones."""
     x = code.let(tirx.Max(like(x, -87.3), x))
-    rounder = like(x, 1.5 * 2**23 + 126)
-    shifted = code.let(fma(x, like(x, 1 / math.log(2)), rounder))
-    r = code.let(fma(code.let(shifted - rounder), like(x, -math.log(2)), x))
-    twice = _horner(code, r, [2.0, *_fit(_exp_slope, -0.347, 0.347, 4)])
-    powers = code.let(twice * bits_as("float32", bits_as("int32", shifted) << 23))
-    return [code.let(part(powers, number * lanes, lanes)) for number in range(len(vectors))]
+    shifted = code.let(fma(x, like(x, 1 / math.log(2)), like(x, _ROUNDER)))
+    return _scaled_power(code, shifted, code.let(fma(shifted - like(x, _ROUNDER), like(x, -math.log(2)), x)))
 
 
 def _atanh_ratio(square: float) -> float:

@@ -92,7 +92,9 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         chunks: dict[Term, Chunk] = {}
         for part in walk(term):
             if isinstance(part, Load):
-                chunks[part] = self._load(part, span)
+                chunks[part] = chunk = self._load(part, span)
+                if isinstance(part.source, np.ndarray) and part.dtype == "float32":
+                    chunk.least, chunk.bound = part.magnitudes
             elif isinstance(part, Apply):
                 operands, constants = (
                     [chunks[term] for term in terms] for terms in (part.operands, part.constants)

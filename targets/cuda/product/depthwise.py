@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from bridge.relay_ops.ir.graph import Node
-from bridge.relay_ops.ir.products import centered_weights, geometry, input_zero_point
+from bridge.relay_ops.ir.products import centered_weights, geometry, input_zero_points
 from bridge.targets.cuda.device import runs
 from bridge.targets.cuda.device.formulas import fma, number
 from bridge.targets.cuda.device.grid import below, clamped, int32, within
@@ -39,7 +39,10 @@ def write_depthwise(writer: CudaWriter, anchor: Node) -> str:
     nothing = number(0) if is_float else int32(0)
 
     with code.parallel(*anchor.shape[:-2], pieces, channels // count) as (batch, *line, piece, run):
-        channel, zero_point = code.let(run * count), writer.scalar(input_zero_point(anchor), anchor.dtype)
+        channel, zeros = code.let(run * count), np.broadcast_to(input_zero_points(anchor), channels)
+        zero_point = runs.load(
+            writer.constant(zeros.astype(anchor.dtype)) + channel, anchor.dtype, count, count
+        )
         accumulators = code.filled(pixels * count, nothing, "accumulators")
         with contextlib.ExitStack() as loops:
             first_tap: Index = 0
@@ -61,7 +64,7 @@ def write_depthwise(writer: CudaWriter, anchor: Node) -> str:
                         writer.group.operands[0], Span(image, (batch, *source, x, channel), count)
                     )
                     with code.unrolled(count) as i:
-                        seen[slot * count + i] = values(i) if is_float else values(i) - zero_point
+                        seen[slot * count + i] = values(i) if is_float else values(i) - zero_point(i)
             for tap in range(taps):
                 start = writer.constant(by_tap) + ((first_tap * taps + tap) * channels + channel)
                 weights = runs.load(start, anchor.dtype, count, count)

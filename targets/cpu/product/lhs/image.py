@@ -6,6 +6,7 @@ All images of the batch count as one tall padded image, so a tile's rows may be 
 import itertools
 import math
 
+import numpy as np
 from tvm import tirx
 
 from bridge.relay_ops.sizes import Extent, Shape, divides, is_open
@@ -86,8 +87,10 @@ class Band:
         return count * self.pitch
 
     def _pad(self, to: Pointer, size: Extent) -> None:
-        for start, count in self.writer.code.pieces(size, self.writer.isa.width):
-            (to + start).store(self.operand.zeros(count // self.dot.element_size))
+        code, run = self.writer.code, self.pixel_size if np.ndim(self.operand.zero_point) else size
+        with code.loop(1 if run is size else size // run, "pixel") as pixel:
+            for start, count in code.pieces(run, self.writer.isa.width):
+                (to + (pixel * run + start)).store(self.operand.zeros(count // self.dot.element_size, start))
 
     def _copy_row(self, image: Index, y: Index, to: Pointer) -> None:
         writer, (batches, height, width, channels) = self.writer, self.shape
