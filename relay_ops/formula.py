@@ -36,6 +36,7 @@ class Step:
     fma              a * b + c, rounded once
     reinterpret      the same bits, as another dtype
     fence            its source, which must be rounded before it is added
+    bounded          its first source, whose magnitude is at most `value` unless its second is NaN
     nan_to_zero      its second source, or 0 where its first is NaN
     round_to_code    rint(clip(real, low, high)) + zero point. `value` is the least code and the greatest
     lookup           the entry of the table `value` for a code
@@ -61,6 +62,8 @@ class Step:
         if "int" in self.dtype:
             limits = np.iinfo(self.dtype)
             return np.array(max(-float(limits.min), float(limits.max)))
+        if self.kind == "bounded":
+            return np.where(bounds[1] <= _FLOAT32_MAX, self.value, np.inf)
         if self.kind not in _BOUNDS or not all(np.all(bound <= _FLOAT32_MAX / 2) for bound in bounds):
             return np.array(np.inf)
         return np.asarray(_BOUNDS[self.kind](*bounds))
@@ -205,6 +208,14 @@ def reinterpret(value: Step, dtype: str) -> Step:
 
 def absolute(real: Step) -> Step:
     return _float("fabs", real)
+
+
+def smaller(a: Real, b: Real) -> Step:
+    return _float("Min", a, b)
+
+
+def larger(a: Real, b: Real) -> Step:
+    return _float("Max", a, b)
 
 
 def where(condition: Step, if_true: Real, if_false: Real) -> Step:

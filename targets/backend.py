@@ -41,6 +41,7 @@ class Backend(ABC):
 
     wants_channels_last: ClassVar[bool] = False
     wants_2d_convolutions: ClassVar[bool] = False
+    wants_short_gates: ClassVar[bool] = False
     is_tunable: ClassVar[bool] = False
     takes_open_axes: ClassVar[bool] = True
     rank: tuple[int, ...] = ()

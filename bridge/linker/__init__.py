@@ -3,7 +3,7 @@
 import functools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from bridge.linker.build import Build
 from bridge.linker.tables import tables
 from bridge.linker.wrapper import wrapper
 from bridge.runtime.formats.manifest import Manifest
+from bridge.targets.passes.generate_code import on_all_cores
 from bridge.targets.weights import in_temporary_folder
 
 _SOURCES = Path(runtime.__file__).with_name("c") / "library"
@@ -38,12 +39,21 @@ def link(manifest: Manifest, builds: Sequence[Build], linker: Sequence[str], opt
             os.posix_fallocate(trial.fileno(), 0, room)
         source, runner, library = (Path(folder, name) for name in ("tables.c", "runner.o", "library.so"))
         source.write_text(tables(manifest, builds))
-        runner.write_bytes(_runner(tuple(linker), tuple(options)))
+        modules = [module for build in builds for module in build.code if not module.imports]
+        kernels = [str(Path(folder, f"kernels{number}.o")) for number in range(len(modules))]
+        jobs: list[Callable[[], object]] = [
+            lambda: runner.write_bytes(_runner(tuple(linker), tuple(options))),
+            *(
+                functools.partial(module.write_to_file, path)
+                for module, path in zip(modules, kernels, strict=True)
+            ),
+        ]
+        on_all_cores(lambda job: job(), jobs)
 
         def run(output: str, files: list[str], **_: Any) -> None:
             objects = [name for name in files if name.endswith(".o")]  # TVM adds an empty C file.
             # The library's own symbols must not give way to those of another model in the process.
-            linking = ["-shared", "-Wl,-Bsymbolic,--as-needed", "-o", output, str(runner), *objects]
+            linking = ["-shared", "-Wl,-Bsymbolic,--as-needed", "-o", output, str(runner), *kernels, *objects]
             toolchain.run(
                 linker, [*_compiling(source), *linking, *options, _STANDARD, "-lm", "-lpthread", "-ldl"]
             )

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import tvm
 from tvm.target import Target
 
+from bridge.targets.passes.generate_code import Modules
 from bridge.targets.passes.legalize import Lowered
 from bridge.targets.passes.plan_memory import MemoryPlan
 
@@ -14,6 +14,6 @@ class Build:
     target: Target
     lowered: Lowered
     memory: MemoryPlan
-    code: tvm.runtime.Module
+    code: Modules
     prefix: str
     """What the symbols in `code` have before the names that `memory` calls."""

@@ -36,8 +36,8 @@ def wrapper(manifest: Manifest, builds: Sequence[Build]) -> tvm.runtime.Executab
         relax.transform.VMShapeLower(),
     ]
     executable = relax.build(builder.get(), builds[0].target, relax_pipeline=tvm.transform.Sequential(passes))
-    for build in builds:
-        executable.mod.import_module(build.code)
+    for module in (module for build in builds for module in build.code if module.imports):
+        executable.mod.import_module(module)  # TVM packs a device's code into the library.
     return executable
 
 

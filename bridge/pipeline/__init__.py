@@ -45,6 +45,7 @@ from bridge.targets.passes.legalize import Lowered, legalize
 from bridge.targets.passes.plan_kernels import ChooseTiling, plan_kernels
 from bridge.targets.passes.plan_memory import plan_memory
 from bridge.targets.passes.put_channels_last import put_channels_last
+from bridge.targets.passes.shorten_gates import shorten_gates
 from bridge.targets.passes.write_kernels import write_kernels
 from bridge.targets.weights import WeightStore
 
@@ -93,6 +94,7 @@ PUT_CHANNELS_LAST = Stage("put_channels_last", put_channels_last, rules.channels
 FLATTEN_CONV3D = Stage("flatten_conv3d", _flatten_conv3d, rules.no_conv3d)
 FUSE = Stage("fuse", fuse, rules.ordered_groups)
 FUSE_ATTENTION = Stage("fuse_attention", fuse_attention, rules.ordered_groups)
+SHORTEN_GATES = Stage("shorten_gates", shorten_gates, rules.ordered_groups)
 PLAN_KERNELS = Stage("plan_kernels", plan_kernels, rules.admitted_tilings)
 WRITE_KERNELS = Stage("write_kernels", write_kernels, rules.traceable_calls)
 LEGALIZE = Stage("legalize", legalize, rules.only_calls)
@@ -145,7 +147,11 @@ def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None
     if backend.wants_2d_convolutions:
         mod = FLATTEN_CONV3D(mod)
     fused = FUSE(mod, backend)
-    return PLAN_KERNELS(FUSE_ATTENTION(fused) if backend.fuses_attention else fused, backend, choose)
+    if backend.fuses_attention:
+        fused = FUSE_ATTENTION(fused)
+    if backend.wants_short_gates:
+        fused = SHORTEN_GATES(fused)
+    return PLAN_KERNELS(fused, backend, choose)
 
 
 def lower(

@@ -17,6 +17,7 @@ from bridge.targets.backend import Plan
 from bridge.targets.kernel.group import Group, Partition
 from bridge.targets.passes.flatten_conv3d import is_conv3d
 from bridge.targets.passes.fuse import MAX_FUSED
+from bridge.targets.passes.generate_code import Modules
 from bridge.targets.passes.legalize import Lowered
 from bridge.targets.passes.plan_memory import Buffer, Memory, MemoryPlan, is_view
 from bridge.targets.passes.write_kernels import Written, stored_at
@@ -124,9 +125,10 @@ def disjoint_buffers(plan: MemoryPlan) -> Iterator[str]:
             live.append(new)
 
 
-def machine_code(code: tvm.runtime.Module) -> Iterator[str]:
-    if not code.is_compilation_exportable():
-        yield f"a module of the kind {code.kind}, which cannot be linked"
+def machine_code(code: Modules) -> Iterator[str]:
+    for module in code:
+        if not module.is_compilation_exportable():
+            yield f"a module of the kind {module.kind}, which cannot be linked"
 
 
 def shared_library(library: bytes) -> Iterator[str]:

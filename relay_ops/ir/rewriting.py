@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relax
+from tvm_ffi import structural_equal
 
 from bridge.relay_ops import conditions, qnn, sizes
 from bridge.relay_ops.conditions import Condition
@@ -87,12 +88,16 @@ class Builder:
     def copy(self, node: Node, inputs: Sequence[Node]) -> Node:
         """Emit a node of the source graph on the given inputs."""
         self.layer = node.layer
-        same = all(new.expr.same_as(old) for new, old in zip(inputs, operands_of(node.call), strict=True))
-        value = (
-            node.call
-            if same
-            else self._typed(self._flatten(node.on(*(tensor.expr for tensor in inputs)), []))
-        )
+        pairs = [(new.expr, old) for new, old in zip(inputs, operands_of(node.call), strict=True)]
+        if all(new.same_as(old) for new, old in pairs):
+            return self._bind(node.call, inputs, node)
+        value = self._flatten(node.on(*(new for new, _ in pairs)), [])
+        if not isinstance(value, relax.Call) or not all(
+            structural_equal(new.ty, old.ty) for new, old in pairs
+        ):
+            return self._bind(self._typed(value), inputs, node)
+        # Most nodes of a sweep are as they were, and finding their types again would be most of its time.
+        value = relax.Call(value.op, value.args, value.attrs, value.ty_args, ret_ty=node.expr.ty)
         return self._bind(value, inputs, node)
 
     def finish(self, outputs: Sequence[Node]) -> tvm.IRModule:

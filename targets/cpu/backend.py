@@ -37,6 +37,7 @@ _KERNELS = {
 
 class CpuBackend(KernelBackend[CpuWriter]):
     wants_2d_convolutions = True
+    wants_short_gates = True
     kernels = _KERNELS
 
     def __init__(self, target: Target, isa: Isa) -> None:

@@ -23,7 +23,7 @@ class Group:
     before: Group | None = None
     """In attention: the group that gives the `Result` in the first operand, and whose root is never stored."""
     is_rounded: bool = False
-    """Whether the model reads the root only to quantize it to 8 bits."""
+    """Whether the model reads what it computes only to quantize that to 8 bits."""
 
     @property
     def chain(self) -> list[Group]:
@@ -43,7 +43,8 @@ class Group:
     def nodes(self) -> list[Node]:
         """The fused ops, the anchors first."""
         anchors = [group.anchor for group in self.chain if group.anchor]
-        applied = [part.node for term in self.terms for part in walk(term) if isinstance(part, Apply)]
+        parts = (part for term in self.terms for part in walk(term) if isinstance(part, Apply))
+        applied = [node for part in parts for node in (*part.covers, part.node)]
         return list(dict.fromkeys([*anchors, *applied] or [self.root]))
 
     @property

@@ -5,7 +5,17 @@ import numpy as np
 from bridge.relay_ops.ir.elementwise import evaluate
 from bridge.relay_ops.sizes import Extent, Shape, is_open
 from bridge.targets.kernel.strided import Layout
-from bridge.targets.kernel.terms import Apply, Load, Result, Term, has_result, loads, replaced, walk
+from bridge.targets.kernel.terms import (
+    Apply,
+    Load,
+    Result,
+    Term,
+    has_result,
+    loads,
+    replaced,
+    scalar_of,
+    walk,
+)
 
 CLOSED, OPEN = -(2.0**29), -(2.0**27)
 """A key whose mask is at most the first has no weight in a row where another's is above the second.
@@ -39,16 +49,11 @@ def _masked_operand(step: Apply) -> Term | None:
         return None
     (position,), op = varying, step.node.op
     if op == "multiply" or (op, position) == ("divide", 0):
-        gain = _scalar(step.operands[1 - position])
+        gain = scalar_of(step.operands[1 - position])
         is_mask = gain is not None and 1 / _MOST_GAIN <= float(gain) <= _MOST_GAIN
     else:
         is_mask = op in ("add", "maximum") or (op, position) in (("subtract", 0), ("where", 1), ("where", 2))
     return step.operands[position] if is_mask else None
-
-
-def _scalar(term: Term) -> np.ndarray | None:
-    is_scalar = isinstance(term, Load) and isinstance(term.source, np.ndarray) and term.source.size == 1
-    return np.reshape(term.source, ()) if is_scalar else None  # type: ignore[union-attr, arg-type]
 
 
 def at_zero(term: Term) -> float | None:
@@ -57,7 +62,7 @@ def at_zero(term: Term) -> float | None:
     for part in walk(term):
         if isinstance(part, Apply):
             values[part] = evaluate(part.node, *(values[operand] for operand in part.operands))
-        elif (value := np.zeros((), part.dtype) if isinstance(part, Result) else _scalar(part)) is not None:
+        elif (value := np.zeros((), part.dtype) if isinstance(part, Result) else scalar_of(part)) is not None:
             values[part] = value
         else:
             return None

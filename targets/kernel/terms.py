@@ -52,6 +52,8 @@ class Apply:
     operands: tuple[Term, ...]
     constants: tuple[Term, ...]
     """A load for each of the formula's constants."""
+    covers: tuple[Node, ...] = ()
+    """The ops before `node` that the formula stands for too."""
 
     @property
     def dtype(self) -> str:
@@ -80,6 +82,13 @@ def walk(term: Term, seen: set[Term] | None = None) -> Iterator[Term]:
 
 def loads(term: Term) -> list[Load]:
     return [part for part in walk(term) if isinstance(part, Load)]
+
+
+def scalar_of(term: Term) -> np.ndarray | None:
+    """The value of a constant that has only one."""
+    if isinstance(term, Load) and isinstance(term.source, np.ndarray) and term.source.size == 1:
+        return term.source.reshape(())
+    return None
 
 
 def has_result(term: Term) -> bool:

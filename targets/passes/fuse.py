@@ -11,9 +11,10 @@ from collections.abc import Callable
 import tvm
 
 from bridge.relay_ops.errors import UnsupportedModelError
-from bridge.relay_ops.ir.elementwise import formula_of, relax_formula
+from bridge.relay_ops.ir.elementwise import formula_of, is_pointwise, relax_formula
 from bridge.relay_ops.ir.graph import Graph, Node, bottom_up
 from bridge.relay_ops.ir.views import order_of, ranges_of
+from bridge.relay_ops.quantization import BYTE_DTYPES
 from bridge.relay_ops.sizes import is_open, typical
 from bridge.relay_ops.traits import Trait
 from bridge.targets.backend import Backend
@@ -74,6 +75,23 @@ def _is_mask(node: Node) -> bool:
     return is_large and typical(node.size) >= 16 * _stored_size(node)
 
 
+def _is_rounded(node: Node, graph: Graph) -> bool:
+    """Whether the node's value, after views and elementwise ops, is only measured and quantized to 8 bits."""
+    pending, seen, is_quantized = [node], {node}, False
+    while pending and len(seen) <= MAX_FUSED:
+        last = pending.pop()
+        if last.has(Trait.QUANTIZES) and last.dtype in BYTE_DTYPES:
+            is_quantized = True
+        elif last.has(Trait.FINDS_RANGE) or last.op in ("max", "min"):
+            continue
+        elif last in graph.outputs or not (last is node or last.has(Trait.VIEW) or is_pointwise(last)):
+            return False
+        else:
+            pending += [user for user in graph.users[last] if user not in seen]
+            seen.update(pending)
+    return is_quantized and not pending
+
+
 class _Fuser:
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph, self.backend = graph, backend
@@ -98,8 +116,12 @@ class _Fuser:
             for node in rest:
                 known[node] = self._compute(node, known)
             operands = [self._operand(anchor, position) for position in range(len(anchor.inputs))]
-            return Group(root, known[root], anchor, tuple(operands))
-        return Group(root, self._compute(root, {})) if self.backend.inlines(root) else root
+            return Group(
+                root, known[root], anchor, tuple(operands), is_rounded=_is_rounded(anchor, self.graph)
+            )
+        if not self.backend.inlines(root):
+            return root
+        return Group(root, self._compute(root, {}), is_rounded=_is_rounded(root, self.graph))
 
     def _epilogue(self, anchor: Node) -> list[Node]:
         """The longest run of elementwise ops after the anchor from which only the last value escapes."""

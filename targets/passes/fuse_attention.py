@@ -6,9 +6,7 @@ It works on groups, so it takes whatever elementwise ops lie between the three, 
 from collections import Counter
 from dataclasses import replace
 
-from bridge.relay_ops.ir.elementwise import is_pointwise
-from bridge.relay_ops.ir.graph import Graph, Node
-from bridge.relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.traits import Trait
 from bridge.targets.kernel.group import Group, Partition
 from bridge.targets.kernel.masks import by_diagonals
@@ -26,12 +24,12 @@ def fuse_attention(fused: Partition[Group]) -> Partition[Group]:
     needed = set(fused.graph.outputs)
     for step in reversed(fused.steps):
         if (step if isinstance(step, Node) else step.root) in needed:
-            steps.append(step if isinstance(step, Node) else _attention(step, private, fused.graph) or step)
+            steps.append(step if isinstance(step, Node) else _attention(step, private) or step)
             needed.update(steps[-1].inputs)
     return Partition(fused.graph, tuple(reversed(steps)))
 
 
-def _attention(last: Group, private: dict[Node, Group], graph: Graph) -> Group | None:
+def _attention(last: Group, private: dict[Node, Group]) -> Group | None:
     mixing = _product_of_activations(last)
     if mixing is None or (weights := _traced(last.operands[0], private, Trait.SOFTMAX)) is None:
         return None
@@ -54,7 +52,7 @@ def _attention(last: Group, private: dict[Node, Group], graph: Graph) -> Group |
     masked = by_diagonals(scores[0], (scoring.batches, scoring.m, scoring.n))
     middle = Group(softmax.anchor, Result("float32"), softmax.anchor, (masked,), first)
     operands = (weights[0], last.operands[1])
-    whole = replace(last, operands=operands, before=middle, is_rounded=_is_rounded(last.anchor, graph))
+    whole = replace(last, operands=operands, before=middle)
     return None if {softmax.root, scores[1].root} & set(whole.inputs) else whole
 
 
@@ -80,20 +78,3 @@ def _traced(term: Term, private: dict[Node, Group], trait: Trait) -> tuple[Term,
         if sum(1 for _ in walk(longer)) <= MAX_FUSED and (found := _traced(longer, private, trait)):
             return found
     return None
-
-
-def _is_rounded(node: Node, graph: Graph) -> bool:
-    """Whether the node's value, after views and elementwise ops, is only measured and quantized to 8 bits."""
-    pending, seen, is_quantized = [node], {node}, False
-    while pending and len(seen) <= MAX_FUSED:
-        last = pending.pop()
-        if last.has(Trait.QUANTIZES) and last.dtype in BYTE_DTYPES:
-            is_quantized = True
-        elif last.has(Trait.FINDS_RANGE) or last.op in ("max", "min"):
-            continue
-        elif last in graph.outputs or not (last is node or last.has(Trait.VIEW) or is_pointwise(last)):
-            return False
-        else:
-            pending += [user for user in graph.users[last] if user not in seen]
-            seen.update(pending)
-    return is_quantized and not pending

@@ -1,31 +1,71 @@
 """From TIR to machine code for the host, and to source for a device."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.tirx import compilation_pipeline
 
+from bridge.targets import host
 from bridge.targets.backend import Backend
 from bridge.targets.kernel.writer import FINISHED
 
 TIR_PIPELINE = "tvm-qnn-bridge"
+MOST_MODULES = 16
+"""LLVM takes each on a core of its own. The number is fixed, so that an artifact is the same on any machine."""
+_COMPILED_AS = {"znver3": "znver2"}
+"""Their vector instructions are the same. For the first, LLVM spends a quarter of its time unrolling, to no gain."""
+_ARGUMENT_ERRORS = ("TypeError", "ValueError")
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Modules = tuple[tvm.runtime.Module, ...]
 
 
-def generate_code(mod: tvm.IRModule, backend: Backend, prefix: str) -> tvm.runtime.Module:
+def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """For calls into TVM, which release the interpreter's lock."""
+    pool = ThreadPoolExecutor(host.physical_cores())
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def generate_code(mod: tvm.IRModule, backend: Backend, prefix: str) -> Modules:
     """Each kernel's symbol begins with `prefix`, so that one library can hold it for several targets."""
-    kernels = {
-        prefix + name.name_hint: function.with_attr("global_symbol", prefix + name.name_hint)
+    kernels = [
+        (prefix + name.name_hint, function.with_attr("global_symbol", prefix + name.name_hint))
         for name, function in mod.functions_items()
         if isinstance(function, tirx.PrimFunc)
-    }
+    ]
+    count = min(max(len(kernels) // 2, 1), MOST_MODULES) if backend.target.kind.name == "llvm" else 1
+    parts = [tvm.IRModule(dict(kernels[first::count])) for first in range(count)]
+    target = backend.target
+    if (cpu := _COMPILED_AS.get(str(target.attrs.get("mcpu")))) is not None:
+        target = tvm.target.Target({**target.export(), "mcpu": cpu})
     with backend.generating_code():
-        return tirx.build(tvm.IRModule(kernels), backend.target, TIR_PIPELINE)
+        return tuple(on_all_cores(lambda part: tirx.build(part, target, TIR_PIPELINE), parts))
 
 
-def generated_source(code: tvm.runtime.Module, kind: str = "llvm", form: str = "ll") -> str:
-    """The source of the host's module, or of the device's."""
-    return "\n".join(module.inspect_source(form) for module in (code, *code.imports) if module.kind == kind)
+def generated_source(code: Modules, kind: str = "llvm", form: str = "ll") -> str:
+    """The source of the host's modules, or of the device's."""
+    modules = (module for part in code for module in (part, *part.imports))
+    return "\n".join(module.inspect_source(form) for module in modules if module.kind == kind)
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _trust_arguments(
+    function: tirx.PrimFunc, _mod: tvm.IRModule, _context: tvm.transform.PassContext
+) -> tirx.PrimFunc:
+    """Only the linker's tables call a kernel. Checking their shapes and dtypes would be a third of all the code."""
+
+    def kept(check: tirx.AssertStmt) -> tirx.Stmt:
+        return tirx.Evaluate(0) if check.error_kind.value in _ARGUMENT_ERRORS else check
+
+    return tvm_ffi.structural_map(function, (tirx.AssertStmt, kept))
 
 
 @tvm.transform.module_pass(opt_level=0)
@@ -41,7 +81,12 @@ def _tir_pipeline() -> tuple[Any, ...]:
     """TVM's lowering, of which finished kernels need only the calling convention."""
     standard, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
     # The code generator has no type for a pointer to bfloat16.
-    convention = [_split_off_launches, tirx.transform.MakePackedAPI(), tirx.transform.BF16StorageLegalize()]
+    convention = [
+        _split_off_launches,
+        tirx.transform.MakePackedAPI(),
+        _trust_arguments,
+        tirx.transform.BF16StorageLegalize(),
+    ]
     return (
         _either(tvm.transform.Sequential(convention), standard),
         lambda: _either(tirx.transform.LowerTVMBuiltin(), finalize_host()),

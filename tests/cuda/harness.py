@@ -26,7 +26,7 @@ def build(mod, arch=80, choose=None):
 
 
 def source_of(built):
-    return built.code.imports[0].inspect_source()
+    return built.code[0].imports[0].inspect_source()
 
 
 def artifact(mod, arch=80, **options):

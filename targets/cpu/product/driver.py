@@ -9,7 +9,6 @@ for each task (batch, block of rows, panel of columns), split among the threads:
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -39,6 +38,10 @@ from bridge.targets.kernel.code import (
 from bridge.targets.kernel.terms import Apply, Term, walk
 from bridge.targets.kernel.writer import Span, Tail
 
+_LONG_EPILOGUE = 8
+_JOINED_SIZE = 2**14
+"""Bytes of the panels that one tile passes over, which must stay in the first-level cache."""
+
 
 @dataclass(frozen=True)
 class PanelTask:
@@ -53,13 +56,10 @@ class PanelTask:
     tail: Tail | None
 
 
-def epilogue_cost(term: Term) -> int:
-    """About how many instructions it takes for each vector."""
+def _instructions(term: Term) -> int:
+    """About how many it takes for each vector."""
     steps = (step for part in walk(term) if isinstance(part, Apply) for step in part.formula.steps)
-    return sum(12 if step.kind in (*FUNCTIONS, "lookup") else step.kind not in _FREE_STEPS for step in steps)
-
-
-_FREE_STEPS = ("operand", "number", "constant", "fence")
+    return sum(12 if step.kind in (*FUNCTIONS, "lookup") else bool(step.sources) for step in steps)
 
 
 @contextlib.contextmanager
@@ -78,9 +78,7 @@ class ProductKernel:
         self.panel_width = self.streams * tiling.vectors * dot.isa.lanes
         self.word_size = tiling.vectors * right.vector_size
         """Bytes of a panel for each word."""
-        self.defers = self._may_defer() and epilogue_cost(self.writer.group.result) >= int(
-            os.environ.get("DEF", 8)
-        )
+        self.defers = self._may_defer() and _instructions(self.writer.group.result) >= _LONG_EPILOGUE
         """Whether a tile goes to scratch memory, from where a loop takes each row through the epilogue."""
         self.joined = self._joined_panels() if self.defers else 1
         self.width = self.joined * self.panel_width
@@ -94,7 +92,7 @@ class ProductKernel:
         shape, count = self.shape, max(self.dot.isa.width // self.panel_width, 1)
         if is_open(shape.columns, shape.words) or shape.microkernel.sum_length or shape.groups > 1:
             return 1
-        return count if count * shape.words * self.word_size <= int(os.environ.get("JS", 2**14)) else 1
+        return count if count * shape.words * self.word_size <= _JOINED_SIZE else 1
 
     def write(self) -> None:
         writer, shape = self.writer, self.shape

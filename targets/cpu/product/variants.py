@@ -8,7 +8,7 @@ import numpy as np
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
-from bridge.relay_ops.ir.products import centered_weights, fits_int8, input_zero_point
+from bridge.relay_ops.ir.products import centered_weights, fits_int8, input_zero_point, multiply_adds
 from bridge.relay_ops.sizes import is_open, typical
 from bridge.targets.cpu.product.algorithms import as_matrix
 from bridge.targets.cpu.product.lhs.borders import plan_tiles, products_in
@@ -44,6 +44,8 @@ _WINOGRADS = (Algorithm.WINOGRAD, Algorithm.FRESH_WINOGRAD)
 _MOST_BORDER_PIXELS = 1024
 """The borders algorithm stages a whole image, and has a table entry for each pixel."""
 _FEWEST_TILE_COLUMNS, _SHORTEST_TILE_DEPTH = 32, 64
+_FEWEST_FOR_PAIRS = 2**16
+"""Multiply-adds. A smaller product gains less than a microsecond from three times the code."""
 _FEWEST_WINOGRAD_CHANNELS = 32
 _FEWEST_FOR_STORED, _FEWEST_FOR_FRESH = 32, 12
 """Patches in an image. Beside an exact byte dot, transforming filters on each call would gain too little."""
@@ -152,6 +154,7 @@ def _microkernels(
     if isa.has_byte_dot:
         return [ByteDot]
     problem = problem_of(product)
+    is_worth_checks = may_have_small_pairs(product) and typical(multiply_adds(product)) >= _FEWEST_FOR_PAIRS
     sums: list[type[Microkernel]] = []
     default: type[Microkernel] = BytePairs
     if weights is not None and (isinstance(problem, Matmul) or problem.groups == 1):
@@ -169,7 +172,7 @@ def _microkernels(
         default = next(
             (kind for kind in sums if mostly_fit(product, values, typical(rows), kind.sum_length)), default
         )
-    return _with_first([*sums, BytePairs, Int16Dot], default if may_have_small_pairs(product) else Int16Dot)
+    return _with_first([*sums, BytePairs, Int16Dot], default if is_worth_checks else Int16Dot)
 
 
 def _weights_are_bytes(product: Node, weights: np.ndarray | None, sums_rows: bool) -> bool:

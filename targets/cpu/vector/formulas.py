@@ -38,6 +38,8 @@ def lower_formula(
 
     def compute(step: Step, chunks: list[Chunk]) -> Chunk:
         match step.kind, chunks:
+            case "bounded", [value, _]:
+                return Vectors(lanes, step.dtype, vectors(value))
             case "nan_to_zero", [tested, value] if _is_number(tested):
                 return Vectors(lanes, step.dtype, vectors(value))
             case "Min" | "Max", [a, b] if step.dtype == "float32" and (_is_number(a) or _is_number(b)):

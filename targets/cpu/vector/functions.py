@@ -162,17 +162,41 @@ def _wide_angle(code: Code, x: Expr) -> Expr:
     return code.let(wide.value)
 
 
-def _sine(code: Code, x: Expr, half_turns: float) -> Expr:
-    """sin(x + half_turns * pi)."""
+_SMALL_ANGLE = 2.0**15
+
+
+def _small_remainder(code: Code, x: Expr, half_turns: float) -> tuple[Expr, Expr]:
+    """The angle less its nearest number of half turns, and an int32 whose last bit is that number's."""
+    rounder = like(x, 1.5 * 2**23)
+    turns = fma(x, like(x, 1 / math.pi), like(x, half_turns) if half_turns else rounder)
+    shifted = code.let(turns + rounder if half_turns else turns)
+    back, rest = code.let(like(x, half_turns) - (shifted - rounder)), math.pi
+    for _ in range(3):  # A fused multiply-add leaves the first difference exact, and the others small.
+        piece = float(np.float32(rest))
+        x, rest = code.let(fma(back, like(x, piece), x)), rest - piece + math.sin(math.pi) * (rest == math.pi)
+    return x, bits_as("int32", shifted)
+
+
+def _large_remainder(code: Code, x: Expr, half_turns: float) -> tuple[Expr, Expr]:
     wide = _wide_angle(code, x)
     rounder = like(wide, 1.5 * 2**52)
     shifted = code.let(fma(wide, like(wide, 1 / math.pi), like(wide, half_turns)) + rounder)
     back = code.let(like(wide, half_turns) - (shifted - rounder))
     rest_of_pi = math.sin(math.pi)
-    r = code.let(cast("float32", fma(back, like(wide, rest_of_pi), fma(back, like(wide, math.pi), wide))))
-    value = r * _horner(code, code.let(r * r), _fit(_sine_ratio, 0.0, 2.48, 5))
-    odd = cast("int32", bits_as("int64", shifted)) << 31
-    return bits_as("float32", bits_as("int32", value) ^ odd)
+    r = cast("float32", fma(back, like(wide, rest_of_pi), fma(back, like(wide, math.pi), wide)))
+    return r, cast("int32", bits_as("int64", shifted))
+
+
+def _sine(code: Code, x: Expr, half_turns: float) -> Expr:
+    """sin(x + half_turns * pi). A lane's result does not depend on whether another's angle is large."""
+    rest, turns = map(code.register, _small_remainder(code, x, half_turns))
+    size = code.let(_unary("fabs", x))
+    with code.when(any_set(code.let(tirx.Select(size > like(x, _SMALL_ANGLE), like(x, 1), like(x, 0))))):
+        for register, value in zip((rest, turns), _large_remainder(code, x, half_turns), strict=True):
+            register.set(tirx.Select(size > like(x, _SMALL_ANGLE), code.let(value), register.value))
+    r = code.let(rest.value)
+    value = r * _horner(code, code.let(r * r), _fit(_sine_ratio, 0.0, 2.5, 5))
+    return bits_as("float32", bits_as("int32", value) ^ (turns.value << 31))
 
 
 def _instruction(name: str, code: Code, x: Expr) -> Expr:

@@ -10,6 +10,9 @@ from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, index, least
 
+_MOST_REPEATED = 0.021
+"""The share of its rows that a product may compute twice."""
+
 
 @dataclass(frozen=True)
 class Taps:
@@ -71,6 +74,7 @@ class ConsecutiveRows(Lhs):
 
     may_have_few_rows = False
     """Whether calls of a few rows are likely enough to get tiles of half the height."""
+    may_step_back = False
 
     def reserve(self, rows: int) -> None:
         raise NotImplementedError
@@ -84,6 +88,10 @@ class ConsecutiveRows(Lhs):
 
     def allocate(self, height: int, blocks: int) -> Extent:
         self.height, rows = height, tiles_in_block(self.rows, height, blocks) * height
+        tiles = typical(ceil_div(self.rows, height))
+        is_cheap = not is_open(self.rows) and -self.rows % height <= _MOST_REPEATED * self.rows
+        self.steps_back = self.may_step_back and is_cheap and tiles >= 2 * blocks
+        """Whether the last tile is whole too, and does some rows again. Its code is then that of the others."""
         self.reserve(rows if is_open(self.rows) else min(rows, self.rows))
         return ceil_div(self.rows, height)
 
@@ -99,6 +107,11 @@ class ConsecutiveRows(Lhs):
         code, (start, count) = self.writer.code, self.span(first, end)
         if is_open(self.rows):
             yield from self._open_tiles(batch, start, count)
+            return
+        if self.steps_back and self.rows % self.height:
+            with code.loop(end - first, "tile") as number:
+                top = code.let(least(start + number * self.height, self.rows - self.height))
+                yield self.tile(batch, start, number, [code.let(top + i) for i in range(self.height)])
             return
         whole = code.let(divide(count, self.height))
         with code.loop(whole, "tile") as number:

@@ -135,6 +135,8 @@ class Band:
 class ImageRows(ConsecutiveRows):
     """A convolution as a matrix product, whose rows are output pixels."""
 
+    may_step_back = True
+
     def __init__(self, band: Band, groups: int) -> None:
         self.band, window, channels = band, band.given_window, band.shape[3] // groups
         self.writer, self.rows = band.writer, band.shape[0] * math.prod(band.output)

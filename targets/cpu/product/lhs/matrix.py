@@ -23,7 +23,7 @@ def stage_row(
 
 
 class MatrixRows(ConsecutiveRows):
-    may_have_few_rows = True
+    may_have_few_rows = may_step_back = True
 
     def __init__(
         self, operand: Operand, dot: Dot, shape: Shape, sum_factor: int | None, must_copy: bool
