@@ -44,6 +44,8 @@ class Backend(ABC):
     wants_short_gates: ClassVar[bool] = False
     is_tunable: ClassVar[bool] = False
     takes_open_axes: ClassVar[bool] = True
+    runs_loops: ClassVar[bool] = True
+    """Whether a recurrent layer may stay one op. If not, its steps are unrolled."""
     rank: tuple[int, ...] = ()
     """Of an artifact's targets that a machine can run, it takes the one that ranks highest."""
 
@@ -62,8 +64,8 @@ class Backend(ABC):
         """Whether the anchor's kernel should compute this input itself. It must take a whole tensor."""
         return False
 
-    @property
-    def fuses_attention(self) -> bool:
+    def writes(self, pattern: Pattern) -> bool:
+        """Whether there is such a kernel, and so a reason to bring ops into its form."""
         return False
 
     def plan(self, group: Group) -> Plan:
@@ -128,9 +130,8 @@ class KernelBackend(Backend, Generic[AnyWriter]):
         shape = anchor.inputs[position].shape
         return splits_along_axes(operand, shape) and self.product_reads(anchor, position, operand)
 
-    @property
-    def fuses_attention(self) -> bool:
-        return Pattern.ATTENTION in self.kernels
+    def writes(self, pattern: Pattern) -> bool:
+        return pattern in self.kernels
 
     def plan(self, group: Group) -> Plan:
         if group.before:

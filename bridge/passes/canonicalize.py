@@ -7,7 +7,7 @@ from bridge.passes.fold_constants import constant_value, scalar_value
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.rewriting import Builder
-from bridge.relay_ops.ir.views import slice_axis
+from bridge.relay_ops.ir.views import repeated_pixels, slice_axis
 from bridge.relay_ops.quantization import along
 from bridge.relay_ops.sizes import is_open
 
@@ -30,7 +30,7 @@ def canonicalize(node: Node, builder: Builder) -> Node | relax.Expr | None:
         case "power" if node.inputs[0].shape == node.shape:
             return _power(node.inputs[0].expr, scalar_value(node.inputs[1]))
         case "image.resize2d" if is_open(*node.shape):
-            return _repeated_pixels(node)
+            return repeated_pixels(node)  # TVM's loops would divide open sizes for each element.
         case "matmul":
             return _matmul(node)
     return None
@@ -65,23 +65,6 @@ def _take_one(node: Node) -> relax.Expr | None:
         return None
     index %= data.shape[axis]
     return relax.op.reshape(slice_axis(data, axis % len(data.shape), index, index + 1), node.shape)
-
-
-def _repeated_pixels(resize: Node) -> relax.Expr | None:
-    """TVM's loops would divide open sizes for each element. Growing by whole factors is a view."""
-    (batch, channels, height, width), attrs = resize.inputs[0].shape, resize.attrs
-    kind = (attrs.method, attrs.coordinate_transformation_mode, attrs.rounding_method, attrs.layout)
-    down, across = (new // old for new, old in zip(resize.shape[2:], (height, width), strict=True))
-    is_whole = not is_open(down, across) and resize.shape[2:] == (down * height, across * width)
-    if not is_whole or kind != ("nearest_neighbor", "asymmetric", "floor", "NCHW"):
-        return None
-    pixels = relax.op.reshape(
-        relax.op.permute_dims(resize.inputs[0].expr, [0, 2, 3, 1]), (batch, height, 1, width, 1, channels)
-    )
-    repeated = relax.op.broadcast_to(pixels, (batch, height, down, width, across, channels))
-    return relax.op.permute_dims(
-        relax.op.reshape(repeated, (batch, *resize.shape[2:], channels)), [0, 3, 1, 2]
-    )
 
 
 def _matmul(node: Node) -> relax.Expr | None:

@@ -37,7 +37,8 @@ def _interleave_phases(node: Node) -> relax.Expr | None:
     data, groups = node.inputs[0], int(node.attrs.groups)
     window = window_of(node.attrs, node.inputs[1].shape[2:])
     taps = [-(-span // stride) for span, stride in zip(window.spans, window.strides, strict=True)]
-    weight = _phase_weights(node.inputs[1], window, taps, groups)
+    is_depthwise = data.shape[1] == groups == node.shape[1]
+    weight = _phase_weights(node.inputs[1], window, taps, groups, is_depthwise)
     if weight is None:
         return None
 
@@ -51,27 +52,42 @@ def _interleave_phases(node: Node) -> relax.Expr | None:
         crops.append(Range(skipped - first * stride, wanted))
 
     rank, (batch, channels) = len(taps), node.shape[:2]
-    conv = getattr(relax.op.nn, f"conv{rank}d")(data.expr, weight, padding=before + after, groups=groups)
+    source, count = data.expr, groups
+    if (
+        is_depthwise
+    ):  # With a copy of the input for each phase, it stays so, and a phase's channels stay together.
+        count, groups, image = groups * math.prod(window.strides), 1, data.shape[2:]
+        copies = relax.op.broadcast_to(
+            relax.op.expand_dims(source, 1), (batch, count // channels, channels, *image)
+        )
+        source = relax.op.reshape(copies, (batch, count, *image))
+    conv = getattr(relax.op.nn, f"conv{rank}d")(source, weight, padding=before + after, groups=count)
     phases = relax.op.reshape(conv, (batch, groups, *window.strides, channels // groups, *lengths))
     pixels = [axis for i in range(rank) for axis in (3 + rank + i, 2 + i)]
     interleaved = relax.op.permute_dims(phases, [0, 1, 2 + rank, *pixels])
-    image = [length * stride for length, stride in zip(lengths, window.strides, strict=True)]
-    whole = relax.op.reshape(interleaved, (batch, channels, *image))
+    grown = [length * stride for length, stride in zip(lengths, window.strides, strict=True)]
+    whole = relax.op.reshape(interleaved, (batch, channels, *grown))
     return take_ranges(whole, [Range(0, batch), Range(0, channels), *crops])
 
 
-def _phase_weights(node: Node, window: Window, taps: list[int], groups: int) -> relax.Expr | None:
+def _phase_weights(
+    node: Node, window: Window, taps: list[int], groups: int, by_phase: bool
+) -> relax.Expr | None:
+    """Their filters are in the order (group, phase, output), or `by_phase` in (phase, group, output)."""
+    outputs = (groups, math.prod(window.strides), node.shape[1])
+    order = np.arange(math.prod(outputs)).reshape(outputs).swapaxes(0, int(by_phase)).ravel()
     weight = weights(node)
-    if weight is None or weight.parameters.axis not in (None, 1):
+    # With one input channel in a group, no sum takes in two of that axis's scales.
+    if weight is None or weight.parameters.axis not in (None, 1, 0 if node.shape[0] == groups else None):
         values = constant_value(node)
-        return None if values is None else qnn.constant(_split_phases(values, window, taps, groups))
+        return None if values is None else qnn.constant(_split_phases(values, window, taps, groups)[order])
     given = weight.parameters
-    centered = weight.codes.data.astype("int16") - along(given.zero_point, 1, len(node.shape))
-    repeats = groups * math.prod(window.strides)
+    centered = weight.codes.data.astype("int16") - along(given.zero_point, given.axis, len(node.shape))
     scale, zero = (
-        np.tile(np.broadcast_to(array, node.shape[1]), repeats) for array in (given.scale, given.zero_point)
+        np.broadcast_to(along(array, 0 if given.axis == 0 else 2, 3), outputs).ravel()[order]
+        for array in (given.scale, given.zero_point)
     )
-    codes = _split_phases(centered, window, taps, groups) + along(zero, 0, len(node.shape))
+    codes = _split_phases(centered, window, taps, groups)[order] + along(zero, 0, len(node.shape))
     return qnn.Dequantize(Quantization.of(scale, zero, given.dtype, 0))(
         qnn.constant(codes.astype(given.dtype))
     )

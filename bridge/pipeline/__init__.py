@@ -23,6 +23,7 @@ from bridge.passes.hoist_pointwise import hoist_pointwise
 from bridge.passes.mend_edges import mend_edges
 from bridge.passes.reduce_conv import reduce_conv
 from bridge.passes.sink_dequantize import sink_dequantize
+from bridge.passes.unroll import unroll_recurrence
 from bridge.pipeline import rules
 from bridge.pipeline.stage import Stage
 from bridge.relay_ops.errors import UnsupportedModelError
@@ -37,6 +38,7 @@ from bridge.relay_ops.ir.rewriting import Rule, rewrite
 from bridge.relay_ops.ir.views import simplify_views
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.group import Partition
+from bridge.targets.kernel.patterns import Pattern
 from bridge.targets.passes.flatten_conv3d import flatten_conv3d
 from bridge.targets.passes.fuse import fuse
 from bridge.targets.passes.fuse_attention import fuse_attention
@@ -59,6 +61,10 @@ def _sweep(*own: Rule) -> Callable[[tvm.IRModule], tvm.IRModule]:
 
 def _read(frontend: Callable[[], tvm.IRModule]) -> tvm.IRModule:
     return frontend()
+
+
+def _unroll(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, simplify_views, unroll_recurrence)
 
 
 def _flatten_conv3d(mod: tvm.IRModule) -> tvm.IRModule:
@@ -90,6 +96,7 @@ TO_QNN = (
     ),
 )
 # For one backend: from qnn ops to a library.
+UNROLL = Stage("unroll", _unroll, rules.no_recurrence)
 PUT_CHANNELS_LAST = Stage("put_channels_last", put_channels_last, rules.channels_last)
 FLATTEN_CONV3D = Stage("flatten_conv3d", _flatten_conv3d, rules.no_conv3d)
 FUSE = Stage("fuse", fuse, rules.ordered_groups)
@@ -142,12 +149,14 @@ def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None
         if backend.takes_open_axes
         else fixed(mod, f"A {backend.target.kind.name} target")
     )
+    if not backend.runs_loops:
+        mod = UNROLL(mod)
     if backend.wants_channels_last:
-        mod = PUT_CHANNELS_LAST(mod)
+        mod = PUT_CHANNELS_LAST(mod, backend.writes(Pattern.GRID_SAMPLE))
     if backend.wants_2d_convolutions:
         mod = FLATTEN_CONV3D(mod)
     fused = FUSE(mod, backend)
-    if backend.fuses_attention:
+    if backend.writes(Pattern.ATTENTION):
         fused = FUSE_ATTENTION(fused)
     if backend.wants_short_gates:
         fused = SHORTEN_GATES(fused)

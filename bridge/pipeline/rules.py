@@ -66,6 +66,7 @@ whole_layer_norms = _forbidding("a spelled-out layer norm", normalization, canon
 selections_on_codes = _forbidding("a selection of dequantized values", _selects_dequantized, canonical)
 clamps_in_epilogues = _forbidding("a clamp before a quantize", _quantizes_a_clamp, canonical)
 folded_weights = _forbidding("a dequantized constant", _dequantizes_a_constant, canonical)
+no_recurrence = _forbidding("a recurrent loop", lambda node: isinstance(node.qnn, qnn.Recurrence), canonical)
 channels_last = _forbidding("channels first", _has_channels_first, canonical)
 no_conv3d = _forbidding("a 3-D convolution", is_conv3d, channels_last)
 

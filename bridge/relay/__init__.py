@@ -3,6 +3,7 @@
 import tvm
 
 from bridge.passes.fold_constants import fold_constants
+from bridge.passes.unroll import unroll_bag, unroll_recurrence
 from bridge.refusals import Refusal, refuse_all
 from bridge.relay import elementwise, products, quantized, tensors  # noqa: F401  (They fill WRITERS.)
 from bridge.relay.program import Expr, constant
@@ -27,7 +28,7 @@ def to_relay(mod: tvm.IRModule) -> str:
     require_optional_axes(mod, "Relay export")
     if sizes := example_sizes(mod):
         mod = rewrite(with_sizes(mod, sizes), simplify_views, fold_constants)
-    graph = Graph(mod)
+    graph = Graph(rewrite(mod, simplify_views, unroll_recurrence, unroll_bag))
     writer, refused = RelayWriter(graph), []
     writer.values |= {node: constant(node.data) for node in graph.users if node.is_constant}
     writer.values |= {node: Expr("parameter") for node in graph.parameters}

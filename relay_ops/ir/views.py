@@ -138,3 +138,17 @@ def behind_views(node: Node) -> Node:
     while node.has(Trait.STRIDED):
         node = node.inputs[0]
     return node
+
+
+def repeated_pixels(resize: Node) -> relax.Expr | None:
+    """A resize as a view, if it takes the nearest pixel and grows by whole factors."""
+    (batch, channels, height, width), attrs = resize.inputs[0].shape, resize.attrs
+    kind = (attrs.method, attrs.coordinate_transformation_mode, attrs.rounding_method, attrs.layout)
+    down, across = (new // old for new, old in zip(resize.shape[2:], (height, width), strict=True))
+    is_whole = not sizes.is_open(down, across) and resize.shape[2:] == (down * height, across * width)
+    if not is_whole or kind != ("nearest_neighbor", "asymmetric", "floor", "NCHW"):
+        return None
+    pixels = relax.op.reshape(resize.inputs[0].expr, (batch, channels, height, 1, width, 1))
+    return relax.op.reshape(
+        relax.op.broadcast_to(pixels, (batch, channels, height, down, width, across)), resize.shape
+    )

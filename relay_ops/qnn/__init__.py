@@ -1,5 +1,6 @@
 """The `qnn.*` ops. Importing this package registers them with Relax."""
 
+from bridge.relay_ops.qnn.bag import EmbeddingBag
 from bridge.relay_ops.qnn.base import OPS, QnnOp, Type, constant, register
 from bridge.relay_ops.qnn.batch_matmul import BatchMatmul
 from bridge.relay_ops.qnn.binary import Add, Mul
@@ -16,6 +17,7 @@ from bridge.relay_ops.qnn.half import Narrow, Widen
 from bridge.relay_ops.qnn.lookup import Lookup, all_codes
 from bridge.relay_ops.qnn.pointwise import PointwiseOp
 from bridge.relay_ops.qnn.quantize import Dequantize, Quantize
+from bridge.relay_ops.qnn.recurrence import Recurrence
 from bridge.relay_ops.qnn.requantize import Requantize
 
 __all__ = [
@@ -32,12 +34,14 @@ __all__ = [
     "Dequantize",
     "DynamicDequantize",
     "DynamicQuantize",
+    "EmbeddingBag",
     "Lookup",
     "Mul",
     "Narrow",
     "PointwiseOp",
     "QnnOp",
     "Quantize",
+    "Recurrence",
     "Requantize",
     "Type",
     "Widen",

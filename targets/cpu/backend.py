@@ -1,5 +1,7 @@
 """CPUs with one of the instruction sets in `targets.cpu.isa`."""
 
+import math
+
 from tvm import tirx
 from tvm.target import Target
 
@@ -7,14 +9,17 @@ from bridge.relay_ops.ir.elementwise import divides_integers
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.backend import KernelBackend, Plan
 from bridge.targets.cpu.attention.kernel import write_attention
-from bridge.targets.cpu.kernels import elementwise, normalize, pool
+from bridge.targets.cpu.kernels import elementwise, grid_sample, normalize, pool, resize
+from bridge.targets.cpu.kernels.bag import write_bag
 from bridge.targets.cpu.product import algorithms
 from bridge.targets.cpu.product.depthwise import write_depthwise
 from bridge.targets.cpu.product.space import CpuSearchSpace
+from bridge.targets.cpu.product.thin import is_thin, write_thin
 from bridge.targets.cpu.product.tiling import Tiling
+from bridge.targets.cpu.recurrence import write_recurrence
 from bridge.targets.cpu.vector.isa import Isa
 from bridge.targets.cpu.vector.processor import Processor
-from bridge.targets.cpu.vector.writer import CpuWriter
+from bridge.targets.cpu.vector.writer import CpuWriter, reads_vectors
 from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.patterns import Pattern
@@ -31,6 +36,11 @@ _KERNELS = {
     Pattern.ROW_REDUCTION: normalize.write_row_reduction,
     Pattern.POOL: pool.write_pool,
     Pattern.CONCAT: elementwise.write_concat,
+    Pattern.RESIZE: resize.write_resize,
+    Pattern.GRID_SAMPLE: grid_sample.write_grid_sample,
+    Pattern.BAG: write_bag,
+    Pattern.RECURRENCE: write_recurrence,
+    Pattern.PAD: elementwise.write_pad,
     Pattern.TAKE: elementwise.write_take,
 }
 
@@ -49,6 +59,13 @@ class CpuBackend(KernelBackend[CpuWriter]):
         # An unused lane holds zero, which an integer division would trap on.
         return super().inlines(node) and not divides_integers(node)
 
+    def reads(self, anchor: Node, position: int, operand: Term) -> bool:
+        if anchor.op == "concat":
+            shape = anchor.inputs[position].shape
+            rows = math.prod(shape[: int(anchor.attrs.axis)])
+            return reads_vectors(operand, (rows, math.prod(shape) // rows))
+        return (anchor.op, position) == ("image.grid_sample", 1) or super().reads(anchor, position, operand)
+
     def writer(self, group: Group) -> CpuWriter:
         return CpuWriter(self.processor, group)
 
@@ -60,13 +77,15 @@ class CpuBackend(KernelBackend[CpuWriter]):
 
     def search_space(self, product: Node, group: Group) -> CpuSearchSpace | None:
         problem = problem_of(product)
-        if isinstance(problem, Convolution) and problem.is_depthwise:
+        if (isinstance(problem, Convolution) and problem.is_depthwise) or is_thin(product, group.operands[0]):
             return None
         return CpuSearchSpace(self.processor, product, group.operands[0])
 
     def write_product(self, writer: CpuWriter, product: Node, plan: Plan) -> str:
         if plan.space is None:
-            return write_depthwise(writer, product)
+            return (write_thin if is_thin(product, plan.group.operands[0]) else write_depthwise)(
+                writer, product
+            )
         assert isinstance(plan.space, CpuSearchSpace) and isinstance(plan.tiling, Tiling)
         space = plan.space
 

@@ -13,6 +13,7 @@ from bridge.relay_ops.ir.products import input_zero_points
 from bridge.targets.backend import KernelBackend, Plan
 from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.kernels import elementwise, normalize, pool, scan
+from bridge.targets.cuda.kernels.bag import write_bag
 from bridge.targets.cuda.kernels.loops import index_check_on_gpu, schedule_for_gpu
 from bridge.targets.cuda.product import algorithms
 from bridge.targets.cuda.product.blocks import write_blocks
@@ -34,6 +35,7 @@ _KERNELS = {
     Pattern.SCAN: scan.write_scan,
     Pattern.CONCAT: elementwise.write_concat,
     Pattern.TAKE: elementwise.write_take,
+    Pattern.BAG: write_bag,
 }
 _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 
@@ -41,6 +43,7 @@ _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 class CudaBackend(KernelBackend[CudaWriter]):
     kernels = _KERNELS
     takes_open_axes = False
+    runs_loops = False
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)

@@ -21,3 +21,10 @@ NO_ZERO_DIVISOR = Check(
 
 def index_into(entries: Extent) -> Check:
     return Check(entries, "IndexError", f"an index is out of range for a table of {entries} entries")
+
+
+def bag_within(keys: Extent) -> Check:
+    """For where a bag starts and ends, and for its length."""
+    return Check(
+        keys + 1, "IndexError", "the offsets of an embedding bag must not fall, or pass the number of indices"
+    )

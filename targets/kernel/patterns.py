@@ -9,6 +9,7 @@ from bridge.relay_ops.ir.elementwise import may_trap, relax_formula
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.views import axes_of
 from bridge.relay_ops.quantization import BYTE_DTYPES
+from bridge.relay_ops.sizes import is_open
 from bridge.relay_ops.traits import Trait
 from bridge.targets.kernel.pooling import pooling_of
 
@@ -31,6 +32,11 @@ class Pattern(enum.Enum):
     SCAN = enum.auto()
     CONCAT = enum.auto()
     TAKE = enum.auto()
+    PAD = enum.auto()
+    BAG = enum.auto()
+    RECURRENCE = enum.auto()
+    RESIZE = enum.auto()
+    GRID_SAMPLE = enum.auto()
 
 
 def is_elementwise(node: Node) -> bool:
@@ -87,6 +93,28 @@ def _is_take(node: Node) -> bool:
     return node.op == "take" and node.attrs.axis is not None and node.attrs.mode in ("fast", "clip")
 
 
+def _is_resize(node: Node) -> bool:
+    if node.op != "image.resize2d" or node.dtype != "float32" or node.attrs.layout not in ("NCHW", "NHWC"):
+        return False
+    is_interpolated = node.attrs.method == "linear" or (
+        node.attrs.method == "cubic" and not node.attrs.cubic_exclude
+    )
+    return is_interpolated and "tf_" not in node.attrs.coordinate_transformation_mode
+
+
+def _is_grid_sample(node: Node) -> bool:
+    return (
+        node.op == "image.grid_sample"
+        and len(node.shape) == 4
+        and node.attrs.method != "bicubic"
+        and node.dtype == "float32"
+    )
+
+
+def _is_recurrence(node: Node) -> bool:
+    return isinstance(node.qnn, qnn.Recurrence) and all(each.is_constant for each in node.inputs[2:4])
+
+
 def _is_scan(node: Node) -> bool:
     return node.op == "cumsum" and node.dtype != "bool"
 
@@ -120,5 +148,10 @@ _MATCHERS: tuple[tuple[Pattern, Callable[[Node], bool]], ...] = (
     (Pattern.POOL, _is_reduction),
     (Pattern.SCAN, _is_scan),
     (Pattern.CONCAT, lambda node: node.op == "concat"),
+    (Pattern.PAD, lambda node: node.op == "nn.pad" and node.attrs.pad_mode == "constant"),
     (Pattern.TAKE, _is_take),
+    (Pattern.BAG, lambda node: isinstance(node.qnn, qnn.EmbeddingBag) and not is_open(node.shape[1])),
+    (Pattern.RECURRENCE, _is_recurrence),
+    (Pattern.RESIZE, _is_resize),
+    (Pattern.GRID_SAMPLE, _is_grid_sample),
 )

@@ -47,6 +47,13 @@ class Layout:
     def innermost(self) -> Mode:
         return self.modes[-1] if self.modes else (1, 0)
 
+    @property
+    def weave(self) -> tuple[Extent, int, Extent] | None:
+        """The length, number and spacing of a few runs, if its last two modes take an element from each in turn."""
+        if len(self.modes) < 2 or self.modes[-2][1] != 1 or self.modes[-1][0] not in (2, 4, 8):
+            return None
+        return self.modes[-2][0], *self.modes[-1]
+
     def split(self, shape: Shape) -> list[Layout] | None:
         """A layout for each axis, whose offsets add up to this one's, less `start`."""
         modes, axes = list(self.modes), []

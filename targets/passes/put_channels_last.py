@@ -13,7 +13,7 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import is_pointwise
-from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.ir.graph import Graph, Node, ancestors
 from bridge.relay_ops.ir.rewriting import Builder, rewrite
 from bridge.relay_ops.ir.views import (
     axes_of,
@@ -24,11 +24,24 @@ from bridge.relay_ops.ir.views import (
     simplify_views,
 )
 from bridge.relay_ops.ranges import take_ranges
+from bridge.relay_ops.sizes import typical
 from bridge.relay_ops.traits import Trait
+from bridge.targets.kernel.patterns import Pattern, pattern_of
+from bridge.targets.passes.widen_runs import widen_runs
 
 
-def put_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
-    return rewrite(mod, simplify_views, _ChannelsLast())
+def put_channels_last(mod: tvm.IRModule, samples_grids: bool = False) -> tvm.IRModule:
+    """`samples_grids` if there is a kernel for `grid_sample`. TVM's own loops take only channels first."""
+    graph = Graph(mod)
+    before_windows = ancestors(node for node in graph.nodes if node.has(Trait.CONVOLUTION | Trait.POOL))
+    last_resizes = [
+        node.attrs
+        for node in graph.nodes
+        if node.op == "image.resize2d"
+        and node not in before_windows
+        and typical(node.size) > typical(node.inputs[0].size)
+    ]
+    return rewrite(mod, simplify_views, widen_runs, _ChannelsLast(last_resizes, samples_grids))
 
 
 def _with_attrs(node: Node, inputs: list[relax.Expr], **changes: Any) -> relax.Call:
@@ -39,7 +52,10 @@ def _with_attrs(node: Node, inputs: list[relax.Expr], **changes: Any) -> relax.C
 
 
 class _ChannelsLast:
-    def __init__(self) -> None:
+    def __init__(self, last_resizes: list[Any], samples_grids: bool) -> None:
+        self.last_resizes = last_resizes
+        """The attributes of those that no convolution follows. An image is cheaper to transpose before it grows."""
+        self.samples_grids = samples_grids
         self.restored: set[Node] = set()
         """The tensors that a sinking transpose reads."""
         self.is_moving = False
@@ -86,7 +102,10 @@ class _ChannelsLast:
         if node.has(Trait.POOL) and node.attrs.layout[1] == "C":
             return _with_attrs(node, [data()], layout=layout, out_layout=layout), inverse(order)
         if node.op == "image.resize2d" and node.attrs.layout == "NCHW" and self._is_sinking(node.inputs[0]):
-            return _with_attrs(node, [data()], layout=layout), inverse(order)
+            is_last = any(node.attrs.same_as(attrs) for attrs in self.last_resizes)
+            return None if is_last else (_with_attrs(node, [data()], layout=layout), inverse(order))
+        if self.samples_grids and node.op == "image.grid_sample" and _samples_many_channels(node):
+            return _with_attrs(node, [data(), *others], layout=layout), inverse(order)
         if node.has(Trait.SOFTMAX) and axis != rank - 1:
             return _with_attrs(node, [data()], axis=-1), inverse(order)
         return None
@@ -110,6 +129,8 @@ class _ChannelsLast:
             return take_ranges(
                 source.expr, [ranges_of(node)[axis] for axis in back], is_open=node.attrs.assume_inbound
             ), order
+        if node.op == "broadcast_to":
+            return relax.op.broadcast_to(source.expr, [node.shape[axis] for axis in back]), order
         if node.op == "concat":
             return relax.op.concat(
                 [_transposed(operand, back) for operand in node.inputs], order[node.attrs.axis]
@@ -133,6 +154,12 @@ class _ChannelsLast:
             if operation is not None:
                 return operation(*(_transposed(operand, back) for operand in node.inputs)), order
         return None
+
+
+def _samples_many_channels(node: Node) -> bool:
+    """Enough to fill most of a vector. Fewer are sampled a plane at a time."""
+    is_sample = pattern_of(node) is Pattern.GRID_SAMPLE and node.attrs.layout == "NCHW"
+    return is_sample and typical(node.shape[1]) > 4
 
 
 def _transposed(node: Node, order: tuple[int, ...]) -> relax.Expr:

@@ -15,7 +15,7 @@ from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.ir.rewriting import Builder
 from bridge.relay_ops.sizes import is_open
 from bridge.targets.backend import Backend, Plan
-from bridge.targets.kernel.checks import NO_ZERO_DIVISOR, Check, index_into
+from bridge.targets.kernel.checks import NO_ZERO_DIVISOR, Check, bag_within, index_into
 from bridge.targets.kernel.code import MAX_ELEMENTS, axes_of
 from bridge.targets.kernel.group import Group, Partition
 from bridge.targets.kernel.terms import Load
@@ -134,6 +134,14 @@ class _ModuleWriter:
             data, axis = node.inputs[0], node.attrs.axis
             check = index_into(data.size if axis is None else data.shape[int(axis)])
             return relax.op.take(inputs[0], self._checked(node, inputs[1], check), axis, "clip")
+        if isinstance(node.qnn, qnn.EmbeddingBag):
+            table, keys, starts, lengths, *gains = inputs
+            check = bag_within(node.inputs[1].size)
+            starts, lengths = (self._checked(node, each, check) for each in (starts, lengths))
+            lengths = relax.op.subtract(self._checked(node, relax.op.add(starts, lengths), check), starts)
+            return node.on(
+                table, self._checked(node, keys, index_into(node.inputs[0].shape[0])), starts, lengths, *gains
+            )
         return self._safe_division(node, *inputs) if may_trap(node) else node.on(*inputs)
 
     def _checked(self, node: Node, keys: relax.Expr, check: Check) -> relax.Expr:

@@ -32,8 +32,8 @@ IMPORTING = [
     "form_epilogues",
     "fold_weights",
 ]
-LAYOUT = ["put_channels_last", "flatten_conv3d"]
-COMPILING = ["fuse", "plan_kernels", "write_kernels", "legalize", "plan_memory", "generate_code", "link"]
+ON_X86 = ["put_channels_last", "flatten_conv3d", "fuse", "fuse_attention", "shorten_gates"]
+COMPILING = ["plan_kernels", "write_kernels", "legalize", "plan_memory", "generate_code", "link"]
 IMAGE = np.zeros((1, 4, 6, 6), "float32")
 HASWELL = backend_for(parse_target("llvm -mcpu=haswell"))
 
@@ -45,14 +45,19 @@ def names(timings):
 
 @pytest.mark.filterwarnings("ignore:there are no tuned kernels")
 @pytest.mark.parametrize(
-    ("target", "layout"), [("llvm -mcpu=haswell", 2), ("cuda -arch=sm_80", 1), ("llvm -mcpu=x86-64", 0)]
+    ("target", "own"),
+    [
+        ("llvm -mcpu=haswell", ON_X86),
+        ("cuda -arch=sm_80", ["unroll", "put_channels_last", "fuse"]),
+        ("llvm -mcpu=x86-64", ["fuse"]),
+    ],
 )
-def test_the_api_runs_the_stages_in_order(tvmc, target, layout):
+def test_the_api_runs_the_stages_in_order(tvmc, target, own):
     with bridge.trace_stages() as timings:
         mod = bridge.from_pytorch_quantized("model.pt2")
         bridge.compile(mod, target)
     bridge.compile(mod, target)
-    assert names(timings) == IMPORTING + LAYOUT[:layout] + COMPILING
+    assert names(timings) == IMPORTING + own + COMPILING
 
 
 def test_compare_runs_them_too(tvmc, source):
@@ -64,11 +69,11 @@ def test_compare_runs_them_too(tvmc, source):
 def test_tvmc_dumps_each_stage_under_its_name(tvmc, tmp_path):
     tvmc(f"compile model.pt2 --target-llvm-mcpu haswell --dump-stages {tmp_path}/new/stages")
     dumps = {path.stem: path.read_text() for path in sorted((tmp_path / "new" / "stages").iterdir())}
-    stages = IMPORTING + LAYOUT + COMPILING
+    stages = IMPORTING + ON_X86 + COMPILING
     assert list(dumps) == [*(f"{at:02}-{name}" for at, name in enumerate(stages, 1)), "timings"]
     assert [line.split()[0] for line in dumps["timings"].splitlines()[1:]] == stages
     assert "qnn.dense" not in dumps["04-sink_dequantize"] and "qnn.dense" in dumps["05-form_products"]
-    assert "'body.0'" in dumps["10-fuse"] and "microkernel=" in dumps["11-plan_kernels"]
+    assert "'body.0'" in dumps["10-fuse"] and "microkernel=" in dumps["13-plan_kernels"]
     assert "Cannot make the folder" in tvmc("compile model.pt2 --dump-stages model.pt2", 4)
 
 
@@ -121,7 +126,7 @@ def test_the_rules_of_later_stages_can_fail():
     memory = pipeline.PLAN_MEMORY(written.mod, written.weights)
     assert list(rules.disjoint_buffers(dataclasses.replace(memory, arena_size=1)))
     assert list(rules.disjoint_buffers(dataclasses.replace(memory, calls=memory.calls[:1] * 2)))
-    assert list(rules.machine_code(tvm.compile(mod, "llvm").mod))
+    assert list(rules.machine_code([tvm.compile(mod, "llvm").mod]))
     assert list(rules.shared_library(b"!<arch>"))
     assert list(rules.known_shapes(module(lambda x: op.nonzero(x), IMAGE)))
 

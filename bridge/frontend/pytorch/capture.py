@@ -11,6 +11,7 @@ from bridge.frontend.pytorch import decoys
 from bridge.frontend.pytorch.arguments import signature_of
 from bridge.frontend.pytorch.axes import OpenAxes
 from bridge.frontend.pytorch.inputs import Call
+from bridge.frontend.pytorch.loops import BAG_OF_CODES
 from bridge.frontend.pytorch.primitives import DEQUANTIZING, aten
 from bridge.frontend.pytorch.recording import Outputs, Recording, prepared
 from bridge.frontend.pytorch.refusals import Origin, failing_line
@@ -21,7 +22,7 @@ from bridge.refusals import Refusal, refuse_all
 from bridge.relay_ops.errors import InputError, UnsupportedModelError, cause_of
 from bridge.relay_ops.sizes import OpenSizeError
 
-_ON_CODES = (*DEQUANTIZING, aten._int_mm.default)
+_ON_CODES = (*DEQUANTIZING, aten._int_mm.default, BAG_OF_CODES)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import fx, nn
 from torch.fx import traceback
 
 from bridge.frontend.pytorch.capture import Capture
+from bridge.frontend.pytorch.loops import DEFINITIONS
 from bridge.frontend.pytorch.rules.quantization import to_float
 
 
@@ -57,7 +58,7 @@ class _Annotating(fx.Interpreter):
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with traceback.preserve_node_meta(), traceback.annotate({"layer": self._layer}):
-            return super().call_function(target, args, kwargs)
+            return super().call_function(DEFINITIONS.get(target, target), args, kwargs)
 
     def run_node(self, node: fx.Node) -> Any:
         self._layer = node.meta.get("layer", "")

@@ -124,6 +124,12 @@ class _Importer(ExportedProgramImporter):
             "amin.default": call(relax.op.min),
             "prod.dim_int": self._prod,
             "upsample_nearest2d.vec": call(_upsample_nearest),
+            "upsample_bilinear2d.vec": call(partial(self._interpolate, "linear")),
+            "upsample_bicubic2d.vec": call(partial(self._interpolate, "cubic")),
+            "grid_sampler_2d.default": call(_grid_sample),
+            "recurrence.default": call(self._recurrence),
+            "bag.default": call(_bag),
+            "bag_of_codes.default": call(_bag),
         }
 
     def convert(self, node: fx.Node) -> None:
@@ -170,11 +176,6 @@ class _Importer(ExportedProgramImporter):
                 return padded(first, pairs, "constant", value, self.block_builder.emit, self._builder.require)
             case "layer_norm", [_, weight, bias, epsilon]:
                 return relax.op.nn.layer_norm(first, weight, bias, [-1], epsilon)
-            case "upsample_bilinear2d", [size, aligns_corners, _]:
-                for extent in size if aligns_corners else ():  # TVM's loops are wrong for one pixel.
-                    self._builder.require(at_least(extent, 2))
-                coordinates = "align_corners" if aligns_corners else "half_pixel"
-                return relax.op.image.resize2d(first, size, coordinate_transformation_mode=coordinates)
             case _, [_, _, padding, *options] if name[:-2] in ("max_pool", "avg_pool"):
                 window, counts_padding = pool_window(name, *rest), name.startswith("avg") and options[1]
                 if counts_padding and any(padding) and window.before != window.after:
@@ -208,6 +209,22 @@ class _Importer(ExportedProgramImporter):
             if bias is None
             else relax.op.add(result, relax.op.reshape(bias, [-1] + [1] * len(strides)))
         )
+
+    def _interpolate(
+        self, method: str, data: relax.Expr, size: list[Any], aligns_corners: bool, _factors: None
+    ) -> relax.Expr:
+        for extent in size if aligns_corners else ():  # TVM's loops are wrong for one pixel.
+            self._builder.require(at_least(extent, 2))
+        coordinates = "align_corners" if aligns_corners else "half_pixel"
+        return relax.op.image.resize2d(
+            data, size, method=method, coordinate_transformation_mode=coordinates, cubic_alpha=-0.75
+        )
+
+    def _recurrence(self, gates: relax.Expr, state: relax.Expr, *arguments: Any) -> relax.Expr:
+        weights, bias, scale, zero_point, kind, is_reversed, high = arguments
+        layer = qnn.Recurrence(kind, is_reversed, scale.value.numpy(), zero_point.value.numpy(), high)
+        shape = (layer.cell.states, qnn.Type.of(gates).shape[1], qnn.Type.of(weights).shape[1])
+        return layer(gates, fitted(state, shape, self._builder.require), weights, bias)
 
     def _static(self, op: Callable[[Quantization], qnn.QnnOp]) -> Callable[[fx.Node], relax.Expr]:
         def convert(node: fx.Node) -> relax.Expr:
@@ -292,6 +309,20 @@ def _to_int32(data: relax.Expr, codes: Quantization) -> relax.Expr:
     steps = relax.op.where(relax.op.isnan(data), relax.const(0.0), relax.op.multiply(data, inverse))
     steps = relax.op.add(relax.op.astype(relax.op.round(steps), "float64"), zero)
     return relax.op.astype(relax.op.clip(steps, codes.low, codes.high), "int32")
+
+
+def _bag(*arguments: Any) -> relax.Expr:
+    *operands, takes_maximum = arguments
+    return qnn.EmbeddingBag(takes_maximum)(*(operand for operand in operands if operand is not None))
+
+
+def _grid_sample(
+    data: relax.Expr, grid: relax.Expr, mode: int, padding: int, aligns_corners: bool
+) -> relax.Expr:
+    """TVM's op takes the two coordinates as channels, which its own converter overlooks."""
+    method, outside = ("bilinear", "nearest")[mode], ("zeros", "border", "reflection")[padding]
+    points = relax.op.permute_dims(grid, [0, 3, 1, 2])
+    return relax.op.image.grid_sample(data, points, method, "NCHW", outside, aligns_corners)
 
 
 def _upsample_nearest(data: relax.Expr, size: list[int], _factors: None) -> relax.Expr:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
+from bridge.frontend.pytorch.assembly import Emit, assembled
 from bridge.frontend.pytorch.open_tensors import OpenTensor
 from bridge.frontend.pytorch.values import Value, same_bits, widened
 from bridge.relay_ops.errors import UnsupportedModelError
@@ -39,10 +40,6 @@ class Region(NamedTuple):
 
     def within(self, storage: torch.Tensor) -> torch.Tensor:
         return storage.as_strided(self.shape, self.strides, self.offset)
-
-
-class Emit(Protocol):
-    def __call__(self, op: torch._ops.OpOverload, *args: object) -> Value: ...
 
 
 class _Contents:
@@ -163,6 +160,8 @@ class Memory:
 
     def _gather(self, contents: _Contents, positions: torch.Tensor) -> Value:
         """Read only the pieces that these positions fall in, so that overwritten values stay dead."""
+        if assembly := assembled(positions, contents.ends):
+            return assembly(self._emit, contents.pieces)
         wanted, ends = positions.flatten(), torch.tensor(contents.ends)
         used, among_used = torch.bucketize(wanted, ends, right=True).unique(return_inverse=True)
         pieces = [contents.pieces[index] for index in used.tolist()]

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from bridge.frontend.pytorch.schemas import find_each
 from bridge.frontend.pytorch.values import Value
 from bridge.relay_ops.ir.agreement import common_shape
+from bridge.relay_ops.qnn.bag import ROW_PARAMETERS
 from bridge.relay_ops.sizes import Shape
 from bridge.relay_ops.window import Window
 
@@ -29,6 +30,10 @@ def result_extents(op: OpOverload, args: Sequence[Any]) -> Shape:
     match name, rest:
         case "choose_qparams", _:
             return (1,)
+        case "recurrence", [state, *_]:
+            return (first[0] + state[0], *common_shape(first[1:2], state[1:2]), state[2])
+        case "bag" | "bag_of_codes", [_, (bags,), *_]:
+            return (bags, first[1] - ROW_PARAMETERS * (name == "bag_of_codes"))
         case "arange", _:
             return (rest[0] - first,)
         case "reshape" | "expand", [shape]:
@@ -65,8 +70,10 @@ def result_extents(op: OpOverload, args: Sequence[Any]) -> Shape:
                 weight[1] * groups,
                 *((n - 1) * s - 2 * p + span + e for n, s, p, span, e in each),
             )
-        case "upsample_nearest2d" | "upsample_bilinear2d", [size, *_]:
+        case "upsample_nearest2d" | "upsample_bilinear2d" | "upsample_bicubic2d", [size, *_]:
             return (*first[:2], *size)
+        case "grid_sampler_2d", [grid, *_]:
+            return (*common_shape(first[:1], grid[:1]), first[1], *grid[1:3])
     return common_shape(*(value.extents for value in find_each(Value, args)))
 
 

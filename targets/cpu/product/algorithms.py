@@ -23,7 +23,7 @@ from bridge.targets.cpu.product.winograd import kernel as winograd
 from bridge.targets.cpu.product.winograd.filters import POSITIONS
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.processor import Processor
-from bridge.targets.cpu.vector.writer import CpuWriter
+from bridge.targets.cpu.vector.writer import CpuWriter, reads_vectors
 from bridge.targets.kernel.code import ceil_div, round_up
 from bridge.targets.kernel.problems import BlockMatmul, Convolution, Matmul, Problem, over_batches, problem_of
 from bridge.targets.kernel.terms import Term, is_gathered, viewed
@@ -41,10 +41,10 @@ _DESCRIPTIONS = {
 
 
 def product_reads(problem: Problem, position: int, operand: Term) -> bool:
-    if not is_gathered(operand):
-        return True
     if isinstance(problem, Matmul):
-        return position == 1
+        return position == 1 or not is_gathered(operand)
+    if reads_vectors(operand, problem.input_shape):
+        return True
     return not problem.is_pointwise and as_planes(operand, problem.input_shape) is not None
 
 
@@ -59,7 +59,7 @@ def as_matrix(problem: Problem, lhs: Term) -> Term | None:
     return viewed(lhs, lambda layout: layout.sliced(shape, ranges))
 
 
-def _matrix_sizes(problem: Problem) -> tuple[Extent, Extent, Extent, Extent]:
+def matrix_sizes(problem: Problem) -> tuple[Extent, Extent, Extent, Extent]:
     """Batches, M, N and K."""
     if isinstance(problem, Matmul):
         return problem.batches, problem.m, problem.n, problem.k
@@ -75,7 +75,7 @@ def shape_of(
         words = ceil_div(problem.k, problem.block_size) * round_up(problem.block_size, GRANULE) // dot.k_step
         return shape(rows=problem.m, columns=problem.n, words=words, row_size=4 * words)
     if algorithm in (Algorithm.DENSE, Algorithm.MATMUL):
-        batches, m, n, k = _matrix_sizes(problem)
+        batches, m, n, k = matrix_sizes(problem)
         words = round_up(ceil_div(k, dot.k_step), microkernel.word_granule)
         return shape(batches=batches, rows=m, columns=n, words=words, row_size=4 * words)
     assert isinstance(problem, Convolution)
@@ -126,7 +126,7 @@ def write_product(writer: CpuWriter, product: Node, shape: ProductShape, tiling:
 def _write_dense(
     writer: CpuWriter, product: Node, problem: Problem, shape: ProductShape, tiling: Tiling
 ) -> None:
-    (_, m, n, k), term = _matrix_sizes(problem), as_matrix(problem, writer.group.operands[0])
+    (_, m, n, k), term = matrix_sizes(problem), as_matrix(problem, writer.group.operands[0])
     assert term is not None
     weights, left = (
         prepare_weights(product, shape.dot),

@@ -45,7 +45,7 @@ _MOST_BORDER_PIXELS = 1024
 """The borders algorithm stages a whole image, and has a table entry for each pixel."""
 _FEWEST_TILE_COLUMNS, _SHORTEST_TILE_DEPTH = 32, 64
 _FEWEST_FOR_PAIRS = 2**16
-"""Multiply-adds. A smaller product gains less than a microsecond from three times the code."""
+"""Multiply-adds. A smaller product of one row gains less than a microsecond from three times the code."""
 _FEWEST_WINOGRAD_CHANNELS = 32
 _FEWEST_FOR_STORED, _FEWEST_FOR_FRESH = 32, 12
 """Patches in an image. Beside an exact byte dot, transforming filters on each call would gain too little."""
@@ -154,7 +154,8 @@ def _microkernels(
     if isa.has_byte_dot:
         return [ByteDot]
     problem = problem_of(product)
-    is_worth_checks = may_have_small_pairs(product) and typical(multiply_adds(product)) >= _FEWEST_FOR_PAIRS
+    is_tiny = typical(multiply_adds(product)) < _FEWEST_FOR_PAIRS and product.size == product.shape[-1]
+    is_worth_checks = may_have_small_pairs(product) and not is_tiny
     sums: list[type[Microkernel]] = []
     default: type[Microkernel] = BytePairs
     if weights is not None and (isinstance(problem, Matmul) or problem.groups == 1):

@@ -105,10 +105,9 @@ def concat(vectors: Sequence[Expr]) -> Expr:
     )
 
 
-def part(value: Expr, start: int, count: int) -> Expr:
-    return (
-        value if (start, count) == (0, kind_of(value)[1]) else shuffle([value], range(start, start + count))
-    )
+def part(value: Expr, start: int, count: int, step: int = 1) -> Expr:
+    is_whole = (start, count) == (0, kind_of(value)[1]) and (step == 1 or count == 1)
+    return value if is_whole else shuffle([value], range(start, start + count, step))
 
 
 def widen(value: Expr, lanes: int) -> Expr:

@@ -1,7 +1,7 @@
 """One kernel in the making: its parameters, and the code for the terms that were fused into it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -11,14 +11,15 @@ from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Extent, Shape, divides, gcd, is_open, typical
 from bridge.targets.cpu.vector.chunks import Chunk, Lanes, Stored, Uniform
-from bridge.targets.cpu.vector.expressions import concat, splat
+from bridge.targets.cpu.vector.expressions import concat, interleave, part, splat
 from bridge.targets.cpu.vector.formulas import lower_formula
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer, byte_buffer
 from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.tables import stored_form
 from bridge.targets.kernel.code import Code, Expr, Index, divide, index, least, most, round_up
 from bridge.targets.kernel.group import Group
-from bridge.targets.kernel.terms import Apply, Load, Term, loads, walk
+from bridge.targets.kernel.strided import Layout
+from bridge.targets.kernel.terms import Apply, Load, Term, is_gathered, loads, walk
 from bridge.targets.kernel.writer import Kernel, KernelWriter, Span, Tail
 
 _WORTH_THREADS = 6000
@@ -27,6 +28,20 @@ _MOST_PREFETCHED = 512
 """Bytes of one run. The CPU follows a longer one by itself."""
 _STACK_LIMIT = 1024
 """TVM puts smaller buffers on the stack, without a cache line's alignment."""
+
+
+def is_woven(line: Layout) -> bool:
+    return len(line.modes) == 2 and line.weave is not None
+
+
+def is_spaced(line: Layout) -> bool:
+    return len(line.modes) == 1 and line.innermost[1] in (2, 3, 4)
+
+
+def reads_vectors(term: Term, shape: Shape) -> bool:
+    """Whether spans along the last axis need no load of single elements."""
+    splits = [load.layout.split(shape) for load in loads(term) if is_gathered(load)]
+    return all(axes is not None and not is_open(shape[-1]) and is_woven(axes[-1]) for axes in splits)
 
 
 class CpuWriter(KernelWriter[Code, Pointer]):
@@ -90,20 +105,34 @@ class CpuWriter(KernelWriter[Code, Pointer]):
 
     def evaluate(self, term: Term, span: Span, result: Chunk | None = None) -> Chunk:
         chunks: dict[Term, Chunk] = {}
-        for part in walk(term):
-            if isinstance(part, Load):
-                chunks[part] = chunk = self._load(part, span)
-                if isinstance(part.source, np.ndarray) and part.dtype == "float32":
-                    chunk.least, chunk.bound = part.magnitudes
-            elif isinstance(part, Apply):
+        for each in walk(term):
+            if isinstance(each, Load):
+                chunks[each] = chunk = self._load(each, span)
+                if isinstance(each.source, np.ndarray) and each.dtype == "float32":
+                    chunk.least, chunk.bound = each.magnitudes
+            elif isinstance(each, Apply):
                 operands, constants = (
-                    [chunks[term] for term in terms] for terms in (part.operands, part.constants)
+                    [chunks[term] for term in terms] for terms in (each.operands, each.constants)
                 )
-                chunks[part] = lower_formula(part.formula, operands, constants, self._table)
+                chunks[each] = lower_formula(each.formula, operands, constants, self._table)
             else:
                 assert result is not None
-                chunks[part] = result
+                chunks[each] = result
         return chunks[term]
+
+    def element(self, term: Term, shape: Shape, *position: Index) -> Expr:
+        """One of them, as a scalar."""
+        (vector,) = self.evaluate(term, Span(shape, position)).vectors()
+        return self.code.let(part(vector, 0, 1))
+
+    def staged(self, start: Pointer, dtype: str, span: Span) -> Chunk:
+        """A span's worth of elements in scratch memory, which may be read to the end of a vector."""
+        start, lanes = start.pinned(), self.isa.lanes
+        return Stored(
+            self.lanes(span),
+            dtype,
+            lambda first, count: (start + first * size_of(dtype)).load(dtype, max(count, lanes)),
+        )
 
     def prefetch(self, term: Term, span: Span) -> None:
         """Start to fetch what the term reads at a span, from those of its tensors that do not stay in cache."""
@@ -181,9 +210,32 @@ class CpuWriter(KernelWriter[Code, Pointer]):
             self._tables[id(entries)] = self.constant(stored_form(self.isa, entries))
         return self._tables[id(entries)]
 
+    def _shuffled(self, load: Load, line: Layout, span: Span) -> Callable[[int, int], Expr] | None:
+        """How to read a span by whole vectors and a shuffle, if its elements are woven or a few apart."""
+        size, dtype = size_of(load.dtype), load.dtype
+        if is_woven(line) and line.weave and span.count % line.weave[1] == span.multiple % line.weave[1] == 0:
+            (_, runs, gap), start = line.weave, self.address(load, span).pinned()
+            return lambda first, count: interleave(
+                [
+                    (start + (first // runs + run * gap) * size).load(dtype, count // runs)
+                    for run in range(runs)
+                ]
+            )
+        if is_spaced(line) and span.count > 1:
+            step, start = line.innermost[1], self.address(load, span).pinned()
+
+            def read(first: int, count: int) -> Expr:
+                length = (count - 1) * step + 1
+                return part((start + first * step * size).load(dtype, length), 0, length, step)
+
+            return read
+        return None
+
     def _load(self, load: Load, span: Span) -> Chunk:
         lanes, dtype = self.lanes(span), load.dtype
         axes = load.layout.split(span.shape)
+        if axes is not None and not span.tail and (shuffled := self._shuffled(load, axes[-1], span)):
+            return Stored(lanes, dtype, shuffled)
         run, stride = (load.layout if axes is None else axes[-1]).innermost
         if axes is not None and len(axes[-1].modes) <= 1:
             run = span.count

@@ -64,7 +64,7 @@ def write_take(writer: CudaWriter, anchor: Node) -> str:
     axis = int(anchor.attrs.axis) % len(data.shape)
     outer, entries, inner = math.prod(data.shape[:axis]), data.shape[axis], math.prod(data.shape[axis + 1 :])
     if anchor.attrs.mode == "fast":
-        require_indices(writer, keys, indices.size, index_into(entries))
+        require_indices(writer, [keys], indices.size, index_into(entries))
     count = vector_count(inner, anchor.dtype, writer.group.root.dtype)
     with writer.code.parallel(outer, indices.size, inner // count) as (before, number, run):
         key = tirx.max(tirx.min(_key(writer, keys, indices.size, number), entries - 1), 0)
@@ -82,14 +82,17 @@ def _key(writer: CudaWriter, keys: Term, size: int, number: Index) -> Expr:
     return writer.read(keys, Span((size,), (number,)))(0).astype("int64")
 
 
-def require_indices(writer: CudaWriter, keys: Term, size: int, check: Check) -> None:
-    """A kernel cannot raise an error, so it leaves a key for the host to check, which must wait for it."""
+def require_indices(writer: CudaWriter, parts: list[Term], size: int, check: Check) -> None:
+    """A kernel cannot raise an error, so it leaves a key for the host to check, which must wait for it.
+
+    A key is the sum of its `parts`.
+    """
     code = writer.code
     on_card = code.array(1, "int32", "verdict", "global")
     with row_groups(code, 1, size, 1) as group:
         worst = code.filled(1, int32(0), "worst")
         with group.runs() as (_, number):
-            key = code.let(_key(writer, keys, size, number))
+            key = code.let(sum(_key(writer, part, size, number) for part in parts))
             worst[0] = tirx.Select(within(key, check.entries), worst[0], -1)
         verdict = group.combine(worst[0], tirx.Min)
         with code.when(group.is_leader):

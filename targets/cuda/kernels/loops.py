@@ -28,6 +28,6 @@ def index_check_on_gpu(indices: Node, check: Check) -> tirx.PrimFunc:
     keys = Load(indices, Layout.contiguous(indices.size))
     writer = CudaWriter(Group(indices, keys))
     if indices.size:
-        require_indices(writer, keys, indices.size, check)
+        require_indices(writer, [keys], indices.size, check)
         write_elementwise(writer)
     return writer.finish("index check").function

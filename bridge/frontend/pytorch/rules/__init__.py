@@ -3,6 +3,7 @@
 from bridge.frontend.pytorch.rules import (
     affine,
     arithmetic,
+    bags,
     indexing,
     integer_products,
     normalization,
@@ -24,6 +25,7 @@ __all__ = [
     "RULES",
     "affine",
     "arithmetic",
+    "bags",
     "indexing",
     "integer_products",
     "normalization",

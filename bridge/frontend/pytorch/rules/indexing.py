@@ -111,12 +111,18 @@ def _merge(x: Tensor, source: Tensor, place: Callable[[Tensor, Tensor], Tensor])
     return take(both, 0, place(_positions(x), _positions(source, x.numel()))).view(x.shape)
 
 
-def _register_scatter(op: Any) -> None:
-    rule(op)(lambda x, source, *options: _merge(x, source, lambda a, b: op(a, b, *options)))
+def _register_scatter(name: str, view: Any) -> None:
+    @rule(f"{name}_scatter")
+    def scatter(x: Tensor, source: Tensor, *options: Any) -> Tensor:
+        require_fixed(*x.shape)
+        result = x.clone()
+        view(result, *options).copy_(source)
+        return result
 
 
-for _op in overloads("slice_scatter select_scatter diagonal_scatter"):
-    _register_scatter(_op)
+_register_scatter("slice", aten.slice.Tensor)
+_register_scatter("select", aten.select.int)
+_register_scatter("diagonal", aten.diagonal.default)
 
 
 @rule("index_put _unsafe_index_put")

@@ -92,20 +92,6 @@ def _rows(packed: Any, indices: Tensor) -> Tensor:
 rule("embedding_byte", quantized, on_quantized=True)(lambda packed, indices, _pruned: _rows(packed, indices))
 
 
-@rule("embedding_bag_byte", quantized, on_quantized=True)
-def _embedding_bag(packed: Any, indices: Tensor, offsets: Tensor | None, *options: Any) -> Tensor:
-    """PyTorch's kernel sums, whatever the mode."""
-    *_, sample_weights, _mapping, has_last_offset = options
-    rows = _rows(packed, indices)
-    if sample_weights is not None:
-        rows = rows * sample_weights[..., None]
-    if offsets is None:
-        return rows.sum(1)[: -1 if has_last_offset else None]  # PyTorch drops the last bag.
-    bounds = offsets if has_last_offset else torch.cat([offsets, offsets.new_full([1], indices.shape[0])])
-    positions = torch.arange(indices.shape[0])
-    return ((positions >= bounds[:-1, None]) & (positions < bounds[1:, None])).float() @ rows
-
-
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float, *_: Any
 ) -> Tensor:

@@ -112,7 +112,7 @@ def _nearest(x: Tensor, size: list[int], *factors: float | None) -> Tensor:
     return along_each_axis(x, lambda positions: aten.upsample_nearest2d(positions, size, *factors))
 
 
-def _register_linear(op: Any) -> None:
+def _register_interpolation(op: Any, primitive: Any) -> None:
     @rule(op)
     def interpolate(x: Tensor, size: list[int], align_corners: bool, *factors: float | None) -> Any:
         # PyTorch's kernel copies an axis that keeps its size, whatever the factor. Its decomposition does not.
@@ -120,12 +120,37 @@ def _register_linear(op: Any) -> None:
             None if a == b else factor for factor, a, b in zip(factors, x.shape[2:], size, strict=True)
         )
         if len(size) == 2 and all(n != 1 for n in size) and (align_corners or _is_plain(x, size, factors)):
-            return record(aten.upsample_bilinear2d.vec, x, size, align_corners, None)
+            return record(primitive, x, size, align_corners, None)
+        if len(size) == 1 and not align_corners and _is_plain(x, size, factors):
+            return record(primitive, x.unsqueeze(2), [1, *size], False, None).squeeze(2)
         return decomposition_table[op](x, size, align_corners, *factors)
 
 
 for _op in overloads("upsample_linear1d upsample_bilinear2d upsample_trilinear3d"):
-    _register_linear(_op)
+    _register_interpolation(_op, aten.upsample_bilinear2d.vec)
+_register_interpolation(aten.upsample_bicubic2d.default, aten.upsample_bicubic2d.vec)
+
+
+@rule("grid_sampler_2d")
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, *options: Any) -> Any:
+    is_bicubic = mode == 2
+    return (
+        decomposition_table[aten.grid_sampler_2d.default](x, grid, mode, *options)
+        if is_bicubic
+        else NotImplemented
+    )
+
+
+@rule("_pad_circular")
+def _pad_circular(x: Tensor, amounts: list[Any]) -> Tensor:
+    """PyTorch writes into an empty tensor, which would hide that the result holds only the input's codes."""
+    for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
+        size = x.shape[-axis]
+        torch._check(before <= size and after <= size, lambda: "circular padding may wrap around only once")
+        x = x.narrow(-axis, max(-before, 0), size + min(before, 0) + min(after, 0))
+        ends = [x.narrow(-axis, x.shape[-axis] - before, before)] if before > 0 else []
+        x = torch.cat([*ends, x, *([x.narrow(-axis, 0, after)] if after > 0 else [])], -axis)
+    return x
 
 
 def _register_by_factors(op: Any) -> None:
@@ -135,3 +160,4 @@ def _register_by_factors(op: Any) -> None:
 
 _register_by_factors(aten.upsample_nearest2d.vec)
 _register_by_factors(aten.upsample_bilinear2d.vec)
+_register_by_factors(aten.upsample_bicubic2d.vec)
