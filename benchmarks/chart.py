@@ -8,7 +8,7 @@ from xml.sax.saxutils import escape
 
 from bridge.files import replacing
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _BAR, _GAP = 720, 120, 150, 56, 16, 12
+_WIDTH, _LEFT, _RIGHT, _TOP, _BAR, _GAP = 760, 130, 200, 56, 16, 12
 _COLOURS = ["#1f5fa8", "#e08a1e", "#3c8f5a", "#8a5aa8"]
 
 
@@ -21,11 +21,15 @@ def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
 
 
 def draw(report: dict[str, Any]) -> str:
-    rows = [row for row in report["rows"] if row["ratio"]]
+    rows = report["worst"]
     counts = sorted({row["threads"] for row in rows})
     colours = {count: _COLOURS[index % len(_COLOURS)] for index, count in enumerate(counts)}
     unit = (_WIDTH - _LEFT - _RIGHT) / max([1, *(row["ratio"] for row in rows)])
-    shapes = [_text(12, 20, f"Fastest peer's time / ours, for {report['target']} (longer is better)")]
+    shapes = [
+        _text(
+            12, 20, f"Fastest peer's time / ours in the worst flow, for {report['target']} (longer is better)"
+        )
+    ]
     for index, count in enumerate(counts):
         x: float = _LEFT + 110 * index
         shapes += [
@@ -39,7 +43,9 @@ def draw(report: dict[str, Any]) -> str:
         for row in group:
             shapes.append(_box(_LEFT, y, row["ratio"] * unit, _BAR - 2, colours[row["threads"]]))
             x = _LEFT + max(1, row["ratio"]) * unit + 6
-            labels.append(_text(x, y + _BAR - 5, f"{row['ratio']:.2f} ({row['fastest_peer']})"))
+            labels.append(
+                _text(x, y + _BAR - 5, f"{row['ratio']:.2f} ({row['fastest_peer']}, {row['flow']})")
+            )
             y += _BAR
         y += _GAP
     parity = [_box(_LEFT + unit, _TOP - 4, 1, y - _TOP, "#222"), _text(_LEFT + unit, y + 10, "1", "middle")]

@@ -1,29 +1,32 @@
-"""One workload, checked and timed in every runtime."""
+"""One quantized model, checked and timed in every engine that runs it."""
 
 import functools
-import hashlib
-import os
 import statistics
-import tempfile
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 
 import bridge
-from benchmarks import networks, workloads
+from benchmarks.onnx_files import onnx_feed
+from benchmarks.sources import Sources
 from bridge import peers
+from bridge.comparison.exact_onnxruntime import run_exactly
 from bridge.runtime import timing
+from bridge.runtime.profile import profile
+from bridge.targets.passes.write_kernels import BY_TVM
 
 Call = Callable[[], Any]
 BOUND = 1.2
 """How much further from the float model than its source a compiled model may be."""
-_ONLY_PEERS = {"axis1": ["torch-fp32"], "distilbert": ["torch-fp32", "torch-int8", "onnxruntime"]}
+_PEERS_OF = {"fx": ("torch-fp32", "torch-int8"), "pt2e": ("inductor",)}
+_ONNX_PEERS = ("onnxruntime", "openvino")
 
 
 class WrongAnswerError(Exception):
@@ -39,62 +42,41 @@ def openvino_model(path: Path, threads: int, **hints: str) -> Callable[[Mapping[
     return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
+@functools.cache
+def _openvino_compiles(path: Path) -> bool:
+    """Some files end the process, so a child tries first."""
+    trial = "import sys, openvino; openvino.Core().compile_model(sys.argv[1], 'CPU')"
+    return subprocess.run([sys.executable, "-c", trial, path], capture_output=True).returncode == 0
+
+
 class Contest:
-    def __init__(self, name: str, source: str, target: str, batch: int, cache: Path) -> None:
-        self.name, self.batch, self.cache = name, batch, cache
+    def __init__(self, sources: Sources, flow: str, target: str) -> None:
+        self.sources, self.flow = sources, flow
         self.notes: dict[str, str] = {}
         """What a reader must know about a peer's time, or its absence."""
-        self.model, self.inputs = workloads.workload(name, batch)
-        self.feed = workloads.onnx_feed(self.inputs)
-        self.checked = workloads.checked_inputs(name, self.inputs)
-        self.expected = self.outputs(peers.pytorch_call(self.model, self.inputs, 1))
-
-        if source == "onnx":
-            arguments: tuple[Any, ...] = (self.onnx_file(),)
-            own_run = peers.onnxruntime_call(self.onnx_file(), self.feed, 1)
-        elif source == "pt2e":
-            arguments = (workloads.pt2e(self.model, self.inputs, dynamic=name == "distilbert"),)
-            own_run = peers.pytorch_call(arguments[0].module(), self.inputs, 1)
+        self.inputs = tuple(tensor.clone() for tensor in sources.checked[0])
+        self.feed = onnx_feed(self.inputs)
+        self.expected = self.outputs(peers.pytorch_call(sources.model, self.inputs, 1))
+        if flow in _PEERS_OF:
+            source = getattr(sources, flow)
+            frontend = functools.partial(bridge.from_pytorch_quantized, source, self.inputs)
+            own_run = peers.pytorch_call(source, self.inputs, 1)
         else:
-            arguments = (self.quantized, self.inputs)
-            own_run = peers.pytorch_call(self.quantized, self.inputs, 1)
-        frontend = bridge.from_onnx_quantized if source == "onnx" else bridge.from_pytorch_quantized
+            self.path = sources.onnx_file(flow)
+            frontend, graph = functools.partial(bridge.from_onnx_quantized, self.path), onnx.load(self.path)
+            own_run = functools.partial(run_exactly, graph, self.feed, [graph.graph.output[0].name])
         compile_module = bridge.compile  # Python's own imports stay out of the times.
         start = time.perf_counter()
-        mod = frontend(*arguments)
+        mod = frontend()
         self.import_seconds = time.perf_counter() - start
         self.compiled = compile_module(mod, target)
         self.compile_seconds = time.perf_counter() - start - self.import_seconds
         self.source_error = self.error(own_run)
 
-    @cached_property
-    def quantized(self) -> torch.nn.Module:
-        return workloads.best_pytorch_int8(self.name, self.model, self.inputs)
-
-    @cached_property
-    def frozen_float(self) -> Any:
-        return peers.frozen(self.model, self.inputs)
-
-    @cached_property
-    def frozen_int8(self) -> Any:
-        return peers.frozen(self.quantized, self.inputs)
-
-    def onnx_file(self, flow: str | None = None) -> Path:
-        flow = flow or ("dynamic" if self.name == "distilbert" else "static")
-        recipe = [Path(source.__file__ or "").read_text() for source in (networks, workloads)]
-        recipe += [metadata.version(name) for name in ("torch", "onnxruntime")]
-        digest = hashlib.sha256("".join(recipe).encode()).hexdigest()[:12]
-        path = self.cache / f"{self.name}-{self.batch}-{flow}-{digest}.onnx"
-        if not path.exists():
-            self.cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.cache) as folder:
-                os.replace(workloads.onnx_int8(self.model, self.inputs, Path(folder), flow), path)
-        return path
-
     def outputs(self, call: Call) -> np.ndarray:
         """For each checked input. Every call reads the memory of `inputs`, which ends with the first, its own."""
         found = []
-        for values in reversed(self.checked):
+        for values in reversed(self.sources.checked):
             for tensor, value in zip(self.inputs, values, strict=True):
                 tensor.copy_(value)
             output = call()
@@ -110,16 +92,18 @@ class Contest:
 
     def peer(self, name: str, threads: int) -> Call:
         if name == "onnxruntime":
-            return peers.onnxruntime_call(self.onnx_file(), self.feed, threads)
+            return peers.onnxruntime_call(self.path, self.feed, threads)
         if name == "openvino":
             return self._openvino(threads)
-        model = self.frozen_int8 if name == "torch-int8" else self.frozen_float
-        return peers.pytorch_call(model, self.inputs, threads)
+        if name == "inductor":
+            return self._inductor(threads)
+        model = self.sources.fx if name == "torch-int8" else self.sources.model
+        return peers.pytorch_call(peers.frozen(model, self.inputs), self.inputs, threads)
 
     def ours(self, threads: int) -> Call:
         """A call of the compiled model, once its output has met the whole-network bound."""
         self.compiled.threads = threads
-        call = partial(self.compiled, *self.feed.values())
+        call = functools.partial(self.compiled, *self.feed.values())
         if not (error := self.error(call)) <= BOUND * self.source_error + 1e-6:
             raise WrongAnswerError(
                 f"our output is {error:.4g} from float, and the source's is {self.source_error:.4g}"
@@ -129,8 +113,11 @@ class Contest:
     def run(self, peer_names: Sequence[str], threads: int, seconds: float) -> dict[str, Any]:
         calls = {"ours": self.ours(threads)}
         errors = {"ours": self.error(calls["ours"])}
-        for name in peer_names:
-            if name in _ONLY_PEERS.get(self.name, peer_names):
+        for name in _PEERS_OF.get(self.flow, _ONNX_PEERS):
+            if name in peer_names and (self.sources.name, name) != (
+                "axis1",
+                "torch-int8",
+            ):  # It has no such kernel.
                 try:
                     call = self.peer(name, threads)
                     errors[name], calls[name] = self.error(call), call
@@ -139,34 +126,45 @@ class Contest:
         timings = timing.interleave(list(calls.values()), seconds, warmup=seconds / 5)
         medians = {name: times.median_ms for name, times in zip(calls, timings, strict=True)}
         fastest = min(list(medians)[1:], key=medians.__getitem__, default=None)
+        launches = profile(self.compiled, list(self.feed.values()), seconds / 5)
         return {
-            "workload": self.name,
+            "workload": self.sources.name,
+            "flow": self.flow,
             "threads": self.compiled.threads,
             "median_ms": medians,
             "error": errors,
+            "source_error": self.source_error,
             "fastest_peer": fastest,
             "ratio": fastest and medians[fastest] / medians["ours"],
+            "share_by_tvm": sum(spent for launch, spent in launches if launch.kernel == BY_TVM)
+            / sum(spent for _, spent in launches),
             "notes": dict(self.notes),
             "import_seconds": self.import_seconds,
             "compile_seconds": self.compile_seconds,
         }
 
+    def _inductor(self, threads: int) -> Call:
+        """Its code is written for a number of threads, so each gets a compile of its own."""
+        torch.compiler.reset()
+        call = peers.pytorch_call(torch.compile(self.sources.pt2e, dynamic=False), self.inputs, threads)
+        with torch._inductor.config.patch(freezing=True, cpp_wrapper=True):
+            call()
+        return call
+
     def _openvino(self, threads: int) -> Call:
-        """In float32, or in its default precision for float layers if that is faster and as accurate."""
-
-        def start(path: Path, **hints: str) -> Call:
-            return functools.partial(openvino_model(path, threads, **hints), self.feed)
-
-        path = self.onnx_file()
-        try:
-            exact = start(path, INFERENCE_PRECISION_HINT="f32")
-        except RuntimeError:
-            path = self.onnx_file("products")
-            exact = start(path, INFERENCE_PRECISION_HINT="f32")
-            self.notes["openvino"] = (
-                "cannot compile ONNX Runtime's int8 model, so only products are quantized"
+        """The fastest that is about as accurate as float32: in its default precision, and from its own format."""
+        paths = [
+            path
+            for path in (self.path, self.path.with_suffix(".xml"))
+            if path.exists() and _openvino_compiles(path)
+        ]
+        if not paths:
+            raise RuntimeError("it cannot compile this file")
+        calls = []
+        for path in paths:
+            exact, default = (
+                functools.partial(openvino_model(path, threads, **hints), self.feed)
+                for hints in ({"INFERENCE_PRECISION_HINT": "f32"}, {})
             )
-        default = start(path)
-        if not self.error(default) <= BOUND * self.error(exact):
-            return exact
-        return min(exact, default, key=lambda call: statistics.median(timing.sample(call, 0.1, at_least=5)))
+            calls += [exact, default] if self.error(default) <= BOUND * self.error(exact) else [exact]
+        return min(calls, key=lambda call: statistics.median(timing.sample(call, 0.1, at_least=3)))

@@ -1,7 +1,7 @@
 """The workloads, and the PyTorch and ONNX Runtime flows that quantize them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch.ao import quantization as tq
 from torch.ao.quantization import quantize_fx
 
 from benchmarks import networks
+from benchmarks.onnx_files import by_onnxruntime, export, onnx_feed
 
 Inputs = tuple[Tensor, ...]
+PRODUCTS = ["Conv", "Gemm", "MatMul"]
 _IMAGE = [(1, 3, 224, 224)]
 
 _RANDOM: dict[str, tuple[Callable[[int], nn.Module], list[Any]]] = {
@@ -104,20 +106,22 @@ def best_pytorch_int8(name: str, model: nn.Module, inputs: Inputs) -> nn.Module:
 
 
 def pt2e(model: nn.Module, inputs: Inputs, dynamic: bool = False) -> torch.export.ExportedProgram:
+    return torch.export.export(converted_by_pt2e(model, [inputs], dynamic), inputs)
+
+
+def converted_by_pt2e(model: nn.Module, samples: Sequence[Inputs], dynamic: bool = False) -> nn.Module:
     from torchao.quantization.pt2e import quantize_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
     config = x86.get_default_x86_inductor_quantization_config(is_dynamic=dynamic)
-    exported = torch.export.export(copy.deepcopy(model), inputs).module()
+    exported = torch.export.export(copy.deepcopy(model), samples[0]).module()
     quantizer = x86.X86InductorQuantizer().set_global(config)
     if not dynamic:  # It leaves a product of two activations in float unless asked.
         quantizer.set_function_type_qconfig(torch.matmul, config)
     prepared = quantize_pt2e.prepare_pt2e(exported, quantizer)
-    return torch.export.export(quantize_pt2e.convert_pt2e(calibrated(prepared, inputs)), inputs)
-
-
-def onnx_feed(inputs: Inputs) -> dict[str, Any]:
-    return {f"x{index}": tensor.numpy() for index, tensor in enumerate(inputs)}
+    for inputs in samples:
+        calibrated(prepared, inputs)
+    return quantize_pt2e.convert_pt2e(prepared)
 
 
 def onnx_int8(model: nn.Module, inputs: Inputs, folder: Path, flow: str = "static") -> Path:
@@ -127,18 +131,10 @@ def onnx_int8(model: nn.Module, inputs: Inputs, folder: Path, flow: str = "stati
     """
     from onnxruntime import quantization as oq
 
-    plain, quantized, feed = folder / "float.onnx", folder / "int8.onnx", onnx_feed(inputs)
-    torch.onnx.export(model, inputs, plain, input_names=list(feed), dynamo=False, opset_version=17)
+    plain, quantized = export(model, inputs, folder / "float.onnx"), folder / "int8.onnx"
     if flow == "dynamic":
         oq.quantize_dynamic(plain, quantized, weight_type=oq.QuantType.QInt8)
-        return quantized
-    batches = iter([feed])
-
-    class Reader(oq.CalibrationDataReader):
-        def get_next(self) -> dict[str, Any] | None:
-            return next(batches, None)
-
-    types = {"activation_type": oq.QuantType.QUInt8, "weight_type": oq.QuantType.QInt8}
-    ops = ["Conv", "Gemm", "MatMul"] if flow == "products" else None
-    oq.quantize_static(plain, quantized, Reader(), per_channel=True, op_types_to_quantize=ops, **types)
+    else:
+        ops = PRODUCTS if flow == "products" else None
+        by_onnxruntime(plain, quantized, [onnx_feed(inputs)], op_types_to_quantize=ops)
     return quantized

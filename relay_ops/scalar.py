@@ -57,6 +57,7 @@ _NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "dequantize": lambda codes, zero_point, scale: _center(codes, zero_point) * scale,
     "fma": lambda a, b, c: a.astype("float64") * b + c,
     "fence": np.asarray,
+    "bounded": lambda value, _tested: value,
     "nan_to_zero": lambda tested, value: np.where(np.isnan(tested), 0, value),
     "round_to_code": _round_to_code,
 }

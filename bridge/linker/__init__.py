@@ -39,7 +39,8 @@ def link(manifest: Manifest, builds: Sequence[Build], linker: Sequence[str], opt
             os.posix_fallocate(trial.fileno(), 0, room)
         source, runner, library = (Path(folder, name) for name in ("tables.c", "runner.o", "library.so"))
         source.write_text(tables(manifest, builds))
-        modules = [module for build in builds for module in build.code if not module.imports]
+        # Each has TVM's helper functions, and the first one's are kept. Those must suit the oldest CPU.
+        first, *modules = (module for build in reversed(builds) for module in build.code)
         kernels = [str(Path(folder, f"kernels{number}.o")) for number in range(len(modules))]
         jobs: list[Callable[[], object]] = [
             lambda: runner.write_bytes(_runner(tuple(linker), tuple(options))),
@@ -53,12 +54,12 @@ def link(manifest: Manifest, builds: Sequence[Build], linker: Sequence[str], opt
         def run(output: str, files: list[str], **_: Any) -> None:
             objects = [name for name in files if name.endswith(".o")]  # TVM adds an empty C file.
             # The library's own symbols must not give way to those of another model in the process.
-            linking = ["-shared", "-Wl,-Bsymbolic,--as-needed", "-o", output, str(runner), *kernels, *objects]
+            linking = ["-shared", "-Wl,-Bsymbolic,--as-needed", "-o", output, str(runner), *objects, *kernels]
             toolchain.run(
                 linker, [*_compiling(source), *linking, *options, _STANDARD, "-lm", "-lpthread", "-ldl"]
             )
 
-        wrapper(manifest, builds).export_library(str(library), fcompile=run, workspace_dir=folder)
+        wrapper(manifest, builds, first).export_library(str(library), fcompile=run, workspace_dir=folder)
         return library.read_bytes()
 
 

@@ -9,8 +9,11 @@ from bridge.linker.build import Build
 from bridge.runtime.formats.manifest import Manifest, TensorSpec
 
 
-def wrapper(manifest: Manifest, builds: Sequence[Build]) -> tvm.runtime.Executable:
-    """It calls runtime/c/library/tvm_host.c. With fixed shapes, it first allocates the outputs and the arena."""
+def wrapper(manifest: Manifest, builds: Sequence[Build], code: tvm.runtime.Module) -> tvm.runtime.Executable:
+    """It calls runtime/c/library/tvm_host.c. With fixed shapes, it first allocates the outputs and the arena.
+
+    It imports `code`, with any device code in that. TVM packs an executable only if it imports something.
+    """
     inputs = [relax.Var(spec.name, _type(spec)) for spec in manifest.inputs]
     builder = relax.BlockBuilder()
 
@@ -36,8 +39,7 @@ def wrapper(manifest: Manifest, builds: Sequence[Build]) -> tvm.runtime.Executab
         relax.transform.VMShapeLower(),
     ]
     executable = relax.build(builder.get(), builds[0].target, relax_pipeline=tvm.transform.Sequential(passes))
-    for module in (module for build in builds for module in build.code if module.imports):
-        executable.mod.import_module(module)  # TVM packs a device's code into the library.
+    executable.mod.import_module(code)
     return executable
 
 

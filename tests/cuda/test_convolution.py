@@ -23,7 +23,7 @@ def check(card, rng, conv, data, weight, kernel, arch=80):
 @each_arch
 @pytest.mark.parametrize(
     ("inputs", "outputs", "groups"),
-    [(32, 48, 1), (24, 35, 1), (20, 18, 1), (7, 9, 1), (32, 24, 2), (15, 10, 5), (3, 6, 3)],
+    [(32, 48, 1), (24, 35, 1), (20, 18, 1), (7, 9, 1), (32, 24, 2), (15, 10, 5), (3, 51, 3)],
 )
 def test_windows_groups_and_every_alignment(card, arch, inputs, outputs, groups):
     rng = np.random.default_rng(inputs + outputs + arch)

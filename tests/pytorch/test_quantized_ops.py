@@ -9,6 +9,7 @@ from torch.ao.nn import intrinsic
 from torch.ao.nn.quantized import functional as QF
 
 import bridge
+from bridge.relay_ops.ir.graph import Graph
 from tests.pytorch import flows
 from tests.pytorch.flows import distance, float_products, run, steps_apart
 
@@ -229,7 +230,8 @@ def test_embeddings_keep_their_codes_and_check_their_indices(layer, inputs):
     qconfigs = {type(layer): tq.float_qparams_weight_only_qconfig}
     (quantized,) = tq.quantize_dynamic(nn.Sequential(layer), qconfigs)
     mod = bridge.from_pytorch_quantized(quantized, tuple(map(torch.zeros_like, inputs)))
-    assert 'R.Tensor((6, 12), dtype="uint8")' in str(mod)
+    tables = [each for each in Graph(mod).users if each.is_constant and each.size >= 50 * 12]
+    assert [table.dtype for table in tables] == ["uint8"]
     compiled = bridge.compile(mod)
     torch.testing.assert_close(compiled(*inputs), quantized(*inputs))
     for offset in (1, -1, 2**32):

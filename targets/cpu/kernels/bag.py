@@ -29,7 +29,7 @@ def write_bag(writer: CpuWriter, anchor: Node) -> str:
     def bounds(bag: Index) -> list[Expr]:
         return [code.let(cast("int64", writer.element(term, (bags,), bag))) for term in (starts, lengths)]
 
-    def add_row(totals: list[Register], offset: Register, number: Expr, is_first: Expr, span: Span) -> None:
+    def add_row(totals: list[Register], number: Expr, is_first: Expr, span: Span) -> None:
         key, column = key_at(number), span.position[-1]
         if isinstance(table, Load):
             ahead = writer.address(
@@ -45,7 +45,6 @@ def write_bag(writer: CpuWriter, anchor: Node) -> str:
                 "float32", part(writer.evaluate(table, Span(shape, (key, width), 8)).packed(), 0, 8)
             )
             gain, shift = (code.let(part(both, at, 1) * gain) for at in (0, 1))
-            offset.set(offset.value + shift)
         pieces = (
             Span(shape, (key, column + at), min(span.count - at, isa.lanes), isa.lanes)
             for at in range(0, span.count, isa.lanes)
@@ -59,7 +58,8 @@ def write_bag(writer: CpuWriter, anchor: Node) -> str:
                 )
                 total.set(tirx.Select(is_first, row, tirx.Max(row, total.value)))
             else:
-                total.set(fma(row, splat(gain, isa.lanes), total.value))
+                so_far = total.value + splat(shift, isa.lanes) if has_codes else total.value
+                total.set(fma(row, splat(gain, isa.lanes), so_far))
 
     with code.loop(bags, "bag") as bag:
         start, length = bounds(bag)
@@ -75,18 +75,15 @@ def write_bag(writer: CpuWriter, anchor: Node) -> str:
         start, length = bounds(bag)
         for column, columns in code.pieces(width, 2 * isa.width):
             totals = [code.register(filled(0, "float32", isa.lanes)) for _ in range(0, columns, isa.lanes)]
-            offset = code.register(tirx.const(0, "float32"))
             with code.loop(length, "key") as at:
                 add_row(
                     totals,
-                    offset,
                     code.let(start + at),
                     tirx.EQ(at, index(0)),
                     Span(shape, (0, column), columns),
                 )
-            shift = splat(tirx.const(0, "float32") if takes_maximum else offset.value, isa.lanes)
             for first in range(0, columns, isa.width):
                 span = Span((bags, width), (bag, column + first), min(columns - first, isa.width), isa.width)
-                sums = [code.let(total.value + shift) for total in totals[first // isa.lanes :][:4]]
+                sums = [code.let(total.value) for total in totals[first // isa.lanes :][:4]]
                 writer.emit(span, Vectors(writer.lanes(span), "float32", sums))
     return "embedding bag"

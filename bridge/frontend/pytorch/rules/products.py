@@ -110,7 +110,7 @@ def _attention(
     bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else to_float(mask)
     # A fully masked query gives zeros. Patching the mask and the result keeps the softmax a standard one.
     attends = (bias != -math.inf).any(-1, keepdim=True)
-    if not varies(attends) and attends.all():
+    if is_causal or (not varies(attends) and attends.all()):
         return (scores + bias).softmax(-1) @ value
     return torch.where(attends, (scores + torch.where(attends, bias, 0.0)).softmax(-1) @ value, 0.0)
 

@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 
 from bridge.frontend.pytorch.primitives import aten, overloads
 from bridge.frontend.pytorch.rules.indexing import along_each_axis, take
-from bridge.frontend.pytorch.rules.registry import record, require_fixed, rule, unavailable, varies
+from bridge.frontend.pytorch.rules.registry import open_rule, record, require_fixed, rule, unavailable, varies
 
 
 def per_axis(values: list[int] | int, rank: int) -> list[int]:
@@ -115,10 +115,10 @@ def _nearest(x: Tensor, size: list[int], *factors: float | None) -> Tensor:
 def _register_interpolation(op: Any, primitive: Any) -> None:
     @rule(op)
     def interpolate(x: Tensor, size: list[int], align_corners: bool, *factors: float | None) -> Any:
-        # PyTorch's kernel copies an axis that keeps its size, whatever the factor. Its decomposition does not.
-        factors = tuple(
-            None if a == b else factor for factor, a, b in zip(factors, x.shape[2:], size, strict=True)
-        )
+        # PyTorch's linear kernel copies an axis that keeps its size, whatever the factor. Its decomposition does not.
+        if primitive is aten.upsample_bilinear2d.vec:
+            sizes = zip(factors, x.shape[2:], size, strict=True)
+            factors = tuple(None if old == new else factor for factor, old, new in sizes)
         if len(size) == 2 and all(n != 1 for n in size) and (align_corners or _is_plain(x, size, factors)):
             return record(primitive, x, size, align_corners, None)
         if len(size) == 1 and not align_corners and _is_plain(x, size, factors):
@@ -129,6 +129,12 @@ def _register_interpolation(op: Any, primitive: Any) -> None:
 for _op in overloads("upsample_linear1d upsample_bilinear2d upsample_trilinear3d"):
     _register_interpolation(_op, aten.upsample_bilinear2d.vec)
 _register_interpolation(aten.upsample_bicubic2d.default, aten.upsample_bicubic2d.vec)
+
+
+@open_rule("grid_sampler")
+def _open_grid_sample(x: Tensor, *options: Any) -> Any:
+    """PyTorch would fix the sizes as it checks them."""
+    return aten.grid_sampler_2d(x, *options) if x.ndim == 4 else NotImplemented
 
 
 @rule("grid_sampler_2d")
