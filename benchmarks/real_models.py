@@ -52,10 +52,10 @@ def _torchvision(name: str, **options: Any) -> nn.Module:
     return torchvision.models.get_model(name, **options)
 
 
-def _pretrained(name: str) -> Any:
+def _pretrained(name: str, **options: Any) -> Any:
     import transformers
 
-    return transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
+    return transformers.AutoModel.from_pretrained(name, attn_implementation="eager", **options)
 
 
 def _text() -> Inputs:
@@ -68,7 +68,10 @@ MODELS: dict[str, Callable[[], tuple[nn.Module, Draw]]] = {
     "shufflenet_v2": lambda: _vision(_torchvision("shufflenet_v2_x1_0")),
     "convnext_atto": lambda: _timm("convnext_atto"),
     "vit_tiny": lambda: _timm("vit_tiny_patch16_224"),
-    "minilm": lambda: (_Picked(_pretrained("sentence-transformers/all-MiniLM-L6-v2"), 0), _text),
+    "minilm": lambda: (
+        _Picked(_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False), 0),
+        _text,
+    ),
     "whisper_encoder": lambda: (
         _Picked(_pretrained("openai/whisper-tiny").encoder, 0),
         lambda: (torch.randn(1, 80, 3000) * 0.4,),

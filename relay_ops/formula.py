@@ -22,6 +22,7 @@ Real: TypeAlias = "Step | float | np.ndarray"
 _FLOAT32_MAX = float(np.finfo("float32").max)
 _CHEAP = {"operand", "number", "Add", "Sub", "Mul", "Min", "Max", "Cast", "Select"}
 _CHEAP |= {"EQ", "NE", "LT", "LE", "GT", "GE", "And", "Or", "Not"}
+_CHEAP |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot"}
 
 
 @dataclass(frozen=True, eq=False)

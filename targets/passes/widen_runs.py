@@ -1,4 +1,4 @@
-"""Respell the ops whose kernels would work on an element or two at a time, as views around ones that do not."""
+"""Respell the ops that would be done an element or two at a time, in terms of kernels that take whole vectors."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax
 
 from bridge.relay_ops import qnn
+from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import geometry
 from bridge.relay_ops.ir.rewriting import Builder
@@ -23,11 +24,24 @@ def widen_runs(node: Node, builder: Builder) -> relax.Expr | None:
         return repeated_pixels(node)
     if node.op == "take" and node.inputs[1].is_constant:
         return _slices(node)
+    if node.op in ("max", "min"):
+        return _in_float(node)
     if node.op == "concat":
         return _woven(node)
     if node.op in ("nn.conv2d", "qnn.conv2d") and node.inputs[1].is_constant:
         return _depthwise(node)
     return None
+
+
+def _in_float(extreme: Node) -> relax.Expr | None:
+    """Only reductions of float32 have kernels. It holds truth values and codes exactly."""
+    data = extreme.inputs[0]
+    narrow = data.inputs[0] if data.op == "astype" and data.inputs[0].dtype == "bool" else data
+    if "int" not in data.dtype or size_of(narrow.dtype) > 2 or not data.size:
+        return None
+    limits = np.iinfo(data.dtype if narrow is data else "int8")  # An open axis may be empty.
+    found = op.clip(extreme.on(op.astype(narrow.expr, "float32")), float(limits.min), float(limits.max))
+    return op.astype(found, data.dtype)
 
 
 def _slices(take: Node) -> relax.Expr | None:

@@ -22,6 +22,7 @@ from bridge.targets.cpu.product.tiling import READ_AHEAD, ProductShape, Tiling, 
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.expressions import kind_of
 from bridge.targets.cpu.vector.functions import FUNCTIONS
+from bridge.targets.cpu.vector.isa import Isa
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.kernel.code import (
     Code,
@@ -38,7 +39,6 @@ from bridge.targets.kernel.code import (
 from bridge.targets.kernel.terms import Apply, Term, walk
 from bridge.targets.kernel.writer import Span, Tail
 
-_LONG_EPILOGUE = 8
 _JOINED_SIZE = 2**14
 """Bytes of the panels that one tile passes over, which must stay in the first-level cache."""
 
@@ -56,10 +56,11 @@ class PanelTask:
     tail: Tail | None
 
 
-def _instructions(term: Term) -> int:
-    """About how many it takes for each vector."""
-    steps = (step for part in walk(term) if isinstance(part, Apply) for step in part.formula.steps)
-    return sum(12 if step.kind in (*FUNCTIONS, "lookup") else bool(step.sources) for step in steps)
+def _is_long(epilogue: Term, isa: Isa) -> bool:
+    """Whether it takes so many instructions for each vector that it would crowd out a tile's accumulators."""
+    costs = {"lookup": 4 if isa.has_byte_permutes else 12, **dict.fromkeys(FUNCTIONS, 12)}
+    steps = (step for part in walk(epilogue) if isinstance(part, Apply) for step in part.formula.steps)
+    return sum(costs.get(step.kind, bool(step.sources)) for step in steps) >= isa.registers // 2
 
 
 @contextlib.contextmanager
@@ -78,7 +79,7 @@ class ProductKernel:
         self.panel_width = self.streams * tiling.vectors * dot.isa.lanes
         self.word_size = tiling.vectors * right.vector_size
         """Bytes of a panel for each word."""
-        self.defers = self._may_defer() and _instructions(self.writer.group.result) >= _LONG_EPILOGUE
+        self.defers = self._may_defer() and _is_long(self.writer.group.result, dot.isa)
         """Whether a tile goes to scratch memory, from where a loop takes each row through the epilogue."""
         self.joined = self._joined_panels() if self.defers else 1
         self.width = self.joined * self.panel_width

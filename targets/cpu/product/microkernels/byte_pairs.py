@@ -4,7 +4,7 @@ pmaddubsw adds two neighbouring products in 16 bits. It cannot saturate while th
 less. Each staged block is checked, and is treated by how many larger pairs it has:
 
 - None, as is usual for codes calibrated to 0..127: it stays as it is.
-- A few: their excess moves to a second plane, whose loop skips the parts that are zero.
+- A few: their excess moves to a second plane, whose loop skips the words that are zero.
 - Many: its even and its odd codes are widened into a plane each, and take the 16-bit dot.
 """
 
@@ -22,15 +22,16 @@ from bridge.targets.cpu.isa.x86 import X86
 from bridge.targets.cpu.product.lhs.base import Lhs
 from bridge.targets.cpu.product.microkernels.base import Accumulators, Microkernel, Run
 from bridge.targets.cpu.product.panels import Panels
-from bridge.targets.cpu.vector.expressions import any_set, bits_as, cast, filled, intrinsic, like, splat
+from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, intrinsic, like, splat
 from bridge.targets.cpu.vector.isa import Dot
-from bridge.targets.kernel.code import Expr, Index, divide, index
+from bridge.targets.kernel.code import Expr, Index, divide, index, least
 
 _HALF_A_PAIR = 128
 _USUAL_DEVIATION = 24
 """How far above the zero point a pair's mean often lies."""
-_REGISTERS_FOR_EACH_PAIR = 8
-"""Large pairs any closer together would make the second loop cost more than widening."""
+_MARKED_WORDS = 32
+_MOST_COUNTED = 3000
+"""Each of 16 lanes counts up to 255."""
 
 
 def may_have_small_pairs(product: Node) -> bool:
@@ -78,17 +79,20 @@ class BytePairs(Microkernel):
             mean = isa.call(
                 "average_bytes", *((staged + (number * width + i)).load("uint8", width) for i in (0, 1))
             )
+            if self.can_widen:  # Pairs then begin only at even bytes.
+                mean = bits_as("uint8", bits_as("uint16", mean) & filled(255, "uint16", width // 2))
             over = code.let(intrinsic(str(mean.ty), "usub.sat", mean, like(mean, _HALF_A_PAIR)))
             counts.set(intrinsic(str(over.ty), "uadd.sat", counts.value, tirx.Min(over, like(over, 1))))
         self._large_pairs.set(
             cast("int64", intrinsic("int16", "vector.reduce.add", cast("int16", counts.value)))
         )
-        self._few.set(index(divide(pieces, _REGISTERS_FOR_EACH_PAIR)))
+        # With more than one in a register, the second loop would cost more than widening.
+        self._few.set(least(pieces, _MOST_COUNTED))
 
         with code.when(self._is_split), code.loop(pieces, "piece") as number:
             # Only odd bytes give way, each to the larger of its neighbours. So the plane's pairs are safe too.
             here, ahead = ((staged + (number * width + i)).load("uint8", width) for i in (0, 2))
-            neighbours = bits_as("uint16", tirx.Max(here, ahead))
+            neighbours = bits_as("uint16", here if self.can_widen else tirx.Max(here, ahead))
             kept = code.let(tirx.Min(here, bits_as("uint8", ~(neighbours << 8))))
             (staged + number * width).store(kept)
             (self._plane + number * width).store(here - kept)
@@ -110,17 +114,28 @@ class BytePairs(Microkernel):
         super().multiply(accumulators, run)
 
     def _multiply_excess(self, accumulators: Accumulators, run: Run) -> None:
-        """Multiply the second plane, skipping each register's worth of it that is all zeros."""
-        code, lanes = self.code, self.isa.lanes
+        """Multiply the second plane, but only the words in which some row of the tile has any of it."""
+        code = self.code
         second_plane = replace(run, rows=[self._plane + row.offset for row in run.rows])
+
+        def marks(word: Index) -> Expr:
+            """A bit for each of eight words."""
+            words = functools.reduce(
+                operator.or_, [(row + 4 * word).load("int32", 8) for row in second_plane.rows]
+            )
+            signs = bits_as("float32", (words := code.let(words)) | (like(words, 0) - words))
+            return cast("int64", intrinsic("int32", "x86.avx.movmsk.ps.256", signs))
+
         with code.when(self._is_split):
-            for first, length in code.pieces(run.words, lanes):
-                words = [(row + 4 * first).load("int32", lanes) for row in second_plane.rows]
-                with (
-                    code.when(any_set(functools.reduce(operator.or_, words))),
-                    code.loop(self.writer.opaque_count(length), "word") as word,
-                ):
-                    self.add_word(accumulators, second_plane, first + word)
+            for first, length in code.pieces(run.words, _MARKED_WORDS):
+                found = functools.reduce(
+                    operator.or_, [marks(first + at) << index(at) for at in range(0, length, 8)]
+                )
+                pending = code.register(found & index(2**length - 1))
+                with code.as_long_as(tirx.NE(pending.value, index(0))):
+                    word = code.let(first + intrinsic("int64", "cttz", pending.value, tirx.const(True)))
+                    pending.set(pending.value & (pending.value - 1))
+                    self.add_word(accumulators, second_plane, word)
 
     def _multiply_widened(self, accumulators: Accumulators, run: Run) -> None:
         """Each plane of 16-bit codes meets the half of the weights that a multiply by (1, 0) or (0, 1) picks."""
