@@ -33,6 +33,8 @@ def fold_constants(node: Node, builder: Builder) -> np.ndarray | relax.Expr | No
         return filled(node.shape, np.array(node.op.startswith("ones"), node.dtype))
     if node.op == "arange" and not is_open(*(bounds := list(map(from_tir, node.call.args)))):
         return np.arange(*bounds, dtype=node.dtype)
+    if isinstance(node.qnn, qnn.Quantize) and (weights := constant_value(node.inputs[0])) is not None:
+        return node.qnn.reference(weights)  # NNCF quantizes shared weights again for each layer.
     if not node.inputs or not all(operand.is_constant for operand in node.inputs):
         return None
     if node.op == "concat":

@@ -20,7 +20,7 @@ from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.rewriting import Builder, Declined
 from bridge.relay_ops.qnn.accumulation import heaviest_filter
-from bridge.relay_ops.quantization import along
+from bridge.relay_ops.quantization import Quantization, along
 from bridge.relay_ops.traits import Trait
 from bridge.relay_ops.window import Window, window_of
 
@@ -30,6 +30,8 @@ _INTEGER_OPS = {"nn.conv2d": qnn.Conv2d, "nn.conv3d": qnn.Conv3d}
 def form_conv(node: Node, builder: Builder) -> relax.Expr | Declined | None:
     if not node.has(Trait.CONVOLUTION) or node.qnn:
         return None
+    if node.attrs.groups > 1 and (joined := _joined_channels(node.inputs[0])) is not None:
+        return node.on(joined, node.inputs[1].expr)
     if declined := unquantized_operands(node):
         return declined
     if (weight := weights(node.inputs[1])) is None:
@@ -63,6 +65,22 @@ def form_conv(node: Node, builder: Builder) -> relax.Expr | Declined | None:
         )
         return relax.op.multiply(result, chosen.scale.expr)
     return Declined("its input has a scale for each channel")
+
+
+def _joined_channels(concat: Node) -> relax.Expr | None:
+    """Channels of codes that were dequantized apart, as one tensor with a scale for each channel."""
+    parts = list(map(quantized, concat.inputs)) if concat.op == "concat" and concat.attrs.axis == 1 else []
+    found = [part for part in parts if part and part.parameters.axis in (None, 1)]
+    if len(found) != len(parts) or len({part.codes.dtype for part in found}) != 1:
+        return None
+    scale, zero_point = (
+        np.concatenate(
+            [np.broadcast_to(getattr(part.parameters, name), part.codes.shape[1]) for part in found]
+        )
+        for name in ("scale", "zero_point")
+    )
+    codes = concat.on(*(part.codes.expr for part in found))
+    return qnn.Dequantize(Quantization.of(scale, zero_point, found[0].codes.dtype, 1))(codes)
 
 
 def _by_output(

@@ -130,6 +130,12 @@ def _resize(node: Node, writer: RelayWriter) -> Expr:
     )
 
 
+@writes("image.grid_sample")
+def _grid_sample(node: Node, writer: RelayWriter) -> Expr:
+    options = {name: str(getattr(node.attrs, name)) for name in ("method", "layout", "padding_mode")}
+    return call(node.op, *writer.operands(node), **options, align_corners=bool(node.attrs.align_corners))
+
+
 @writes("sum", "mean", "max", "min", "prod", "variance")
 def _reduce(node: Node, writer: RelayWriter) -> Expr:
     data, axes, keepdims = _data(node, writer), axes_of(node), bool(node.attrs.keepdims)

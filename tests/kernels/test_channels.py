@@ -70,6 +70,24 @@ def test_scales_by_channel_run_in_integers_where_no_sum_mixes_them(groups, outpu
     assert len(np.unique(expected)) > 30 and np.abs(found.astype(int) - expected).mean() < 0.01
 
 
+def test_joined_channels_and_weights_that_are_quantized_twice():
+    rng = np.random.default_rng(0)
+    x, filters = (
+        random_codes(rng, (1, 3, 5, 5), "uint8"),
+        qnn.constant(random_codes(rng, (6, 1, 3, 3), "int8")),
+    )
+    again = Quantization.of(0.005, 0, "int8")
+
+    def network(x):
+        parts = [qnn.Dequantize(each)(x) for each in (by_channel(rng, 3, "uint8"), Quantization.of(0.1, 7))]
+        weights = qnn.Quantize(again)(qnn.Dequantize(Quantization.of(0.004, 0, "int8"))(filters))
+        return op.nn.conv2d(op.concat(parts, 1), qnn.Dequantize(again)(weights), padding=1, groups=6)
+
+    mod = module(network, x)
+    assert ops(formed := pipeline.to_qnn(mod)) == ["concat", "qnn.conv2d", "qnn.dequantize"]
+    np.testing.assert_allclose(execute(build_for("avx2", formed), x), run_plainly(mod, x), atol=1e-4)
+
+
 @each_isa
 @pytest.mark.parametrize(("depth", "units"), [(1, 1), (1, 75), (3, 1), (141, 1)])
 def test_thin_products(isa, depth, units):

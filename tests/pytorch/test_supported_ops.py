@@ -18,7 +18,7 @@ frontend takes:
 - any op whose operands do not depend on an input, by computing it during import;
 - any view, and the in-place and `out=` forms of a supported op;
 - any op that PyTorch defines or decomposes in terms of supported ones, such as `conv2d`, `einsum`, `elu`,
-  `softplus`, `grid_sample`, bicubic resizing and `nn.MultiheadAttention`.
+  `softplus`, trilinear resizing and `nn.MultiheadAttention`.
 
 Each `aten` op takes quantized tensors as well as float ones. [pytorch.md](pytorch.md) says how, and what is
 refused; [`register_op`](pytorch.md#your-own-ops) adds more. For ONNX see [onnx.md](onnx.md).

@@ -104,7 +104,9 @@ def _register_layer(kind: str) -> None:
         if state[0].shape[-1] != state[-1].shape[-1]:
             raise DeclinedError("proj_size is not supported")
         if x.dtype != torch.float32:
-            raise DeclinedError(f"{x.dtype} is not supported; use float32")
+            if kind == "lstm":  # PyTorch unrolls the others, but sends this one to oneDNN.
+                raise DeclinedError(f"{x.dtype} is not supported; use float32")
+            return NotImplemented
         return _layers(kind, x, state, _float_weights(parameters, has_biases), has_biases, *options)
 
     def quantized_layer(x: Tensor, state: Any, cells: list[Any], *options: Any, **_: Any) -> Any:

@@ -87,7 +87,7 @@ class BytePairs(Microkernel):
             cast("int64", intrinsic("int16", "vector.reduce.add", cast("int16", counts.value)))
         )
         # With more than one in a register, the second loop would cost more than widening.
-        self._few.set(least(pieces, _MOST_COUNTED))
+        self._few.set(index(least(pieces, _MOST_COUNTED)))
 
         with code.when(self._is_split), code.loop(pieces, "piece") as number:
             # Only odd bytes give way, each to the larger of its neighbours. So the plane's pairs are safe too.
