@@ -21,7 +21,7 @@ Require = Callable[[Condition], None]
 
 _NEED_FIXED_SHAPES = (
     *("einsum", "scatter_elements", "scatter_nd", "gather_nd", "split", "stack", "nn.pixel_shuffle"),
-    *("image.grid_sample", "nn.attention"),
+    "nn.attention",
 )
 _NEED_AN_ELEMENT = ("max", "min", "argmax", "argmin")
 _NORMS = ("nn.layer_norm", "nn.rms_norm", "nn.batch_norm", "nn.group_norm", "nn.instance_norm")
@@ -98,6 +98,8 @@ def _conditions(name: str, call: relax.Call, shapes: list[Shape]) -> list[Condit
             weights.refuse()
         # Which axis has the channels makes no difference here.
         return [conditions.at_least(extent, 1) for extent in data[1:]]
+    if name == "image.grid_sample":
+        return [conditions.equal(data[0], shapes[1][0]), *(conditions.at_least(n, 1) for n in data[1:])]
     if name in _NEED_AN_ELEMENT:
         axes = range(len(data)) if attrs.axis is None else np.ravel(attrs.axis)
         return [conditions.at_least(data[int(axis)], 1) for axis in axes]

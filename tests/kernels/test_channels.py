@@ -84,7 +84,8 @@ def test_joined_channels_and_weights_that_are_quantized_twice():
         return op.nn.conv2d(op.concat(parts, 1), qnn.Dequantize(again)(weights), padding=1, groups=6)
 
     mod = module(network, x)
-    assert ops(formed := pipeline.to_qnn(mod)) == ["concat", "qnn.conv2d", "qnn.dequantize"]
+    formed = pipeline.to_qnn(mod)
+    assert ops(formed) == ["concat", "qnn.conv2d", "qnn.dequantize"]
     np.testing.assert_allclose(execute(build_for("avx2", formed), x), run_plainly(mod, x), atol=1e-4)
 
 
