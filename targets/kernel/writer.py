@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
@@ -12,7 +13,7 @@ from tvm import tirx
 
 from bridge.relay_ops import sizes
 from bridge.relay_ops.ir.graph import Node
-from bridge.relay_ops.sizes import Shape
+from bridge.relay_ops.sizes import Extent, Shape
 from bridge.targets.kernel.code import Code, Expr, Index, index, most, round_up, row_major
 from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.strided import Layout
@@ -71,8 +72,8 @@ class Span:
 class ConstantPool:
     """Some of a kernel's numbers, in one argument. With none in its code, equal layers share the kernel."""
 
-    def __init__(self, cache_line: int) -> None:
-        self.cache_line, self.size = cache_line, 0
+    def __init__(self, cache_line: int, size_varies: bool) -> None:
+        self.cache_line, self.size_varies, self.size = cache_line, size_varies, 0
         self.views: dict[str, tirx.Var] = {}
         """The buffers through which the code reads the pool, by dtype."""
         self._placed: dict[int, tuple[np.ndarray, int]] = {}
@@ -115,10 +116,13 @@ class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
     def constant(self, array: np.ndarray) -> AnyPointer:
         """Put an array in its pool."""
 
-    def pool_for(self, array: np.ndarray) -> ConstantPool:
-        """A large array has a pool to itself, which is stored once for all the kernels that read it."""
-        key = id(array) if array.nbytes >= _LARGE_CONSTANT else None
-        return self._pools.setdefault(key, ConstantPool(self.cache_line))
+    def pool_for(self, array: np.ndarray, size_varies: bool = False) -> ConstantPool:
+        """A large array has a pool to itself, which is stored once for all the kernels that read it.
+
+        So does one whose `size_varies` between equal layers, so that they still share their code.
+        """
+        key = id(array) if size_varies or array.nbytes >= _LARGE_CONSTANT else None
+        return self._pools.setdefault(key, ConstantPool(self.cache_line, size_varies))
 
     def start(self, load: Load) -> AnyPointer:
         """Where the tensor behind a view begins."""
@@ -136,7 +140,8 @@ class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
         body, constants = self.code.close(), []
         for number, pool in enumerate(self._pools.values()):
             constants.append(pool.to_array())
-            inputs.append(self._parameter(constants[-1].shape, "uint8", f"constants{number}"))
+            size = None if pool.size_varies else len(constants[-1])
+            inputs.append(self._parameter((size,), "uint8", f"constants{number}"))
             views = [tirx.DeclBuffer(view, data=inputs[-1].data) for view in pool.views.values()]
             body = tirx.SeqStmt([*views, body])
         if axes := list(map(sizes.variable, self.group.axes)):
@@ -146,7 +151,7 @@ class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
         )
         return Kernel(function, constants, description)
 
-    def _parameter(self, shape: Shape, dtype: str, name: str) -> tirx.Var:
+    def _parameter(self, shape: Sequence[Extent | None], dtype: str, name: str) -> tirx.Var:
         return tirx.decl_buffer(any_size(shape), dtype, name, data_alignment=self.alignment, layout=None)
 
     def _tensor(self, node: Node, name: str) -> AnyPointer:
@@ -156,9 +161,12 @@ class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
         return pointer
 
 
-def any_size(shape: Shape) -> list[Expr]:
-    """A parameter's shape, whose open extents match whatever it is given."""
-    return [tirx.Var("extent", "int64") if sizes.is_open(extent) else index(extent) for extent in shape]
+def any_size(shape: Sequence[Extent | None]) -> list[Expr]:
+    """A parameter's shape, whose open and unstated extents match whatever it is given."""
+    return [
+        tirx.Var("extent", "int64") if extent is None or sizes.is_open(extent) else index(extent)
+        for extent in shape
+    ]
 
 
 def _truncating(division: Expr) -> Expr:

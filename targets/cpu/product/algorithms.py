@@ -118,8 +118,10 @@ def write_product(writer: CpuWriter, product: Node, shape: ProductShape, tiling:
         else ""
     )
     unit = " on AMX" if shape.microkernel.tile_rows else ""
+    if shape.microkernel.splits_weights:
+        unit = ", split weights"
     if (streams := streams_of(shape, tiling)) > 1:
-        unit = f", {streams} at once"
+        unit += f", {streams} at once"
     return f"{_DESCRIPTIONS[shape.algorithm]} in {shape.dot.element}{blocks}, {tiles}{unit}{sums}"
 
 
@@ -137,9 +139,8 @@ def _write_dense(
         return
     sum_factor = None if weights.zero_points is None else 1
     rows = MatrixRows(left, shape.dot, (1, m, k), sum_factor, shape.microkernel.rewrites_lhs)
-    ProductKernel(
-        shape, rows, ConstantPanels(left, weights, weights.values.reshape(1, n, 1, k)), tiling
-    ).write()
+    runs = shape.microkernel.in_panels(weights.values.reshape(n, k))[None, :, None]
+    ProductKernel(shape, rows, ConstantPanels(left, weights, runs), tiling).write()
 
 
 def _write_matmul(

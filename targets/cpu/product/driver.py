@@ -212,10 +212,11 @@ class ProductKernel:
             rows = [start + offset for start in starts]
             weights = (task.weights + run * words * self.word_size).pinned()
             ahead = upcoming + (tile.number * turns + done * words) * step
+            if self.streams > 1:
+                ahead, step = weights + READ_AHEAD, self.word_size
+            elif not self.tiling.prefetch:
+                step = 0
             self.microkernel.multiply(
-                accumulators,
-                Run(rows, words, weights, 0, weights + READ_AHEAD, self.word_size, self.streams)
-                if self.streams > 1
-                else Run(rows, words, weights, run * words, ahead, step if self.tiling.prefetch else 0),
+                accumulators, Run(rows, words, weights, run * words, ahead, step, self.streams, task.column)
             )
         return [[code.let(accumulator.value) for accumulator in row] for row in accumulators]

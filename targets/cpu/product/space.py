@@ -86,7 +86,7 @@ class CpuSearchSpace(SearchSpace[Tiling]):
 
     def format_1_shapes(self) -> Iterator[tuple[Fields, Fields]]:
         for (algorithm, microkernel), shape in self.shapes.items():
-            if shape == shape.typical and shape.is_plain:
+            if shape == shape.typical and shape.is_plain and not shape.microkernel.splits_weights:
                 yield _format_1(shape), {"algorithm": algorithm, "microkernel": microkernel}
 
 

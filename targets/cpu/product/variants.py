@@ -20,13 +20,9 @@ from bridge.targets.cpu.product.microkernels.base import (
     NibbleSums,
     TileDot,
 )
-from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs, may_have_small_pairs
-from bridge.targets.cpu.product.microkernels.short_sums import (
-    ShortSums8,
-    ShortSums16,
-    ShortSums32,
-    mostly_fit,
-)
+from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs, GuardedBytes, may_have_small_pairs
+from bridge.targets.cpu.product.microkernels.short_sums import SHORT_SUMS, mostly_fit
+from bridge.targets.cpu.product.microkernels.split_weights import SplitWeights, share_in_excess
 from bridge.targets.cpu.product.operands import prepare_weights
 from bridge.targets.cpu.product.tiling import FEW_ROWS, Algorithm
 from bridge.targets.cpu.product.winograd import kernel as winograd
@@ -46,6 +42,9 @@ _MOST_BORDER_PIXELS = 1024
 _FEWEST_TILE_COLUMNS, _SHORTEST_TILE_DEPTH = 32, 64
 _FEWEST_FOR_PAIRS = 2**16
 """Multiply-adds. A smaller product of one row gains less than a microsecond from three times the code."""
+_MOST_EXCESS, _MOST_EXCESS_BESIDE_CHECKS = 0.16, 0.02
+"""The share that split weights may add, and still beat the 16-bit dot, or checks of activations that will pass."""
+_MOST_TUNED_EXCESS = 0.6
 _FEWEST_WINOGRAD_CHANNELS = 32
 _FEWEST_FOR_STORED, _FEWEST_FOR_FRESH = 32, 12
 """Patches in an image. Beside an exact byte dot, transforming filters on each call would gain too little."""
@@ -153,27 +152,35 @@ def _microkernels(
         return [TileDot, ByteDot] if fills_tiles else [ByteDot, TileDot]
     if isa.has_byte_dot:
         return [ByteDot]
-    problem = problem_of(product)
+    return _without_byte_dot(isa, product, weights is not None, sums_rows)
+
+
+def _without_byte_dot(isa: Isa, product: Node, has_weights: bool, is_dense: bool) -> list[type[Microkernel]]:
+    problem, dot = problem_of(product), Dot(isa, "uint8")
     is_tiny = typical(multiply_adds(product)) < _FEWEST_FOR_PAIRS and product.size == product.shape[-1]
     is_worth_checks = may_have_small_pairs(product) and not is_tiny
-    sums: list[type[Microkernel]] = []
-    default: type[Microkernel] = BytePairs
-    if weights is not None and (isinstance(problem, Matmul) or problem.groups == 1):
-        sums = [
-            kind
-            for kind in (ShortSums32, ShortSums16, ShortSums8)
-            if weights.shape[1] % (4 * kind.sum_length) == 0
-        ]
-        values = prepare_weights(product, Dot(isa, "uint8")).values
-        rows = (
-            problem.m
-            if isinstance(problem, Matmul)
-            else problem.pixels * (problem.batches if sums_rows else 1)
-        )
-        default = next(
-            (kind for kind in sums if mostly_fit(product, values, typical(rows), kind.sum_length)), default
-        )
-    return _with_first([*sums, BytePairs, Int16Dot], default if is_worth_checks else Int16Dot)
+    if not has_weights or (isinstance(problem, Convolution) and problem.groups > 1):
+        return _with_first([BytePairs, Int16Dot], BytePairs if is_worth_checks else Int16Dot)
+    values = prepare_weights(product, dot).values
+    share = share_in_excess(dot, values) if is_dense else 1
+    guards: list[type[GuardedBytes]] = (
+        [BytePairs, SplitWeights] if share <= _MOST_TUNED_EXCESS else [BytePairs]
+    )
+    sums = {
+        guard: [kind for kind in SHORT_SUMS[guard] if values.shape[1] % (4 * kind.sum_length) == 0]
+        for guard in guards
+    }
+    options: list[type[Microkernel]] = [
+        *(kind for guard in guards for kind in (*sums[guard], guard)),
+        Int16Dot,
+    ]
+    splits = share <= (_MOST_EXCESS_BESIDE_CHECKS if may_have_small_pairs(product) else _MOST_EXCESS)
+    if not (splits or is_worth_checks):
+        return _with_first(options, Int16Dot)
+    guard = SplitWeights if splits else BytePairs
+    rows = problem.m if isinstance(problem, Matmul) else problem.pixels * (problem.batches if is_dense else 1)
+    fitting = (kind for kind in sums[guard] if mostly_fit(product, values, typical(rows), kind.sum_length))
+    return _with_first(options, next(fitting, guard))
 
 
 def _weights_are_bytes(product: Node, weights: np.ndarray | None, sums_rows: bool) -> bool:

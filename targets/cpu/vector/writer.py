@@ -58,8 +58,8 @@ class CpuWriter(KernelWriter[Code, Pointer]):
         buffer = byte_buffer(node.size * size_of(node.dtype), name)
         return buffer, Pointer(self.code, buffer)
 
-    def constant(self, array: np.ndarray) -> Pointer:
-        pool = self.pool_for(array)
+    def constant(self, array: np.ndarray, size_varies: bool = False) -> Pointer:
+        pool = self.pool_for(array, size_varies)
         if not pool.views:
             pool.views["uint8"] = byte_buffer(2**40, "pool")
         return Pointer(self.code, pool.views["uint8"], pool.offset_of(array))

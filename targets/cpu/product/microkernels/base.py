@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from bridge.targets.cpu.product.lhs.base import Lhs
 from bridge.targets.cpu.product.panels import Panels, load_weights
 from bridge.targets.cpu.vector.expressions import splat
@@ -34,6 +36,8 @@ class Run:
     """The bytes to prefetch for each word: a cache line at most, unless they are known."""
     streams: int = 1
     """How many neighbouring panels the tile spans."""
+    column: Index = 0
+    """The tile's first."""
 
 
 class Microkernel:
@@ -43,6 +47,8 @@ class Microkernel:
     """Of the `Dot` that it uses, which decides how both sides are packed."""
     rewrites_lhs: ClassVar[bool] = False
     """Whether it changes a block of the left side, which must then be a copy."""
+    splits_weights: ClassVar[bool] = False
+    """Whether it keeps a part of a dense layer's weights out of the panels."""
     sum_length: ClassVar[int] = 0
     """The words that it adds up in 16 bits, if any. It then needs constant weights and runs of whole sums."""
     word_granule: ClassVar[int] = 1
@@ -64,6 +70,11 @@ class Microkernel:
     def fewest_tiles(cls, rows: int) -> int:
         """How many tiles of this height repay the staging of a block."""
         return 8
+
+    @classmethod
+    def in_panels(cls, filters: np.ndarray) -> np.ndarray:
+        """The part of weights, as (column, k), that goes in the panels."""
+        return filters
 
     def __init__(self, lhs: Lhs, rhs: Panels, vectors: int, unroll: int) -> None:
         """Both sides are already allocated."""

@@ -43,9 +43,10 @@ def may_have_small_pairs(product: Node) -> bool:
     return input_zero_point(product) + 128 * (codes.dtype == "int8") < _HALF_A_PAIR - _USUAL_DEVIATION
 
 
-class BytePairs(Microkernel):
-    name, element = "byte_pairs", "uint8"
-    rewrites_lhs = True
+class GuardedBytes(Microkernel):
+    """pmaddubsw, with something that keeps it from saturating."""
+
+    element = "uint8"
     isa: X86
 
     @classmethod
@@ -54,6 +55,20 @@ class BytePairs(Microkernel):
         if not usual < 4 <= vectors:
             return usual
         return 8 if packs_rhs and words <= 8 else 4 if words <= 2 else usual
+
+    @property
+    def is_widened(self) -> Expr:
+        """Whether the block takes the 16-bit dot instead."""
+        return tirx.const(False)
+
+    def multiply_bytes(self, accumulators: Accumulators, run: Run) -> None:
+        """Multiply the part in which no pair can saturate."""
+        Microkernel.multiply(self, accumulators, run)
+
+
+class BytePairs(GuardedBytes):
+    name = "byte_pairs"
+    rewrites_lhs = True
 
     def __init__(self, lhs: Lhs, rhs: Panels, vectors: int, unroll: int) -> None:
         super().__init__(lhs, rhs, vectors, unroll)
@@ -108,10 +123,6 @@ class BytePairs(Microkernel):
         if self.can_widen:
             with self.code.when(self.is_widened):
                 self._multiply_widened(accumulators, run)
-
-    def multiply_bytes(self, accumulators: Accumulators, run: Run) -> None:
-        """Multiply the staged block, in which no pair can saturate."""
-        super().multiply(accumulators, run)
 
     def _multiply_excess(self, accumulators: Accumulators, run: Run) -> None:
         """Multiply the second plane, but only the words in which some row of the tile has any of it."""

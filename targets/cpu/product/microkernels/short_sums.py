@@ -24,7 +24,8 @@ from bridge.relay_ops.ir.views import behind_views
 from bridge.targets.cpu.isa.x86 import AVX2
 from bridge.targets.cpu.product.lhs.base import Lhs
 from bridge.targets.cpu.product.microkernels.base import Accumulators, Run
-from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs
+from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs, GuardedBytes, may_have_small_pairs
+from bridge.targets.cpu.product.microkernels.split_weights import SplitWeights
 from bridge.targets.cpu.product.panels import ConstantPanels, Panels
 from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, intrinsic, like, part, shuffle, splat
 from bridge.targets.cpu.vector.memory import Pointer
@@ -34,6 +35,7 @@ _LARGEST = 2**15 - 1
 _FEWEST_ROWS, _FEWEST_USES = 24, 128
 """A block costs one more row, and measuring a code costs about as much as using it eight times."""
 _SAMPLED_FILTERS = 24
+_FULL_RANGE_SPREAD = 26
 _HEADROOM = 1.35
 """A sum whose codes spread this much more than usual should still pass."""
 
@@ -48,11 +50,13 @@ def mostly_fit(product: Node, values: np.ndarray, rows: int, length: int) -> boo
 
 
 def _usual_spread(product: Node) -> float:
-    """The standard deviation of codes that were calibrated to 0..127.
+    """The standard deviation of codes, which seem to be calibrated to 0..127 if their pairs may be small.
 
     Calibration puts about eight deviations in the range of two-sided codes, and six in that of one-sided ones.
     A table's results spread as its entries for the middle half of that range do.
     """
+    if not may_have_small_pairs(product):
+        return _FULL_RANGE_SPREAD
     source, spread = behind_views(product.inputs[0]).qnn, 16 if input_zero_point(product) >= 32 else 22
     return max(float(source.table[32:96].std()), spread) if isinstance(source, qnn.Lookup) else spread
 
@@ -65,7 +69,9 @@ def _limits(filters: np.ndarray, words: int, width: int) -> np.ndarray:
     return np.minimum(_LARGEST**2 // np.maximum(2 * norms.astype("int64"), 1), _LARGEST - 1)
 
 
-class ShortSums(BytePairs):
+class ShortSums(GuardedBytes):
+    rewrites_lhs = True  # It finds norms by their place in the copy.
+
     @classmethod
     def default_rows(cls, most: int) -> int:
         """The 16-bit sums need registers beside the accumulators."""
@@ -79,12 +85,15 @@ class ShortSums(BytePairs):
     def __init__(self, lhs: Lhs, rhs: Panels, vectors: int, unroll: int) -> None:
         super().__init__(lhs, rhs, vectors, unroll)
         assert isinstance(rhs, ConstantPanels)
-        writer, self.width = self.writer, vectors * self.isa.lanes
+        writer, self.width, self.staged = self.writer, vectors * self.isa.lanes, lhs.block[0]
         limits = _limits(rhs.runs[0], self.sum_length, self.width)
         self.columns, self.segments = rhs.runs.shape[1], limits.shape[1]
         self._margins = writer.constant((_LARGEST - limits).astype("int16"))
         """Added to a norm, these carry it into the top bit if it is too large."""
-        sums = [tap_set.values.reshape(self.columns, -1).sum(1, "int32") for tap_set in rhs.tap_sets]
+        sums = [
+            self.in_panels(tap_set.values.reshape(self.columns, -1)).sum(1, "int32")
+            for tap_set in rhs.tap_sets
+        ]
         self._column_sums = writer.constant(np.array(sums))
         self._norms = writer.scratch(lhs.block[1] // self.sum_length)
         self._sums, self._starts = (writer.scratch(self.segments * self.word_size) for _ in range(2))
@@ -121,8 +130,8 @@ class ShortSums(BytePairs):
                 + intrinsic(str(accumulator.value.ty), "x86.avx2.psad.bw", codes, like(codes, 0))
             )
         mean = tirx.Div(intrinsic("int64", "vector.reduce.add", accumulator.value), index(size))
-        # From 1, half of any distance is a signed byte.
-        self._center.set(cast("int32", tirx.Max(tirx.Min(mean, index(128)), index(1))))
+        # From 1 to 254, half of any distance is a signed byte.
+        self._center.set(cast("int32", tirx.Max(tirx.Min(mean, index(254)), index(1))))
         center = code.let(splat(cast("uint8", self._center.value), piece))
 
         def squares(place: Pointer) -> Expr:
@@ -207,15 +216,15 @@ class ShortSums(BytePairs):
         return splat(cast("int16", 0 - self._center.value), 2 * self.isa.lanes)
 
 
-class ShortSums32(ShortSums):
-    name, sum_length = "short_sums_32", 32
-
-
-class ShortSums16(ShortSums):
-    name, sum_length = "short_sums_16", 16
-
-
-class ShortSums8(ShortSums):
-    """Shorter sums gain nothing."""
-
-    name, sum_length = "short_sums_8", 8
+SHORT_SUMS: dict[type[GuardedBytes], list[type[ShortSums]]] = {
+    guard: [
+        type(
+            f"{guard.__name__}{length}",
+            (ShortSums, guard),
+            {"name": f"{name}_{length}", "sum_length": length},
+        )
+        for length in (32, 16, 8)  # Shorter sums gain nothing.
+    ]
+    for guard, name in ((BytePairs, "short_sums"), (SplitWeights, "split_sums"))
+}
+"""For each way to keep pairs from saturating, the microkernels that add short sums to it."""
