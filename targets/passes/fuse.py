@@ -6,6 +6,7 @@ elementwise ops before it are done as it reads. Whatever remains of those makes 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import tvm
@@ -51,12 +52,22 @@ def _widens(node: Node) -> bool:
     return node.has(Trait.DEQUANTIZES) and node.inputs[0].dtype != "int32"
 
 
-def _is_cheap_scalar(node: Node) -> bool:
-    """A reader computes it once, outside its loops, for less than a kernel of its own would cost."""
-    # With one variable input, so that sharing among scalars cannot multiply the terms.
+def _is_cheap_to_repeat(node: Node, graph: Graph) -> bool:
+    """Whether its readers would compute it for less than a kernel of its own: it is a scalar, or each takes a part."""
+
+    def taken_from(source: Node) -> float:
+        """The elements that slices take, or infinity if anything else reads it."""
+        users = graph.users[source]
+        if source in graph.outputs or any(user.op not in ("reshape", "strided_slice") for user in users):
+            return math.inf
+        return sum(taken_from(user) if user.op == "reshape" else typical(user.size) for user in users)
+
+    # With one variable input, so that sharing cannot multiply the terms.
     variables = {operand for operand in node.inputs if not operand.is_constant}
-    formula = relax_formula(node) if node.size == 1 and len(variables) == 1 else None
-    return formula is not None and formula.is_cheap
+    formula = relax_formula(node) if len(variables) == 1 else None
+    if formula is None or not formula.is_cheap:
+        return False
+    return node.size == 1 or taken_from(node) <= typical(node.size)
 
 
 @bottom_up(lambda node: node.inputs)
@@ -155,7 +166,10 @@ class _Fuser:
             return Load.whole(node)
         repeated |= node.uses > 1
         if repeated and not (
-            node.has(Trait.STRIDED) or _widens(node) or _is_cheap_scalar(node) or _is_mask(node)
+            node.has(Trait.STRIDED)
+            or _widens(node)
+            or _is_cheap_to_repeat(node, self.graph)
+            or _is_mask(node)
         ):
             return Load.whole(node)
         self.room -= 1

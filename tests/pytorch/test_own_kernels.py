@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,6 +82,15 @@ def test_ops(isa, kind):
     assert not [each for each in built.lowered.launches if each.kernel.startswith(("TVM", "gather"))]
     found = list(map(torch.from_numpy, harness.execute(built, X.numpy())))
     torch.testing.assert_close(found, tree_leaves(model(X)), rtol=0, atol=3e-5)
+
+
+@pytest.mark.parametrize(("start", "kernels"), [(4, ["concatenate"]), (3, ["elementwise", "concatenate"])])
+def test_a_cheap_op_is_stored_only_if_its_slices_overlap(start, kernels):
+    model = Fn(lambda _, x: torch.cat([(y := x * 2)[:, :, start:], y[:, :, :4]], 2))
+    built = harness.build_for("avx2", bridge.from_pytorch_quantized(Applied([model]), X))
+    found = [each.kernel.split(",")[0] for each in built.lowered.launches if "qnn.quantize" not in each.ops]
+    assert found == kernels
+    np.testing.assert_array_equal(harness.execute(built, X.numpy())[0], model(X))
 
 
 @pytest.mark.parametrize("kind", ["resizes", "grids"])

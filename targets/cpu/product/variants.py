@@ -42,9 +42,8 @@ _MOST_BORDER_PIXELS = 1024
 _FEWEST_TILE_COLUMNS, _SHORTEST_TILE_DEPTH = 32, 64
 _FEWEST_FOR_PAIRS = 2**16
 """Multiply-adds. A smaller product of one row gains less than a microsecond from three times the code."""
-_MOST_EXCESS, _MOST_EXCESS_BESIDE_CHECKS = 0.16, 0.02
-"""The share that split weights may add, and still beat the 16-bit dot, or checks of activations that will pass."""
-_MOST_TUNED_EXCESS = 0.6
+_SLIGHT_EXCESS, _MOST_EXCESS, _MOST_TUNED_EXCESS = 0.02, 0.12, 0.3
+"""The share that split weights may add: to cost next to nothing, to beat the 16-bit dot, and to be worth a trial."""
 _FEWEST_WINOGRAD_CHANNELS = 32
 _FEWEST_FOR_STORED, _FEWEST_FOR_FRESH = 32, 12
 """Patches in an image. Beside an exact byte dot, transforming filters on each call would gain too little."""
@@ -174,11 +173,13 @@ def _without_byte_dot(isa: Isa, product: Node, has_weights: bool, is_dense: bool
         *(kind for guard in guards for kind in (*sums[guard], guard)),
         Int16Dot,
     ]
-    splits = share <= (_MOST_EXCESS_BESIDE_CHECKS if may_have_small_pairs(product) else _MOST_EXCESS)
+    rows = problem.m if isinstance(problem, Matmul) else problem.pixels * (problem.batches if is_dense else 1)
+    # Layers that share their weights must pack them alike, whatever their rows.
+    waits_for_weights = typical(rows) <= FEW_ROWS and product.inputs[1].uses == 1
+    splits = share <= (_SLIGHT_EXCESS if may_have_small_pairs(product) or waits_for_weights else _MOST_EXCESS)
     if not (splits or is_worth_checks):
         return _with_first(options, Int16Dot)
     guard = SplitWeights if splits else BytePairs
-    rows = problem.m if isinstance(problem, Matmul) else problem.pixels * (problem.batches if is_dense else 1)
     fitting = (kind for kind in sums[guard] if mostly_fit(product, values, typical(rows), kind.sum_length))
     return _with_first(options, next(fitting, guard))
 
