@@ -19,7 +19,7 @@ from bridge.relay_ops.quantization import Quantization, along
 Value = TypeVar("Value")
 Real: TypeAlias = "Step | float | np.ndarray"
 
-_FLOAT32_MAX = float(np.finfo("float32").max)
+FLOAT32_MAX = float(np.finfo("float32").max)
 _CHEAP = {"operand", "number", "Add", "Sub", "Mul", "Min", "Max", "Cast", "Select"}
 _CHEAP |= {"EQ", "NE", "LT", "LE", "GT", "GE", "And", "Or", "Not"}
 _CHEAP |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot"}
@@ -64,8 +64,8 @@ class Step:
             limits = np.iinfo(self.dtype)
             return np.array(max(-float(limits.min), float(limits.max)))
         if self.kind == "bounded":
-            return np.where(bounds[1] <= _FLOAT32_MAX, self.value, np.inf)
-        if self.kind not in _BOUNDS or not all(np.all(bound <= _FLOAT32_MAX / 2) for bound in bounds):
+            return np.where(bounds[1] <= FLOAT32_MAX, self.value, np.inf)
+        if self.kind not in _BOUNDS or not all(np.all(bound <= FLOAT32_MAX / 2) for bound in bounds):
             return np.array(np.inf)
         return np.asarray(_BOUNDS[self.kind](*bounds))
 

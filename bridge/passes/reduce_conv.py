@@ -53,9 +53,8 @@ def _interleave_phases(node: Node) -> relax.Expr | None:
 
     rank, (batch, channels) = len(taps), node.shape[:2]
     source, count = data.expr, groups
-    if (
-        is_depthwise
-    ):  # With a copy of the input for each phase, it stays so, and a phase's channels stay together.
+    if is_depthwise:
+        # With a copy of the input for each phase, it stays so, and a phase's channels stay together.
         count, groups, image = groups * math.prod(window.strides), 1, data.shape[2:]
         copies = relax.op.broadcast_to(
             relax.op.expand_dims(source, 1), (batch, count // channels, channels, *image)

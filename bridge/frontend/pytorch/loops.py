@@ -10,6 +10,7 @@ from torch import Tensor
 from bridge.frontend.pytorch.primitives import decomposed
 from bridge.relay_ops.cells import CELLS, MOST_GATES, VARIABLES
 from bridge.relay_ops.formula import Step
+from bridge.relay_ops.qnn.bag import ROW_PARAMETERS
 
 _LIBRARY = torch.library.Library("tvm_qnn_bridge", "FRAGMENT")
 _FUNCTIONS = {
@@ -87,9 +88,9 @@ def _bag(
     """As `qnn.EmbeddingBag`, for bags that follow one another."""
     if table.dtype == torch.uint8:
         codes = decomposed.dequantize_per_tensor(
-            F.embedding(keys, table[:, :-8].contiguous()), 1.0, 0, 0, 255, torch.uint8
+            F.embedding(keys, table[:, :-ROW_PARAMETERS].contiguous()), 1.0, 0, 0, 255, torch.uint8
         )
-        parameters = F.embedding(keys, table[:, -8:].contiguous().view(torch.float32))
+        parameters = F.embedding(keys, table[:, -ROW_PARAMETERS:].contiguous().view(torch.float32))
         table, keys = codes * parameters[:, :1] + parameters[:, 1:], torch.arange(len(keys))
     bounds, mode = torch.cat([starts, starts[-1:] + lengths[-1:]]), "max" if takes_maximum else "sum"
     return F.embedding_bag(keys.long(), table, bounds.long(), mode=mode, per_sample_weights=gains)[:-1]

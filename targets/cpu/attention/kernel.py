@@ -24,7 +24,7 @@ from bridge.targets.cpu.attention.rounding import LARGEST_CODE, SMALLEST_SIZE, S
 from bridge.targets.cpu.product.tiling import FEW_ROWS
 from bridge.targets.cpu.vector import functions
 from bridge.targets.cpu.vector.chunks import Chunk, Vectors
-from bridge.targets.cpu.vector.expressions import cast, filled, fma, intrinsic, splat
+from bridge.targets.cpu.vector.expressions import cast, filled, fma, splat, unary
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.reduction import MAX_OF_NUMBERS, SUM, Running
 from bridge.targets.cpu.vector.writer import CpuWriter
@@ -177,7 +177,7 @@ class _Attention:
             row,
             keys,
             lambda span: self._weights(row, span, norm).vectors(),
-            lambda x: intrinsic(str(x.ty), "fabs", x),
+            lambda x: unary("fabs", x),
         )
         self._norm(row).store(tirx.const(1, "float32"))
 

@@ -5,7 +5,7 @@ from tvm import tirx
 from bridge.relay_ops.sizes import Extent, Shape, is_open
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.vector.chunks import Chunk, Lanes, Words
-from bridge.targets.cpu.vector.expressions import bits_as, filled, fma, intrinsic, like, splat
+from bridge.targets.cpu.vector.expressions import bits_as, filled, fma, like, splat, unary
 from bridge.targets.cpu.vector.reduction import MAX, SUM, Running
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr, Index, divide, round_up
@@ -52,7 +52,8 @@ class ScaledOperand(Operand):
             for span in writer.spans(shape, (batch, first + number)):
                 chunk = writer.evaluate(term, span)
                 running.add(
-                    chunk.lanes, chunk.lanes.map(lambda x: x * x if by_norm else _size(x), chunk.vectors())
+                    chunk.lanes,
+                    chunk.lanes.map(lambda x: x * x if by_norm else unary("fabs", x), chunk.vectors()),
                 )
             (self.scales + 4 * (first + number)).store(running.scalar())
         self._finish(first, count, by_norm)
@@ -66,7 +67,9 @@ class ScaledOperand(Operand):
                 chunk = writer.evaluate(self.term, span.at(shape, batch, number, span.position[-1]))
                 for size, vector in zip(sizes, chunk.vectors(), strict=True):
                     size.set(
-                        fma(vector, vector, size.value) if by_norm else _larger(_size(vector), size.value)
+                        fma(vector, vector, size.value)
+                        if by_norm
+                        else _larger(unary("fabs", vector), size.value)
                     )
             for i, size in enumerate(sizes):
                 (self.scales + 4 * (span.position[-1] + i * lanes)).store(size.value)
@@ -78,14 +81,10 @@ class ScaledOperand(Operand):
         with code.loop(divide(count + (lanes - 1), lanes), "vector") as number:
             offset = code.let(4 * (first + number * lanes))
             size = (self.scales + offset).load("float32", lanes)
-            size = intrinsic(str(size.ty), "sqrt", size) if by_norm else size
+            size = unary("sqrt", size) if by_norm else size
             size = code.let(tirx.Max(like(size, SMALLEST_SIZE), size))
             (self.scales + offset).store(size * like(size, 1 / LARGEST_CODE))
             (self._inverses + offset).store(like(size, LARGEST_CODE) / size)
-
-
-def _size(x: Expr) -> Expr:
-    return intrinsic(str(x.ty), "fabs", x)
 
 
 def _larger(a: Expr, b: Expr) -> Expr:

@@ -5,6 +5,7 @@ from tvm import tirx
 from bridge.relay_ops import qnn
 from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.qnn.bag import ROW_PARAMETERS
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, fma, part, splat
 from bridge.targets.cpu.vector.memory import CACHE_LINE
@@ -35,15 +36,14 @@ def write_bag(writer: CpuWriter, anchor: Node) -> str:
             ahead = writer.address(
                 table, Span(shape, (key_at(least(number + _KEYS_AHEAD, count - 1)), column))
             ).pinned()
-            size = span.count * size_of(table.dtype) + 8 * has_codes
+            size = span.count * size_of(table.dtype) + ROW_PARAMETERS * has_codes
             for line in (*range(0, size - 1, CACHE_LINE), size - 1):
                 (ahead + line).prefetch()
         gain = writer.element(gains[0], (count,), number) if gains else tirx.const(1, "float32")
         shift = tirx.const(0, "float32")
         if has_codes:
-            both = bits_as(
-                "float32", part(writer.evaluate(table, Span(shape, (key, width), 8)).packed(), 0, 8)
-            )
+            parameters = writer.evaluate(table, Span(shape, (key, width), ROW_PARAMETERS))
+            both = bits_as("float32", part(parameters.packed(), 0, ROW_PARAMETERS))
             gain, shift = (code.let(part(both, at, 1) * gain) for at in (0, 1))
         pieces = (
             Span(shape, (key, column + at), min(span.count - at, isa.lanes), isa.lanes)

@@ -4,16 +4,12 @@ import functools
 
 from tvm import tirx
 
-from bridge.targets.cpu.vector.expressions import fma, intrinsic, like, splat
+from bridge.targets.cpu.vector.expressions import fma, like, splat
 from bridge.targets.kernel.code import Expr, Index, index
 
 
 def as_real(count: Index, lanes: int = 1) -> Expr:
     return splat(index(count).astype("float32"), lanes)
-
-
-def unary(name: str, x: Expr) -> Expr:
-    return intrinsic(str(x.ty), name, x)
 
 
 def clipped(x: Expr, last: Expr) -> Expr:

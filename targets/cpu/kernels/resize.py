@@ -5,9 +5,9 @@ from tvm import tirx
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Extent
 from bridge.targets.cpu.kernels.elementwise import instructions
-from bridge.targets.cpu.kernels.interpolation import as_real, blend, clipped, unary
+from bridge.targets.cpu.kernels.interpolation import as_real, blend, clipped
 from bridge.targets.cpu.vector.chunks import Vectors
-from bridge.targets.cpu.vector.expressions import cast, concat, kind_of, like, splat
+from bridge.targets.cpu.vector.expressions import cast, concat, kind_of, like, splat, unary
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, index, least, round_up
@@ -120,9 +120,8 @@ class _Resize:
                 ]
                 (to + 4 * x).store(blend(weights(x, lanes), values))
             return
-        with code.loop(
-            self.result[2], "x"
-        ) as x:  # A pixel's last vector spills into the next, which comes later.
+        # A pixel's last vector spills into the next, which comes later.
+        with code.loop(self.result[2], "x") as x:
             starts = [pixel(tap, x) for tap in range(self.taps)]
             spread = [code.let(splat(weight, lanes)) for weight in weights(x, 1)]
             with code.loop(ceil_div(channels, lanes), "vector") as number:

@@ -62,6 +62,10 @@ def library_call(scalar: Expr) -> Expr:
     return tirx.transform.LowerIntrin()(tvm.IRModule({"main": function}))["main"].body.value
 
 
+def unary(name: str, x: Expr) -> Expr:
+    return intrinsic(str(x.ty), name, x)
+
+
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return intrinsic(str(a.ty), "fma", a, b, c)
 

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from bridge.relay_ops.dtypes import size_of, stored_as
-from bridge.relay_ops.formula import Formula, Step
+from bridge.relay_ops.formula import FLOAT32_MAX, Formula, Step
 from bridge.relay_ops.scalar import step_in_tir
 from bridge.targets.cpu.vector.chunks import Chunk, CodeRange, Lanes, Rounded, Uniform, Vectors
 from bridge.targets.cpu.vector.expressions import bits_as, cast, concat, fenced, fma, library_call, like, part
@@ -17,7 +17,6 @@ from bridge.targets.cpu.vector.tables import look_up
 from bridge.targets.kernel.code import Expr
 
 _ONCE_IF_UNIFORM = ("Add", "Sub", "Mul", "Div")
-_FLOAT32_MAX = float(np.finfo("float32").max)
 
 
 def lower_formula(
@@ -86,7 +85,7 @@ def _bound(chunk: Chunk) -> float:
 
 
 def _is_number(chunk: Chunk) -> bool:
-    return chunk.bound < _FLOAT32_MAX
+    return chunk.bound < FLOAT32_MAX
 
 
 def _on_vectors(lanes: Lanes, step: Step, *values: Expr) -> Expr:

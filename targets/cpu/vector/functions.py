@@ -18,6 +18,7 @@ from bridge.targets.cpu.vector.expressions import (
     fma,
     intrinsic,
     like,
+    unary,
 )
 from bridge.targets.kernel.code import Code, Expr
 
@@ -33,10 +34,6 @@ def _horner(code: Code, x: Expr, coefficients: list[float]) -> Expr:
     for coefficient in reversed(coefficients[:-1]):
         total = code.let(fma(total, x, like(x, coefficient)))
     return total
-
-
-def _unary(name: str, x: Expr) -> Expr:
-    return intrinsic(str(x.ty), name, x)
 
 
 def _with_sign_of(magnitude: Expr, x: Expr) -> Expr:
@@ -88,7 +85,7 @@ def log(code: Code, x: Expr) -> Expr:
     series = ratio * _horner(code, code.let(ratio * ratio), _fit(_atanh_ratio, 0.0, 0.0295, 3))
     exponent = cast("float32", e) - tirx.Select(is_tiny, like(x, 32), like(x, 0))
     usual = tirx.And(x > like(x, 0), x < like(x, math.inf))
-    unusual = tirx.Select(tirx.EQ(x, like(x, 0)), like(x, -math.inf), _unary("sqrt", x))  # Infinity or NaN.
+    unusual = tirx.Select(tirx.EQ(x, like(x, 0)), like(x, -math.inf), unary("sqrt", x))  # Infinity or NaN.
     return tirx.Select(usual, fma(exponent, like(x, math.log(2)), series), unusual)
 
 
@@ -101,7 +98,7 @@ def _tanh_ratio(square: float) -> float:
 
 
 def tanh(code: Code, x: Expr) -> Expr:
-    size = code.let(_unary("fabs", x))
+    size = code.let(unary("fabs", x))
     near_zero = x * _horner(code, code.let(x * x), _fit(_tanh_ratio, 0.0, 0.25, 4))
     elsewhere = like(x, 1) - like(x, 2) / (exp(code, size + size) + 1.0)
     return tirx.Select(size < like(x, 0.5), near_zero, _with_sign_of(elsewhere, x))
@@ -151,13 +148,13 @@ def _turns_per_radian() -> list[float]:
 def _wide_angle(code: Code, x: Expr) -> Expr:
     """In float64, and small enough to be reduced there: a huge angle first loses its whole turns."""
     wide = code.register(cast("float64", x))
-    is_huge = tirx.Select(_unary("fabs", x) > like(x, 2.0**40), like(x, 1), like(x, 0))
+    is_huge = tirx.Select(unary("fabs", x) > like(x, 2.0**40), like(x, 1), like(x, 0))
     with code.when(any_set(code.let(is_huge))):
         angle = code.let(wide.value)
         products = [code.let(angle * like(angle, coefficient)) for coefficient in _turns_per_radian()]
-        turns = functools.reduce(tirx.Add, [product - _unary("nearbyint", product) for product in products])
+        turns = functools.reduce(tirx.Add, [product - unary("nearbyint", product) for product in products])
         wide.set(
-            tirx.Select(_unary("fabs", angle) > like(angle, 2.0**40), turns * like(angle, math.tau), angle)
+            tirx.Select(unary("fabs", angle) > like(angle, 2.0**40), turns * like(angle, math.tau), angle)
         )
     return code.let(wide.value)
 
@@ -190,7 +187,7 @@ def _large_remainder(code: Code, x: Expr, half_turns: float) -> tuple[Expr, Expr
 def _sine(code: Code, x: Expr, half_turns: float) -> Expr:
     """sin(x + half_turns * pi). A lane's result does not depend on whether another's angle is large."""
     rest, turns = map(code.register, _small_remainder(code, x, half_turns))
-    size = code.let(_unary("fabs", x))
+    size = code.let(unary("fabs", x))
     with code.when(any_set(code.let(tirx.Select(size > like(x, _SMALL_ANGLE), like(x, 1), like(x, 0))))):
         for register, value in zip((rest, turns), _large_remainder(code, x, half_turns), strict=True):
             register.set(tirx.Select(size > like(x, _SMALL_ANGLE), code.let(value), register.value))
@@ -200,7 +197,7 @@ def _sine(code: Code, x: Expr, half_turns: float) -> Expr:
 
 
 def _instruction(name: str, code: Code, x: Expr) -> Expr:
-    return _unary(name, x)
+    return unary(name, x)
 
 
 FUNCTIONS: dict[str, Callable[[Code, Expr], Expr]] = {
@@ -211,7 +208,7 @@ FUNCTIONS: dict[str, Callable[[Code, Expr], Expr]] = {
     "erf": erf,
     "sin": lambda code, x: _sine(code, x, 0.0),
     "cos": lambda code, x: _sine(code, x, 0.5),
-    "rsqrt": lambda code, x: like(x, 1) / _unary("sqrt", x),
+    "rsqrt": lambda code, x: like(x, 1) / unary("sqrt", x),
     **{
         name: functools.partial(_instruction, name)
         for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint")

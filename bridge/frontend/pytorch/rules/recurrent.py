@@ -37,10 +37,8 @@ def _layers(
     for layer in range(layers):
         sequences = []
         for direction in range(directions):
-            own, state = (
-                weights[index := layer * directions + direction],
-                torch.stack([part[index] for part in initial]),
-            )
+            index = layer * directions + direction
+            own, state = weights[index], torch.stack([part[index] for part in initial])
             rows = own.of_hidden.shape[0]
             bias = torch.zeros(rows, dtype=torch.float32) if own.bias is None else own.bias
             parameters = (
@@ -98,9 +96,13 @@ def _float_weights(parameters: list[Tensor], has_biases: bool) -> list[_Weights]
     ]
 
 
+def _as_list(state: Tensor | list[Tensor]) -> list[Tensor]:
+    return [state] if isinstance(state, Tensor) else state
+
+
 def _register_layer(kind: str) -> None:
     def float_layer(x: Tensor, state: Any, parameters: list[Tensor], has_biases: bool, *options: Any) -> Any:
-        state = [state] if isinstance(state, Tensor) else state
+        state = _as_list(state)
         if state[0].shape[-1] != state[-1].shape[-1]:
             raise DeclinedError("proj_size is not supported")
         if x.dtype != torch.float32:
@@ -110,12 +112,11 @@ def _register_layer(kind: str) -> None:
         return _layers(kind, x, state, _float_weights(parameters, has_biases), has_biases, *options)
 
     def quantized_layer(x: Tensor, state: Any, cells: list[Any], *options: Any, **_: Any) -> Any:
-        state = [state] if isinstance(state, Tensor) else state
-        return _layers(kind, x, state, [_packed_weights(cell) for cell in cells], *options)
+        return _layers(kind, x, _as_list(state), [_packed_weights(cell) for cell in cells], *options)
 
     @rule(f"quantized_{kind}_cell_dynamic", quantized, on_quantized=True)
     def cell(x: Tensor, state: Any, of_input: Any, of_hidden: Any, *_biases: Any) -> Any:
-        state = [state] if isinstance(state, Tensor) else state
+        state = _as_list(state)
         from_input, from_hidden = (
             quantized.linear_dynamic(*pair, True) for pair in ((x, of_input), (state[0], of_hidden))
         )
