@@ -1,5 +1,6 @@
 """From a QNN module to an artifact: build it, link it and describe it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 import tvm
@@ -14,10 +15,12 @@ from bridge.relay_ops.errors import InputError, UnsupportedModelError
 from bridge.relay_ops.ir import attributes
 from bridge.relay_ops.ir.axes import conditions_of, example_sizes
 from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.state import State, ends_of, phases_of
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import FORMAT_VERSION, Manifest, TargetBuild, TensorSpec
 from bridge.runtime.model import CompiledModel
 from bridge.targets import spec
+from bridge.targets.launch import Launch
 from bridge.targets.passes.write_kernels import SIZE_LIMIT
 from bridge.targets.registry import backend_for
 from bridge.targets.spec import TargetLike
@@ -59,10 +62,12 @@ def build_model(
     builds, weights = [], WeightStore()
     for number, backend in enumerate(backends):
         tilings = None if records is None else RecordedTilings(own_records[number])
-        lowered = pipeline.lower(mod, backend, tilings, weights)
+        first, *later = (
+            pipeline.lower(each, backend, tilings, weights) for each in pipeline.phases(mod, backend)
+        )
         if tilings is not None:
             report(f"{spec.describe(backend.target)}: " * (len(targets) > 1) + tilings.coverage)
-        builds.append(pipeline.build(lowered, backend, f"target{number}_" if number else ""))
+        builds.append(pipeline.build(first, backend, f"target{number}_" if number else "", later))
     return builds
 
 
@@ -83,18 +88,20 @@ def package(
 
 
 def _describe(mod: tvm.IRModule, builds: Sequence[Build]) -> Manifest:
-    mod = (
-        builds[0].lowered.mod if example_sizes(mod) else mod
-    )  # Lowering may add conditions, or fix the axes.
+    state, phases = _state(mod), [lowered.mod for lowered, _ in builds[0].phases]
+    if example_sizes(mod):  # Lowering may add conditions, or fix the axes.
+        mod = phases[0]
     graph, target, examples = Graph(mod), builds[0].target, example_sizes(mod)
-    flat = {"tuple": list(range(len(graph.outputs)))} if graph.returns_tuple else 0
+    inputs, _, outputs, _ = ends_of(graph)
+    flat = {"tuple": list(range(len(outputs)))} if graph.returns_tuple else 0
+    conditions = (each.text for phase in phases for each in conditions_of(phase) if each.reason != SIZE_LIMIT)
     best, *others = (
-        TargetBuild(spec.describe(build.target), _features(build.target), build.lowered.launches)
+        TargetBuild(spec.describe(build.target), _features(build.target), _launches(build))
         for build in builds
     )
     return Manifest(
-        inputs=tuple(_spec(node.layer, node, examples) for node in graph.parameters),
-        outputs=tuple(_spec(f"output_{index}", node, examples) for index, node in enumerate(graph.outputs)),
+        inputs=tuple(_spec(node.layer, node, examples) for node in inputs),
+        outputs=tuple(_spec(f"output_{index}", node, examples) for index, node in enumerate(outputs)),
         structure=attributes.OUTPUTS.get(mod, flat),
         architecture=spec.architecture(target.host or target),
         cuda_arch=int(target.attrs["arch"].removeprefix("sm_")) if target.kind.name == "cuda" else 0,
@@ -102,8 +109,25 @@ def _describe(mod: tvm.IRModule, builds: Sequence[Build]) -> Manifest:
         arguments=attributes.ARGUMENTS.get(mod),
         format_version=FORMAT_VERSION,
         alternatives=tuple(others),
-        conditions=tuple(each.text for each in conditions_of(mod) if each.reason != SIZE_LIMIT),
+        conditions=tuple(dict.fromkeys(conditions)),
+        phases=0 if State.of(mod) is None else len(phases),
+        state=state,
         **vars(best),
+    )
+
+
+def _state(mod: tvm.IRModule) -> tuple[TensorSpec, ...]:
+    if State.of(mod) is None:
+        return ()
+    last = phases_of(mod)[-1]
+    return tuple(_spec(node.layer, node, example_sizes(last)) for node in ends_of(Graph(last))[1])
+
+
+def _launches(build: Build) -> tuple[Launch, ...]:
+    return tuple(
+        dataclasses.replace(launch, phase=number)
+        for number, (lowered, _) in enumerate(build.phases)
+        for launch in lowered.launches
     )
 
 

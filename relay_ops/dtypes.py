@@ -1,5 +1,7 @@
 """Element types, by NumPy's names."""
 
+import functools
+
 import numpy as np
 
 from bridge.relay_ops.errors import ArtifactError
@@ -24,6 +26,7 @@ def stored_as(dtype: str) -> str:
     return "uint16" if dtype in HALF_DTYPES else dtype
 
 
+@functools.cache
 def size_of(dtype: str) -> int:
     return np.dtype(stored_as(dtype)).itemsize
 

@@ -53,11 +53,15 @@ _Terms = Iterable[tuple[_Monomial, int]]
 def _arithmetic(on_sizes: Callable[[Any, Any], Extent], on_tir: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     """An operator and its reflection. With a TIR expression they give one."""
 
+    on_sizes = functools.lru_cache(2**12)(on_sizes)
+
     def apply(a: Any, b: Any) -> Any:
+        if type(a) in (Size, int) and type(b) in (Size, int):
+            return on_sizes(a, b)
+        if isinstance(a, tvm.ir.Expr) or isinstance(b, tvm.ir.Expr):
+            return on_tir(*(each.asobject() if type(each) is Size else each for each in (a, b)))
         if all(isinstance(each, Size | Integral) for each in (a, b)):
             return on_sizes(*(each if isinstance(each, Size) else int(each) for each in (a, b)))
-        if any(isinstance(each, tvm.ir.Expr) for each in (a, b)):
-            return on_tir(*(each.asobject() if isinstance(each, Size) else each for each in (a, b)))
         (a if isinstance(a, Size) else b).refuse()
 
     return apply, lambda b, a: apply(a, b)
@@ -115,12 +119,13 @@ class Size(tvm_ffi.ObjectConvertible):
         return repr(str(self))
 
 
+@functools.lru_cache(2**12)
 def axis(name: str) -> Size:
     return _single(Factor("axis", (name,)))
 
 
 def is_open(*extents: Extent) -> bool:
-    return any(isinstance(extent, Size) for extent in extents)
+    return Size in map(type, extents)
 
 
 def axes_in(*extents: Extent) -> set[str]:
@@ -156,14 +161,19 @@ def interpret(
 
 def substitute(extent: Extent, values: Mapping[str, Extent]) -> Extent:
     """Only an empty tensor divides by zero, and the result is then zero."""
+    if type(extent) is int:
+        return extent
     return interpret(extent, lambda name: values.get(name, axis(name)), lambda a, b: b and a // b, positive)
 
 
 def typical(extent: Extent) -> int:
     """For choices on which only speed depends."""
-    if not isinstance(extent, Size):
-        return extent
-    return max(substitute(extent, dict.fromkeys(axes_in(extent), _TYPICAL)), 1)
+    return _typical(extent) if type(extent) is Size else extent
+
+
+@functools.lru_cache(2**12)
+def _typical(size: Size) -> int:
+    return max(substitute(size, dict.fromkeys(axes_in(size), _TYPICAL)), 1)
 
 
 def positive(extent: Extent) -> Extent:
@@ -287,7 +297,7 @@ def _single(factor: Factor) -> Size:
 
 
 def _terms(extent: Extent) -> tuple[tuple[_Monomial, int], ...]:
-    return extent.terms if isinstance(extent, Size) else (((), int(extent)),) if extent else ()
+    return extent.terms if type(extent) is Size else (((), int(extent)),) if extent else ()
 
 
 _rank = functools.lru_cache(2**12)(repr)

@@ -1,7 +1,7 @@
 """What a target gives to the pipeline: it says what it can fuse, plans each kernel, and then writes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -44,6 +44,7 @@ class Backend(ABC):
     wants_short_gates: ClassVar[bool] = False
     is_tunable: ClassVar[bool] = False
     takes_open_axes: ClassVar[bool] = True
+    keeps_state: ClassVar[bool] = True
     runs_loops: ClassVar[bool] = True
     """Whether a recurrent layer may stay one op. If not, its steps are unrolled."""
     rank: tuple[int, ...] = ()
@@ -81,6 +82,10 @@ class Backend(ABC):
     @abstractmethod
     def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
         """A function that copies indices, and raises if one is out of range."""
+
+    def put(self, operands: Sequence[Node], axis: int) -> tirx.PrimFunc:
+        """The function for `qnn.PutInPlace`, on a backend that `keeps_state`."""
+        raise NotImplementedError
 
     def sort(self, node: Node) -> tirx.PrimFunc | None:
         """A function for `sort`, `argsort` or `topk`, or None to take TVM's."""

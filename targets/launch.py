@@ -15,3 +15,5 @@ class Launch:
     kernel: str
     """The kernel that was chosen, in a few words."""
     multiply_adds: int = 0
+    phase: int = 0
+    """In a model with state, the number of the function that makes it."""

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -79,10 +78,9 @@ def _local_rows(args: argparse.Namespace) -> list[dict[str, Any]]:
 
         loaded = [bridge.load(path, args.threads) for path in args.ARTIFACT]
         values = [data.inputs_for(model.inputs, args) for model in loaded]
-        outputs = [model.run_flat(value) for model, value in zip(loaded, values, strict=True)]
+        outputs = [model.session().run_flat(value) for model, value in zip(loaded, values, strict=True)]
         calls: list[Callable[[], Any]] = [
-            functools.partial(model, *model.resident(value))
-            for model, value in zip(loaded, values, strict=True)
+            model._first_call(model.resident(value)) for model, value in zip(loaded, values, strict=True)
         ]
         threads = loaded[0].threads
         rows: list[dict[str, Any]] = [{"name": path} for path in args.ARTIFACT]

@@ -99,7 +99,7 @@ def _source(mod: "tvm.IRModule", name: str) -> str:
 
 def _generated(builds: list["Build"], name: str) -> str:
     if name == "tir":
-        return "\n".join(build.lowered.script() for build in builds)
+        return "\n".join(lowered.script() for build in builds for lowered, _ in build.phases)
     from bridge.targets.passes.generate_code import generated_source
 
     return "\n".join(

@@ -32,10 +32,11 @@ def _print_model(args: argparse.Namespace) -> None:
         from bridge.layers import describe_layers, integer_share
         from bridge.pipeline import lower
         from bridge.relay_ops.ir.axes import example_sizes
+        from bridge.relay_ops.ir.state import phases_of
         from bridge.targets.registry import backend_for
 
         step(f"Importing {args.FILE}")
-        mod = models.import_model(args)
+        mod = phases_of(models.import_model(args))[0]
         step("Choosing kernels")
         layers = describe_layers(mod, lower(mod, backend_for(target)).launches)
     if args.json:
@@ -77,6 +78,7 @@ def _print_artifact(path: str, as_json: bool) -> None:
     facts = [
         ("inputs", ", ".join(map(str, manifest.inputs))),
         ("outputs", ", ".join(map(str, manifest.outputs))),
+        *(("state", str(spec)) for spec in manifest.state),
         *(("needs", condition) for condition in manifest.conditions),
     ]
     for build in manifest.builds:

@@ -64,7 +64,9 @@ def run(args: argparse.Namespace) -> int:
     if args.device not in (None, device):
         raise TargetError(f'{args.FILE} was compiled for "{model.manifest.target}". Use --device {device}.')
     values = data.inputs_for(model.inputs, args)
-    outputs, seconds = _remotely(pool, artifact, values, args) if pool else (model.run_flat(values), [])
+    outputs, seconds = (
+        _remotely(pool, artifact, values, args) if pool else (model.session().run_flat(values), [])
+    )
     if destination is not None:
         data.write_arrays(
             destination, {spec.name: output for spec, output in zip(model.outputs, outputs, strict=True)}
@@ -98,8 +100,9 @@ def _remotely(
 def _time(model: "CompiledModel", values: Sequence[Any], args: argparse.Namespace) -> list[float]:
     from bridge.runtime.timing import sample
 
-    sample(lambda: model(*values), 0, 2)  # The allocator's pool is full after two more calls.
-    return [sum(sample(lambda: model(*values), 0, args.number)) / args.number for _ in range(args.repeat)]
+    call = model._first_call(values)
+    sample(call, 0, 2)  # The allocator's pool is full after two more calls.
+    return [sum(sample(call, 0, args.number)) / args.number for _ in range(args.repeat)]
 
 
 def _print_time(seconds: Sequence[float]) -> None:

@@ -28,8 +28,9 @@ _ROOM_FOR_KERNEL, _ROOM_FOR_CALL = 2**18, 2**12
 def link(manifest: Manifest, builds: Sequence[Build], linker: Sequence[str], options: Sequence[str]) -> bytes:
     """The library's code. Its weights are not in it."""
     room = sum(
-        len(build.lowered.mod.functions) * _ROOM_FOR_KERNEL + len(build.memory.calls) * _ROOM_FOR_CALL
+        len(lowered.mod.functions) * _ROOM_FOR_KERNEL + len(memory.calls) * _ROOM_FOR_CALL
         for build in builds
+        for lowered, memory in build.phases
     )
     with (
         in_temporary_folder(f"{room // 2**20 + 1} MiB of code"),

@@ -17,3 +17,9 @@ class Build:
     code: Modules
     prefix: str
     """What the symbols in `code` have before the names that `memory` calls."""
+    later: tuple[tuple[Lowered, MemoryPlan], ...] = ()
+    """The phases after the first, of a model with state. `code` has their kernels too."""
+
+    @property
+    def phases(self) -> list[tuple[Lowered, MemoryPlan]]:
+        return [(self.lowered, self.memory), *self.later]

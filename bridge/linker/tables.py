@@ -11,73 +11,96 @@ from bridge.linker.c_text import array, text
 from bridge.relay_ops import sizes
 from bridge.relay_ops.ir.axes import conditions_of, example_sizes
 from bridge.relay_ops.ir.graph import Graph
+from bridge.relay_ops.ir.state import NO_STATE, State
 from bridge.relay_ops.sizes import Extent
 from bridge.runtime.formats.manifest import Manifest, TargetBuild
-from bridge.targets.passes.plan_memory import Argument, Buffer, Call, Memory, MemoryPlan
+from bridge.targets.passes.legalize import Lowered
+from bridge.targets.passes.plan_memory import Argument, Buffer, Call, Memory, MemoryPlan, ports_of
 
 
 def tables(manifest: Manifest, builds: Sequence[Build]) -> str:
-    symbols = {_symbol(call, build): None for build in builds for call in build.memory.calls}
-    ports = [
-        f"{{{text(spec.name)}, {_type(spec.dtype, spec.shape)}}}"
-        for spec in (*manifest.inputs, *manifest.outputs)
-    ]
+    symbols = {
+        _symbol(call, build): None for build in builds for _, plan in build.phases for call in plan.calls
+    }
+    ports = [_port(spec.name, spec.dtype, spec.shape) for spec in (*manifest.inputs, *manifest.outputs)]
     device = "kDLCUDA" if manifest.cuda_arch else "kDLCPU"
     interface = f"{device}, {len(manifest.inputs)}, {len(manifest.outputs)}, {array('Port', ports)}"
-    axes = list(example_sizes(builds[0].lowered.mod))
     return "\n".join(
         [
             '#include "library.h"',
             *(f"Kernel {symbol};" for symbol in symbols),
             f"const Interface bridge_library_interface = {{{interface}}};",
-            f"const OpenAxes open_axes = {_open_axes(builds, axes) if axes else '{0}'};",
+            f"const int bridge_library_keeps_state = {int(manifest.phases > 0)};",
+            "const Phase phases[] = {",
+            *map(_phase, zip(*(build.phases for build in builds), strict=True)),
+            "{0}};",
             "const TargetBuild builds[] = {",
-            *(
-                _build(described, build, axes)
-                for described, build in zip(manifest.builds, builds, strict=True)
-            ),
+            *map(_build, manifest.builds, builds),
             "{0}};\n",
         ]
     )
 
 
-def _open_axes(builds: Sequence[Build], axes: list[str]) -> str:
-    graph, program = Graph(builds[0].lowered.mod), Program(axes)
+def _port(name: str, dtype: str, shape: Sequence[int]) -> str:
+    return f"{{{text(name)}, {_type(dtype, shape)}}}"
+
+
+def _phase(for_targets: Sequence[tuple[Lowered, MemoryPlan]]) -> str:
+    (lowered, plan), mods = for_targets[0], [lowered.mod for lowered, _ in for_targets]
+    examples, state = example_sizes(lowered.mod), State.of(lowered.mod) or NO_STATE
+    nodes, axes = ports_of(Graph(lowered.mod)), list(examples)
+    program = Program(axes)
+    ports = (
+        _port(node.layer, node.dtype, [max(sizes.substitute(extent, examples), 0) for extent in node.shape])
+        for node in nodes
+    )
     extents = [
         f"{{{program.reference(extent)}, {text(str(extent)) if sizes.is_open(extent) else 0}}}"
-        for node in (*graph.parameters, *graph.outputs)
+        for node in nodes
         for extent in node.shape
     ]
-    found = {each.violation: each for build in builds for each in conditions_of(build.lowered.mod)}
+    found = {each.violation: each for mod in mods for each in conditions_of(mod)}
     conditions = [
         f"{{{text(f'{each.reason} needs {each.text}')}, {program.reference(each.violation)}, "
         f"{array('int32_t', (str(~axes.index(name)) for name in sorted(sizes.axes_in(each.violation))))}}}"
         for each in found.values()
     ]
-    names = array("char* const", map(text, axes))
-    return f"{{{len(axes)}, {names}, {array('Extent', extents)}, {array('Condition', conditions)}, {_steps(program)}}}"
+    names, stays = (
+        array("char* const", map(text, axes)),
+        array("bool", (str(int(each)) for each in plan.stays)),
+    )
+    assert all(other.stays == plan.stays for _, other in for_targets)
+    open_axes = f"{len(axes)}, {names}, {array('Extent', extents)}, {array('Condition', conditions)}, {_steps(program)}"
+    flow = f"{state.reads}, {len(state.leaves)}, {stays}, {state.stage}"
+    return f"{{{array('Port', ports)}, {flow}, {{{open_axes}}}}},"
 
 
-def _build(described: TargetBuild, build: Build, axes: list[str]) -> str:
+def _build(described: TargetBuild, build: Build) -> str:
+    features = array("char* const", map(text, described.cpu_features))
+    schedules = (_schedule(plan, build, list(example_sizes(lowered.mod))) for lowered, plan in build.phases)
+    return f"{{{text(described.target)}, {features}, {array('Schedule', schedules)}}},"
+
+
+def _schedule(plan: MemoryPlan, build: Build, axes: list[str]) -> str:
     program = Program(axes)
-    offsets, arena_size = _place(build.memory, program)
+    offsets, arena_size = _place(plan, program)
 
     def argument(given: Argument) -> str:
         offset = program.reference(offsets.get(given.buffer, given.buffer.offset))
         shape = list(map(program.reference, given.shape))
         return f"{{{int(given.buffer.memory)}, {offset}, {_type(given.dtype, shape)}}}"
 
-    def launch(call: Call) -> str:
-        arguments = [
-            *map(argument, call.inputs),
-            *(f"{{SIZE, {program.reference(size)}}}" for size in call.sizes),
-            *map(argument, call.outputs),
-        ]
-        return f"\n{{{_symbol(call, build)}, {len(arguments)}, {len(call.outputs)}, {array('Argument', arguments)}}}"
+    def arguments(call: Call, inputs: Sequence[Argument]) -> str:
+        extents = (f"{{SIZE, {program.reference(size)}}}" for size in call.sizes)
+        return array("Argument", [*map(argument, inputs), *extents, *map(argument, call.outputs)])
 
-    features = array("char* const", map(text, described.cpu_features))
-    launches = array("Launch", map(launch, build.memory.calls))
-    return f"{{{text(described.target)}, {features}, {program.reference(arena_size)}, {launches}, {_steps(program)}}},"
+    def launch(call: Call) -> str:
+        counts = f"{len(call.inputs) + len(call.sizes) + len(call.outputs)}, {len(call.outputs)}"
+        undoing = arguments(call, call.undoing) if call.undoing else 0
+        return f"\n{{{_symbol(call, build)}, {counts}, {arguments(call, call.inputs)}, {undoing}}}"
+
+    launches = array("Launch", map(launch, plan.calls))
+    return f"{{{program.reference(arena_size)}, {launches}, {_steps(program)}}}"
 
 
 def _place(plan: MemoryPlan, program: Program) -> tuple[dict[Buffer, Slot], Extent | Slot]:

@@ -21,7 +21,7 @@ def wrapper(manifest: Manifest, builds: Sequence[Build], code: tvm.runtime.Modul
         return builder.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(list(shape)), dtype, 0))
 
     with builder.function("main", inputs, pure=False):
-        if manifest.has_open_axes:
+        if manifest.has_open_axes or manifest.phases:
             kind = relax.TupleType(list(map(_type, manifest.outputs)))
             results = builder.emit(relax.Call(relax.ExternFunc("bridge_run_shaped"), inputs, ty_args=[kind]))
             outputs = [builder.emit(results[number]) for number in range(len(manifest.outputs))]

@@ -1,6 +1,6 @@
 """The whole compiler, as a list of named stages. The API, `tvmc`, `compare` and `tune` all run these."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import tvm
 from tvm import relax
@@ -34,12 +34,14 @@ from bridge.relay_ops.ir.axes import (
     with_own_variables,
     with_sizes,
 )
+from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.rewriting import Rule, rewrite
+from bridge.relay_ops.ir.state import State, on_each_phase, phases_of, require_stateless
 from bridge.relay_ops.ir.views import simplify_views
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.group import Partition
 from bridge.targets.kernel.patterns import Pattern
-from bridge.targets.passes.flatten_conv3d import flatten_conv3d
+from bridge.targets.passes.flatten_conv3d import flatten_conv3d, is_conv3d
 from bridge.targets.passes.fuse import fuse
 from bridge.targets.passes.fuse_attention import fuse_attention
 from bridge.targets.passes.generate_code import generate_code, generated_source
@@ -47,16 +49,16 @@ from bridge.targets.passes.legalize import Lowered, legalize
 from bridge.targets.passes.plan_kernels import ChooseTiling, plan_kernels
 from bridge.targets.passes.plan_memory import plan_memory
 from bridge.targets.passes.put_channels_last import put_channels_last
+from bridge.targets.passes.share_kernels import share_kernels
 from bridge.targets.passes.shorten_gates import shorten_gates
+from bridge.targets.passes.update_in_place import update_in_place
 from bridge.targets.passes.write_kernels import write_kernels
 from bridge.targets.weights import WeightStore
 
 
 def _sweep(*own: Rule) -> Callable[[tvm.IRModule], tvm.IRModule]:
     """One pass over the graph. Every rule may count on shared subexpressions, plain views and folded constants."""
-    return lambda mod: rewrite(
-        relax.transform.EliminateCommonSubexpr()(mod), simplify_views, fold_constants, *own
-    )
+    return lambda mod: rewrite(mod, simplify_views, fold_constants, *own, merges=True)
 
 
 def _read(frontend: Callable[[], tvm.IRModule]) -> tvm.IRModule:
@@ -68,7 +70,7 @@ def _unroll(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def _flatten_conv3d(mod: tvm.IRModule) -> tvm.IRModule:
-    return rewrite(mod, simplify_views, flatten_conv3d)
+    return rewrite(mod, simplify_views, flatten_conv3d) if any(map(is_conv3d, Graph(mod).nodes)) else mod
 
 
 # For every target: from float ops between quantize and dequantize to qnn ops.
@@ -96,6 +98,7 @@ TO_QNN = (
     ),
 )
 # For one backend: from qnn ops to a library.
+UPDATE_IN_PLACE = Stage("update_in_place", update_in_place, rules.updates_of_state)
 UNROLL = Stage("unroll", _unroll, rules.no_recurrence)
 PUT_CHANNELS_LAST = Stage("put_channels_last", put_channels_last, rules.channels_last)
 FLATTEN_CONV3D = Stage("flatten_conv3d", _flatten_conv3d, rules.no_conv3d)
@@ -112,7 +115,7 @@ LINK = Stage("link", link, rules.shared_library, lambda library: f"{len(library)
 
 def import_model(frontend: Callable[[], tvm.IRModule]) -> tvm.IRModule:
     """`frontend` reads the source, and gives float ops between quantize and dequantize."""
-    return to_qnn(IMPORT(frontend))
+    return on_each_phase(to_qnn, IMPORT(frontend))
 
 
 def to_qnn(mod: tvm.IRModule) -> tvm.IRModule:
@@ -128,6 +131,10 @@ def fix_sizes(mod: tvm.IRModule, sizes: Mapping[str, int]) -> tvm.IRModule:
 
 def settle_axes(mod: tvm.IRModule) -> tvm.IRModule:
     """Fix the axes that were open only if the model allowed it, and that it leaves one size."""
+    return on_each_phase(_settle_axes, mod)
+
+
+def _settle_axes(mod: tvm.IRModule) -> tvm.IRModule:
     examples, conditions = example_sizes(mod), conditions_of(mod)
     if broken := next((each for each in conditions if each.is_plain and not each.holds_at(examples)), None):
         raise UnsupportedModelError(
@@ -141,6 +148,15 @@ def fixed(mod: tvm.IRModule, task: str) -> tvm.IRModule:
     """For a task that takes no open axes."""
     require_optional_axes(mod, task)
     return fix_sizes(mod, sizes) if (sizes := example_sizes(mod)) else mod
+
+
+def phases(mod: tvm.IRModule, backend: Backend) -> list[tvm.IRModule]:
+    """The functions to lower. A model with no state is one."""
+    if not backend.keeps_state:
+        require_stateless(mod, f"A {backend.target.kind.name} target")
+    if State.of(mod) is None:
+        return [mod]
+    return phases_of(UPDATE_IN_PLACE(on_each_phase(with_own_variables, mod)))
 
 
 def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None) -> Partition[Plan]:
@@ -173,6 +189,10 @@ def lower(
     return LEGALIZE(WRITE_KERNELS(plan(mod, backend, choose), backend, weights or WeightStore()), backend)
 
 
-def build(lowered: Lowered, backend: Backend, prefix: str = "") -> Build:
-    memory = PLAN_MEMORY(lowered.mod, lowered.weights)
-    return Build(backend.target, lowered, memory, GENERATE_CODE(lowered.mod, backend, prefix), prefix)
+def build(lowered: Lowered, backend: Backend, prefix: str = "", later: Sequence[Lowered] = ()) -> Build:
+    """`later` are the phases after the first."""
+    kernels, every = share_kernels([lowered, *later])
+    (lowered, memory), *others = ((each, PLAN_MEMORY(each.mod, each.weights)) for each in every)
+    return Build(
+        backend.target, lowered, memory, GENERATE_CODE(kernels, backend, prefix), prefix, tuple(others)
+    )

@@ -12,6 +12,7 @@ from bridge.passes.sink_dequantize import only_selects
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.attributes import DECLINED
 from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.state import ends_of, phases_of
 from bridge.relay_ops.traits import Trait
 from bridge.targets.backend import Plan
 from bridge.targets.kernel.group import Group, Partition
@@ -20,7 +21,7 @@ from bridge.targets.passes.fuse import MAX_FUSED
 from bridge.targets.passes.generate_code import Modules
 from bridge.targets.passes.legalize import Lowered
 from bridge.targets.passes.plan_memory import Buffer, Memory, MemoryPlan, is_view
-from bridge.targets.passes.write_kernels import Written, stored_at
+from bridge.targets.passes.write_kernels import Written, is_appended, stored_at
 
 GraphRule = Callable[[tvm.IRModule], Iterator[str]]
 
@@ -29,7 +30,8 @@ def _forbidding(what: str, is_faulty: Callable[[Node], object], *earlier: GraphR
     def rule(mod: tvm.IRModule) -> Iterator[str]:
         for other in earlier:
             yield from other(mod)
-        yield from (f"{what}: {node.op} in {node.layer!r}" for node in Graph(mod).nodes if is_faulty(node))
+        nodes = (node for phase in phases_of(mod) for node in Graph(phase).nodes)
+        yield from (f"{what}: {node.op} in {node.layer!r}" for node in nodes if is_faulty(node))
 
     return rule
 
@@ -71,6 +73,14 @@ channels_last = _forbidding("channels first", _has_channels_first, canonical)
 no_conv3d = _forbidding("a 3-D convolution", is_conv3d, channels_last)
 
 
+def updates_of_state(mod: tvm.IRModule) -> Iterator[str]:
+    for graph in map(Graph, phases_of(mod)):
+        _, reads, _, leaves = ends_of(graph)
+        for node in (each for each in graph.nodes if isinstance(each.qnn, qnn.Append | qnn.PutInPlace)):
+            if (node.inputs[0], node) not in zip(reads, leaves, strict=False):
+                yield f"an update in place that is no state's: {node.op} in {node.layer!r}"
+
+
 def products_formed_or_declined(mod: tvm.IRModule) -> Iterator[str]:
     declined = DECLINED.get(mod, {})
 
@@ -108,7 +118,8 @@ def traceable_calls(written: Written) -> Iterator[str]:
 
 def only_calls(lowered: Lowered) -> Iterator[str]:
     def has_no_kernel(node: Node) -> bool:
-        return node.op not in ("call_tir", "tuple", "item") and not is_view(node) and stored_at(node) is None
+        is_placed = is_view(node) or is_appended(node) or stored_at(node) is not None
+        return node.op not in ("call_tir", "tuple", "item") and not is_placed
 
     return _forbidding("an op with no kernel", has_no_kernel)(lowered.mod)
 

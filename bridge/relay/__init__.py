@@ -13,6 +13,7 @@ from bridge.relay_ops.errors import InputError
 from bridge.relay_ops.ir.axes import example_sizes, require_optional_axes, with_sizes
 from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.rewriting import rewrite
+from bridge.relay_ops.ir.state import require_stateless
 from bridge.relay_ops.ir.views import simplify_views
 
 __all__ = ["to_relay"]
@@ -25,6 +26,7 @@ def to_relay(mod: tvm.IRModule) -> str:
             "bridge.to_relay takes the IRModule that from_pytorch_quantized or from_onnx_quantized returns, "
             f"not this {type(mod).__name__}."
         )
+    require_stateless(mod, "Relay export")
     require_optional_axes(mod, "Relay export")
     if sizes := example_sizes(mod):
         mod = rewrite(with_sizes(mod, sizes), simplify_views, fold_constants)

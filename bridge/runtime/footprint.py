@@ -45,8 +45,9 @@ def report(path: str, threads: int, shapes: Sequence[Sequence[int]]) -> None:
     values = [
         np.full(shape, 0, numpy_dtype(spec.dtype)) for spec, shape in zip(model.inputs, shapes, strict=True)
     ]
+    call = model._first_call(values)
     for _ in range(_CALLS):
-        model(*values)
+        call()
     peak = _memory_mib("VmHWM")
     print(json.dumps({"load_ms": load_ms, "peak_memory_mib": peak and before and peak - before}))
 

@@ -99,6 +99,12 @@ class Library:
         if hasattr(library, "bridge_library_shapes"):
             self.shapes = function("shapes", c_int, c_void_p)
             self.run_shaped = function("run_shaped", c_int, c_void_p, c_int, c_char_p, c_void_p)
+        if hasattr(library, "bridge_library_session_open"):
+            self.session_open = function("session_open", c_void_p, c_void_p)
+            self.session_shapes = function("session_shapes", c_int, c_void_p, c_void_p)
+            self.session_run = function("session_run", c_int, c_void_p, c_int, c_char_p, c_void_p)
+            self.session_reset = function("session_reset", c_int, c_void_p)
+            self.session_close = function("session_close", None, c_void_p)
         self._close = function("close", None, c_void_p)
         self._error = function("error", c_char_p)
         self._observe = function("observe", None, c_void_p)

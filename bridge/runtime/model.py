@@ -1,5 +1,6 @@
 """A compiled model, ready to call."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,8 @@ from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import Manifest, TensorSpec
 from bridge.runtime.formats.structure import assembler
 from bridge.runtime.library import best_build
-from bridge.runtime.native import NativeEngine
+from bridge.runtime.native import NativeEngine, NativeSession
+from bridge.runtime.session import Session
 from bridge.runtime.signature import Signature, call_problem
 from bridge.runtime.threads import thread_count
 
@@ -59,17 +61,50 @@ class CompiledModel:
         self._threads = thread_count(count)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        self._refuse_state()
         if named or len(args) != len(self.manifest.inputs) or self._signature is not None:
             args = self._in_order(args, named)
         return self._assemble(self.run_flat(args))
 
     def run_flat(self, values: Sequence[Any], main: Callable[..., Any] | None = None) -> list[Any]:
         """One array for each of `outputs`, from one for each of `inputs`."""
+        self._refuse_state()
         if main is None:
             flat = (self._engine or self._load()).run(values, self._threads)
         else:
             flat = self._in_tvm().run(values, self._threads, main)
-        return list(map(arrays.converter(values[0] if values else _NO_INPUT), flat))
+        return self._like(values, flat)
+
+    def session(self) -> Session:
+        """A stream of calls with state of its own, which starts as the source's was at import."""
+        if not self.manifest.phases:
+            return Session(self, None)
+        engine = self._load()
+        assert isinstance(engine, NativeEngine)
+        return Session(self, NativeSession(engine, self.outputs))
+
+    def _first_call(self, values: Sequence[Any]) -> Callable[[], Any]:
+        """A call with flat inputs that can be timed again and again. With state, it is the first of a session."""
+        if not self.manifest.phases:
+            return functools.partial(self, *values)
+        session = self.session()
+
+        def call() -> Any:
+            session.reset()
+            return session(*values)
+
+        return call
+
+    def _refuse_state(self) -> None:
+        if self.manifest.phases:
+            raise InputError(
+                "This model keeps state from one call to the next. Make a session with its session(), and call that."
+            )
+
+    @staticmethod
+    def _like(values: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """As the same kind of array as the inputs."""
+        return list(map(arrays.converter(values[0] if values else _NO_INPUT), outputs))
 
     def new_machine(self) -> "VirtualMachine":
         """A TVM virtual machine of the caller's own. The first checks this computer and loads the code."""
@@ -82,7 +117,8 @@ class CompiledModel:
     def benchmark(self, inputs: Any = None, *, seconds: float = 1.0, warmup: float = 0.2) -> timing.Timing:
         """Time whole calls for about `seconds`, after `warmup` seconds.
 
-        `inputs` is an array, a tuple or a dict. The default is seeded random data.
+        `inputs` is an array, a tuple or a dict. The default is seeded random data. With state, each call is the
+        first of a session.
         """
         if inputs is None:
             values = self.resident([timing.filled(spec, "random") for spec in self.inputs])
@@ -90,7 +126,7 @@ class CompiledModel:
             values = self._in_order((), inputs)
         else:
             values = self._in_order(inputs if isinstance(inputs, tuple | list) else (inputs,), {})
-        return timing.interleave([lambda: self(*values)], seconds, warmup)[0]
+        return timing.interleave([self._first_call(values)], seconds, warmup)[0]
 
     def resident(self, values: Sequence[np.ndarray]) -> Sequence[Any]:
         """The inputs where the model computes, so that timing a call leaves out copies to a card."""

@@ -6,7 +6,7 @@ import itertools
 import math
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import addressof, c_char, c_int64
 from typing import Any
 
@@ -48,12 +48,12 @@ def _layouts(outputs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -
 
 
 def _shaped(
-    library: Library, outputs: Sequence[TensorSpec], *given: Sequence[int]
+    library: Library, complete: Callable[[Any], int], outputs: Sequence[TensorSpec], *given: Sequence[int]
 ) -> tuple[list[_Layout], Any]:
     """The outputs for inputs of these shapes, and the extents of them all."""
     known = list(itertools.chain(*given))
     extents = (c_int64 * (len(known) + sum(len(spec.shape) for spec in outputs)))(*known)
-    if library.shapes(extents):
+    if complete(extents):
         raise InputError(f"{library.error()}.")
     found = iter(extents[len(known) :])
     return _layouts(outputs, [tuple(itertools.islice(found, len(spec.shape))) for spec in outputs]), extents
@@ -84,11 +84,11 @@ class NativeEngine:
         self._shaped = None
         if manifest.has_open_axes:
             self._shaped = functools.lru_cache(_SHAPES_KEPT)(
-                functools.partial(_shaped, self.library, manifest.outputs)
+                functools.partial(_shaped, self.library, self.library.shapes, manifest.outputs)
             )
         self._pack = struct.Struct(f"{len(self._inputs) + len(self._outputs)}P").pack
 
-    def run(self, values: Sequence[Any], threads: int) -> list[Any]:
+    def run(self, values: Sequence[Any], threads: int, session: "NativeSession | None" = None) -> list[Any]:
         inputs, outputs, addresses = [], [], []  # The inputs may be copies, which must last the call.
         for port, value in zip(self._inputs, values, strict=True):
             inputs.append(given := port.on_host(value))
@@ -96,9 +96,12 @@ class NativeEngine:
                 addresses.append(given.data_ptr())
             else:  # Python's buffers have no bfloat16.
                 addresses.append(given.ctypes.data if port.is_bfloat16 else addressof(_start_of(given)))
-        run, layouts = self.library.run, self._outputs
+        run, handle, layouts = self.library.run, self._instance, self._outputs
         extents: Sequence[Any] = ()
-        if self._shaped is not None:
+        if session is not None:
+            run, handle = self.library.session_run, session.handle
+            layouts, *extents = session.shaped(*[given.shape for given in inputs])
+        elif self._shaped is not None:
             run, (layouts, *extents) = (
                 self.library.run_shaped,
                 self._shaped(*[given.shape for given in inputs]),
@@ -108,9 +111,32 @@ class NativeEngine:
             skipped = -(start := addressof(_start_of(memory))) % _CACHE_LINE
             outputs.append(np.ndarray(shape, dtype, memory, skipped))
             addresses.append(start + skipped)
-        while status := run(self._instance, threads, self._pack(*addresses), *extents):
+        while status := run(handle, threads, self._pack(*addresses), *extents):
             if status != _Status.FILE_CHANGED:
                 raise _ERRORS.get(status, RuntimeError)(self.library.error())
             # The file may only have been touched.
             self.library.watch(self._instance, self._file, *self._artifact.verify())
         return outputs
+
+
+class NativeSession:
+    def __init__(self, engine: NativeEngine, outputs: Sequence[TensorSpec]) -> None:
+        self._engine, library = engine, engine.library
+        self.handle = library.session_open(engine._instance)
+        if not self.handle:
+            raise MemoryError(library.error())
+        weakref.finalize(self, _close, engine, self.handle).atexit = False
+        complete = functools.partial(library.session_shapes, self.handle)
+        self.shaped = functools.partial(_shaped, library, complete, outputs)
+
+    def run(self, values: Sequence[Any], threads: int) -> list[Any]:
+        return self._engine.run(values, threads, self)
+
+    def reset(self) -> None:
+        if self._engine.library.session_reset(self.handle):
+            raise InputError(f"{self._engine.library.error()}.")
+
+
+def _close(engine: NativeEngine, session: int) -> None:
+    """Holding the engine keeps its library loaded until then."""
+    engine.library.session_close(session)

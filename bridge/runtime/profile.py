@@ -29,8 +29,8 @@ def profile(model: CompiledModel, values: Sequence[Any], seconds: float = 0.5) -
         marks.append(time.perf_counter())
 
     with engine.library.observed(mark):
-        timing.sample(lambda: model.run_flat(values), seconds, _MIN_RUNS)
-    launches = model.manifest.launches
+        timing.sample(model._first_call(values), seconds, _MIN_RUNS)
+    launches = [launch for launch in model.manifest.launches if not launch.phase]
     durations = np.diff(np.reshape(marks, (-1, len(launches) + 1))[1:])
     return list(zip(launches, np.median(durations, 0).tolist(), strict=True))
 

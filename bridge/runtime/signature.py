@@ -2,7 +2,8 @@
 
 A signature is JSON, with an entry for each argument: the index of a flat input, {"list": [...]},
 {"dict": {key: ...}} with each key as `repr` spells it, {"object": {attribute: ...}}, or {"constant": text}
-for what is built in. {"overwritten": ...} is around an argument that the source wrote to.
+for what is built in. {"overwritten": ...} is around an argument that the source wrote to, and {"state": type}
+stands for one that held its state.
 """
 
 import enum
@@ -100,6 +101,13 @@ class Signature:
                 raise InputError(
                     f"Argument {name} is {describe(value)}, and the model was compiled with {content} built in. "
                     "Import the model again with the value that you need."
+                )
+            return
+        if kind == "state":
+            if value is not None:
+                raise InputError(
+                    f"Argument {name} was the source's {content}, and the session keeps that state itself. "
+                    "Leave it out, or give None."
                 )
             return
         if kind == "overwritten":

@@ -33,3 +33,5 @@ MAY_FIX_AXES = Attribute("bridge.may_fix_axes")
 """The axes that the caller did not insist on. Whatever needs them fixed may take their example sizes."""
 DECLINED = Attribute("bridge.declined")
 """By layer, why a product in it stays float."""
+STATE = Attribute("bridge.state")
+"""For a phase of a model that keeps state: the fields of `state.State`."""

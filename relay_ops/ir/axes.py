@@ -55,7 +55,11 @@ def with_own_variables(mod: tvm.IRModule) -> tvm.IRModule:
     """A module that was pickled has copies of the variables that `sizes` keeps."""
     extents = (extent for parameter in mod["main"].params for extent in parameter.ty.shape)
     variables = [extent for extent in extents if isinstance(extent, tvm.tirx.Var)]
-    return mod if all(each.same_as(sizes.variable(each.name)) for each in variables) else with_sizes(mod, {})
+    return (
+        mod
+        if all(each.same_as(sizes.variable(str(each.name))) for each in variables)
+        else with_sizes(mod, {})
+    )
 
 
 def with_sizes(mod: tvm.IRModule, values: Mapping[str, int]) -> tvm.IRModule:

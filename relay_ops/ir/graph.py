@@ -5,14 +5,16 @@ A `Node` is a cached view of one Relax value. A binding's variable is named afte
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from bridge.relay_ops import qnn
@@ -20,6 +22,8 @@ from bridge.relay_ops.sizes import Extent, Shape
 from bridge.relay_ops.traits import TRAITS, Trait
 
 Fact = TypeVar("Fact")
+_SAMPLED = 256
+"""Bytes that tell most constants apart."""
 
 
 class Node:
@@ -110,12 +114,26 @@ class Node:
             return relax.TupleGetItem(inputs[0], value.index)
         return substitute(value)
 
+    def copied(self, value: relax.Expr, inputs: Iterable[Node]) -> Node:
+        """The same op and variable on other inputs, with what is already known of it."""
+        node = copy.copy(self)
+        node.value, node.inputs = value, list(inputs)
+        return node
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.layer!r} {self.expr.ty}>"
 
 
 def is_operand(arg: relax.Expr) -> bool:
     return isinstance(arg.ty, relax.TensorType | relax.TupleType)
+
+
+def options_of(value: relax.Expr) -> Hashable:
+    """All of a call but its op and its operands."""
+    if not isinstance(value, relax.Call):
+        return getattr(value, "index", None)
+    others = [arg for arg in value.args if not is_operand(arg) or not operands_of(relax.Tuple([arg]))]
+    return tvm_ffi.StructuralKey([value.attrs, *others, *value.ty_args])
 
 
 def operands_of(value: relax.Expr) -> list[relax.Expr]:
@@ -166,18 +184,40 @@ def bottom_up(
     return decorate
 
 
+def _bytes(constant: Node) -> np.ndarray:
+    return constant.data.reshape(-1).view("uint8")
+
+
+def _same_call(node: Node, earlier: list[Node]) -> Node | None:
+    """Among the earlier calls of its op on its inputs, which it joins if it is like none."""
+    same = next((each for each in earlier if options_of(each.call) == options_of(node.call)), None)
+    earlier += [node] * (same is None)
+    return same
+
+
 class Graph:
     """The live bindings of `main`, in order, with aliases and tuples seen through."""
 
-    def __init__(self, mod: tvm.IRModule, *, keeps_unused: bool = False) -> None:
+    def __init__(self, mod: tvm.IRModule, *, keeps_unused: bool = False, merges: bool = False) -> None:
+        """With `merges`, equal constants are one node, and so are equal calls on the same nodes."""
         self.mod = mod
         function = mod["main"]
         self.parameters = [Node(parameter) for parameter in function.params]
         known = {node.expr: node for node in self.parameters}
+        constants: dict[Hashable, list[Node]] = {}
+        calls: dict[Hashable, list[Node]] = {}
 
         def find(expr: relax.Expr) -> Node:
             if expr not in known:
-                known[expr] = Node(expr)
+                known[expr] = node = Node(expr)
+                if merges and node.is_constant:
+                    alike = constants.setdefault(
+                        (node.shape, node.dtype, _bytes(node)[:_SAMPLED].tobytes()), []
+                    )
+                    alike.append(node)
+                    known[expr] = next(
+                        each for each in alike if each is node or np.array_equal(_bytes(each), _bytes(node))
+                    )
             return known[expr]
 
         nodes = []
@@ -189,6 +229,8 @@ class Graph:
             node = Node(binding.var, value, [find(argument) for argument in operands_of(value)])
             if node.op == "item" and node.inputs[0].op == "tuple":
                 node = node.inputs[0].inputs[value.index]
+            elif merges and (same := _same_call(node, calls.setdefault((node.op, *node.inputs), []))):
+                node = same
             else:
                 nodes.append(node)
             known[binding.var] = node

@@ -171,7 +171,14 @@ class Builder:
         return operand(value)
 
     def _bind(self, value: relax.Expr, inputs: Sequence[Node], original: Node | None = None) -> Node:
-        node = Node(relax.DataflowVar(self.layer, value.ty), value, inputs)
+        # A node that keeps its variable leaves its users as they are, and most nodes of a sweep do.
+        keeps = (
+            original is not None and value.ty.same_as(original.expr.ty) and original.expr not in self._known
+        )
+        if original is not None and keeps and isinstance(original.expr, relax.DataflowVar):
+            node = original.copied(value, inputs)
+        else:
+            node = Node(relax.DataflowVar(self.layer, value.ty), value, inputs)
         if original is not None:
             node.uses = original.uses
         self._known[node.expr] = node
@@ -206,9 +213,9 @@ def empty_module(parameters: Sequence[relax.Var], *, returns_tuple: bool, attrs:
     )
 
 
-def rewrite(mod: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
-    """One sweep from inputs to outputs. A rule sees inputs that are already rewritten."""
-    graph = Graph(mod)
+def rewrite(mod: tvm.IRModule, *rules: Rule, merges: bool = False) -> tvm.IRModule:
+    """One sweep from inputs to outputs. A rule sees inputs that are already rewritten. `merges` is `Graph`'s."""
+    graph = Graph(mod, merges=merges)
     builder = Builder(graph, rules)
     new = dict(zip(graph.parameters, builder.parameters, strict=True))
 

@@ -19,10 +19,12 @@ from bridge.relay_ops.qnn.pointwise import PointwiseOp
 from bridge.relay_ops.qnn.quantize import Dequantize, Quantize
 from bridge.relay_ops.qnn.recurrence import Recurrence
 from bridge.relay_ops.qnn.requantize import Requantize
+from bridge.relay_ops.qnn.updates import Append, Put, PutInPlace
 
 __all__ = [
     "OPS",
     "Add",
+    "Append",
     "BatchMatmul",
     "BlockDense",
     "BlockDequantize",
@@ -39,6 +41,8 @@ __all__ = [
     "Mul",
     "Narrow",
     "PointwiseOp",
+    "Put",
+    "PutInPlace",
     "QnnOp",
     "Quantize",
     "Recurrence",

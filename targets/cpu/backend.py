@@ -1,6 +1,7 @@
 """CPUs with one of the instruction sets in `targets.cpu.isa`."""
 
 import math
+from collections.abc import Sequence
 
 from tvm import tirx
 from tvm.target import Target
@@ -25,7 +26,7 @@ from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.patterns import Pattern
 from bridge.targets.kernel.problems import Convolution, problem_of
 from bridge.targets.kernel.terms import Term
-from bridge.targets.portable.loops import index_check, schedule_for_cpu
+from bridge.targets.portable.loops import index_check, put, schedule_for_cpu
 from bridge.targets.portable.sorting import sort
 
 _KERNELS = {
@@ -106,6 +107,9 @@ class CpuBackend(KernelBackend[CpuWriter]):
 
     def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
         return index_check(indices, check)
+
+    def put(self, operands: Sequence[Node], axis: int) -> tirx.PrimFunc:
+        return put(operands, axis)
 
     def sort(self, node: Node) -> tirx.PrimFunc:
         return sort(node)

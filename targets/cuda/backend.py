@@ -43,6 +43,7 @@ _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 class CudaBackend(KernelBackend[CudaWriter]):
     kernels = _KERNELS
     takes_open_axes = False
+    keeps_state = False
     runs_loops = False
 
     def __init__(self, target: Target) -> None:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from bridge.relay_ops.ir.graph import Graph, Node
+import numpy as np
+
+from bridge.relay_ops.ir.graph import Graph, Node, options_of
 from bridge.relay_ops.sizes import axes_in
 from bridge.targets.kernel.strided import Layout
-from bridge.targets.kernel.terms import Apply, Load, Term, loads, walk
+from bridge.targets.kernel.terms import Apply, Load, Result, Term, loads, walk
+
+_COMPARED = 64
+"""Elements. Larger constants are seldom equal."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,30 @@ class Group:
         return sorted(axes_in(*extents, *(extent for tensor in tensors for extent in tensor.shape)))
 
     @property
+    def likeness(self) -> Hashable:
+        """Equal for groups that get the same kernel and constants, as layers with no weights do. None if unknown."""
+        inputs, known = {node: number for number, node in enumerate(self.inputs)}, dict[Term, int]()
+        parts: list[Hashable] = [self.root.shape, self.root.dtype, self.is_rounded]
+        for part in (part for term in self.terms for part in walk(term, set(known))):
+            known[part] = len(known)
+            if isinstance(part, Apply) and not part.covers:
+                parts.append((_call(part.node), *(known[each] for each in (*part.operands, *part.constants))))
+            elif isinstance(part, Load) and isinstance(source := part.source, Node):
+                parts.append((inputs[source], source.shape, source.dtype, part.layout))
+            elif (
+                isinstance(part, Load)
+                and isinstance(array := part.source, np.ndarray)
+                and array.size <= _COMPARED
+            ):
+                parts.append((array.tobytes(), array.shape, array.dtype, part.layout))
+            elif isinstance(part, Result):
+                parts.append(part.dtype)
+            else:
+                return None
+        anchors = [_call(group.anchor) for group in self.chain if group.anchor]
+        return *parts, *anchors, *(known[term] for term in self.terms)
+
+    @property
     def is_reshape(self) -> bool:
         """Whether the result is all of a stored tensor, in order, so that it needs no kernel."""
         load = self.result
@@ -69,6 +99,11 @@ class Group:
     def __str__(self) -> str:
         ops = " ".join(node.op for node in self.nodes)
         return f"{self.nodes[0].layer!r}: {ops} -> {self.root.dtype}{list(self.root.shape)}"
+
+
+def _call(node: Node) -> Hashable:
+    operands = tuple((each.shape, each.dtype, each.is_constant) for each in node.inputs)
+    return node.op, options_of(node.call), node.shape, node.dtype, operands
 
 
 Step = TypeVar("Step")

@@ -2,21 +2,22 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
 
 from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Graph, Node
+from bridge.relay_ops.ir.state import ends_of
 from bridge.relay_ops.sizes import Extent, Shape, from_tir, is_open, typical
 from bridge.targets.kernel.code import round_up
-from bridge.targets.passes.write_kernels import stored_at
+from bridge.targets.passes.write_kernels import IN_PLACE, is_appended, stored_at
 from bridge.targets.weights import ALIGNMENT, WeightStore
 
 
 class Memory(enum.IntEnum):
-    """As in runtime/c/library/library.h. The inputs and then the outputs count up from PORTS."""
+    """As in runtime/c/library/library.h. The ports count up from PORTS."""
 
     WEIGHTS = 0
     ARENA = 1
@@ -26,7 +27,7 @@ class Memory(enum.IntEnum):
 @dataclass(eq=False)
 class Buffer:
     memory: int
-    offset: int = 0
+    offset: Extent = 0
     size: int = 0
     first: int = 0
     last: int = 0
@@ -55,6 +56,8 @@ class Call:
     outputs: tuple[Argument, ...]
     sizes: tuple[Extent, ...] = ()
     """The kernel takes these between its inputs and its outputs."""
+    undoing: tuple[Argument, ...] = ()
+    """If it writes over state: the inputs with which it puts that back, should the model's call fail."""
 
     def __str__(self) -> str:
         inputs, outputs = (
@@ -69,14 +72,26 @@ class MemoryPlan:
     calls: tuple[Call, ...]
     arena_size: int
     """At the typical sizes, if there are open axes."""
+    stays: tuple[bool, ...] = ()
+    """For each tensor of the next state, whether it is in the memory of the one that was read."""
 
     def script(self) -> str:
         return "".join(f"{line}\n" for line in (f"arena: {self.arena_size:,} bytes", *self.calls))
 
 
+def ports_of(graph: Graph) -> list[Node]:
+    """The inputs, the outputs, the state that is read, and the state that is left."""
+    inputs, reads, outputs, leaves = ends_of(graph)
+    return [*inputs, *outputs, *reads, *leaves]
+
+
 def plan_memory(mod: tvm.IRModule, weights: WeightStore) -> MemoryPlan:
     graph = Graph(mod, keeps_unused=True)  # The tuner's programs make calls only to time them.
-    buffers = {node: [Buffer(Memory.PORTS + number)] for number, node in enumerate(graph.parameters)}
+    inputs, reads, outputs, leaves = ends_of(graph)
+    ports = list(enumerate(ports_of(graph), Memory.PORTS))
+    first_read = len(inputs) + len(outputs)
+    given = (*ports[: len(inputs)], *ports[first_read : first_read + len(reads)])
+    buffers = {node: [Buffer(memory)] for memory, node in given}
     calls: list[Call] = []
 
     def buffer_of(node: Node) -> Buffer:
@@ -86,27 +101,43 @@ def plan_memory(mod: tvm.IRModule, weights: WeightStore) -> MemoryPlan:
 
     for node in graph.nodes:
         if node.op == "call_tir":
-            inputs = tuple(Argument(buffer_of(each), each.shape, each.dtype) for each in node.inputs)
-            for argument in inputs:
+            operands = tuple(Argument(buffer_of(each), each.shape, each.dtype) for each in node.inputs)
+            for argument in operands:
                 argument.buffer.last = len(calls)
             sizes = tuple(
                 from_tir(arg) for arg in node.call.args[1].fields if isinstance(arg.ty, tvm.ir.PrimType)
             )
-            calls.append(Call(str(node.call.args[0].name_hint), inputs, _results(node, len(calls)), sizes))
+            call = Call(str(node.call.args[0].name_hint), operands, _results(node, len(calls)), sizes)
+            if IN_PLACE in (mod[call.symbol].attrs or ()):
+                state, positions, new, old = operands
+                call = replace(call, outputs=(state,), undoing=(state, positions, old, new))
+            calls.append(call)
             buffers[node] = [argument.buffer for argument in calls[-1].outputs]
         elif (offset := stored_at(node)) is not None:
             buffers[node] = [Buffer(Memory.WEIGHTS, offset)]
+        elif is_appended(node):
+            state, more = map(buffer_of, node.inputs)
+            more.memory, more.offset = state.memory, node.inputs[0].size * size_of(node.dtype)
+            buffers[node] = [state]
         elif node.op == "item":
             buffers[node] = [buffers[node.inputs[0]][node.call.index]]
         elif is_view(node):
             buffers[node] = [buffer_of(node.inputs[0])]
         elif node.op != "tuple":
             raise NotImplementedError(f"{node.op} has no kernel")
-    for number, node in enumerate(graph.outputs, len(graph.parameters)):
+    for argument in (argument for call in calls for argument in call.undoing):
+        argument.buffer.last = len(calls)
+    stays = tuple(
+        at < len(reads) and buffer_of(node) is buffer_of(reads[at]) for at, node in enumerate(leaves)
+    )
+    moving = (port for port, stay in zip(ports[first_read + len(reads) :], stays, strict=True) if not stay)
+    for memory, node in (*ports[len(inputs) : first_read], *moving):
         assert buffer_of(node).memory == Memory.ARENA, "an output has no memory of its own"
-        buffer_of(node).memory = Memory.PORTS + number
+        buffer_of(node).memory = memory
     results = (argument.buffer for call in calls for argument in call.outputs)
-    return MemoryPlan(tuple(calls), _pack([buffer for buffer in results if buffer.memory == Memory.ARENA]))
+    return MemoryPlan(
+        tuple(calls), _pack([buffer for buffer in results if buffer.memory == Memory.ARENA]), stays
+    )
 
 
 def is_view(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """Write each planned kernel, and a `main` that calls them."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from bridge.relay_ops.conditions import at_least
 from bridge.relay_ops.ir.elementwise import may_trap
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.ir.rewriting import Builder
+from bridge.relay_ops.ir.state import ends_of
 from bridge.relay_ops.sizes import is_open
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.checks import NO_ZERO_DIVISOR, Check, bag_within, index_into
@@ -44,7 +45,14 @@ class Written:
 
 SIZE_LIMIT = "the limit on a tensor's elements"
 BY_TVM = "TVM's own loops"
-_STORED = "bridge.stored"
+IN_PLACE = "bridge.in_place"
+"""Marks a function of a tensor, positions, new slices and the old ones, whose result is in the tensor's memory."""
+_STORED, _APPENDED = "bridge.stored", "bridge.appended"
+
+
+def is_appended(node: Node) -> bool:
+    """Whether it stands for a `qnn.Append`, which takes no kernel."""
+    return node.op == "call_pure_packed" and node.call.args[0].global_symbol == _APPENDED
 
 
 def stored_at(node: Node) -> int | None:
@@ -72,10 +80,19 @@ class _ModuleWriter:
         self.builder, self.functions = Builder(graph), relax.BlockBuilder(graph.mod)
         self.values = dict(zip(graph.parameters, self.builder.parameters, strict=True))
         self.origins: dict[relax.Var, Origin] = {}
+        self.written: dict[Hashable, tuple[tvm.ir.GlobalVar, list[relax.Expr], str]] = {}
+        """By a group's likeness: its kernel, the arguments after the inputs, and its description."""
         self.returned: set[object] = set()
 
     def add(self, step: Plan | Node) -> None:
-        if isinstance(step, Node):
+        if isinstance(step, Node) and isinstance(step.qnn, qnn.Append):
+            parts = self._value(step.inputs[0]), self._own_copy(step.inputs[1]).expr
+            self.values[step] = self.builder.emit(
+                relax.call_pure_packed(_APPENDED, *parts, ty_args=step.expr.ty)
+            )
+        elif isinstance(step, Node) and isinstance(step.qnn, qnn.PutInPlace):
+            self.values[step] = self._put_in_place(step, step.qnn.axis)
+        elif isinstance(step, Node):
             self.values[step] = self._sorted(step) or self._emit(self._by_tvm(step), [step], BY_TVM)
         elif step.group.is_reshape:
             root, source = step.group.root, self._value(*step.group.inputs)
@@ -84,7 +101,15 @@ class _ModuleWriter:
             self.values[step.group.root] = self._call_kernel(step)
 
     def finish(self) -> Written:
-        mod = self.builder.finish([self._own_copy(node) for node in self.graph.outputs])
+        _, reads, outputs, leaves = ends_of(self.graph)
+        updates = [
+            node.inputs[0] if isinstance(node.qnn, qnn.Append | qnn.PutInPlace) else node for node in leaves
+        ]
+        state = [
+            self.values[node] if reads[at : at + 1] == [old] else self._own_copy(node)
+            for at, (node, old) in enumerate(zip(leaves, updates, strict=True))
+        ]
+        mod = self.builder.finish([*map(self._own_copy, outputs), *state])
         for name, function in self.functions.get().functions_items():
             if isinstance(function, tirx.PrimFunc):
                 mod[name] = function
@@ -101,11 +126,19 @@ class _ModuleWriter:
         return result
 
     def _call_kernel(self, plan: Plan) -> Node:
-        group, kernel = plan.group, self.backend.write(plan)
-        # Named after ops alone, so no user's text reaches a symbol. Equal functions get one name.
-        arguments = [*map(self._value, group.inputs), *map(self._stored, kernel.constants)]
-        call = self._call(kernel.function, group.nodes[0].op.replace(".", "_"), arguments, group.root.expr.ty)
-        return self._emit(call, group.nodes, kernel.description)
+        group, likeness = plan.group, plan.group.likeness if plan.space is None else None
+        if likeness is None or likeness not in self.written:
+            kernel = self.backend.write(plan)
+            # Named after ops alone, so no user's text reaches a symbol. Equal functions get one name.
+            name = self.functions.add_func(kernel.function, group.nodes[0].op.replace(".", "_"))
+            self.written[likeness] = (
+                name,
+                [*map(self._stored, kernel.constants), *axes_of(kernel.function)],
+                kernel.description,
+            )
+        name, others, description = self.written[likeness]
+        call = relax.call_tir(name, [*map(self._value, group.inputs), *others], group.root.expr.ty)
+        return self._emit(call, group.nodes, description)
 
     def _call(
         self, function: tirx.PrimFunc, name: str, arguments: list[relax.Expr], types: Any
@@ -134,6 +167,8 @@ class _ModuleWriter:
             data, axis = node.inputs[0], node.attrs.axis
             check = index_into(data.size if axis is None else data.shape[int(axis)])
             return relax.op.take(inputs[0], self._checked(node, inputs[1], check), axis, "clip")
+        if isinstance(node.qnn, qnn.Put):
+            inputs[1] = self._checked(node, inputs[1], index_into(node.shape[node.qnn.axis]))
         if isinstance(node.qnn, qnn.EmbeddingBag):
             table, keys, starts, lengths, *gains = inputs
             check = bag_within(node.inputs[1].size)
@@ -143,6 +178,17 @@ class _ModuleWriter:
                 table, self._checked(node, keys, index_into(node.inputs[0].shape[0])), starts, lengths, *gains
             )
         return self._safe_division(node, *inputs) if may_trap(node) else node.on(*inputs)
+
+    def _put_in_place(self, node: Node, axis: int) -> Node:
+        state, positions, slices = map(self._value, node.inputs)
+        positions = self._checked(node, positions, index_into(node.shape[axis]))
+        old = self._emit(relax.op.take(state, positions, axis, "clip"), [node], BY_TVM).expr
+        function = self.backend.put(node.inputs, axis).with_attr(IN_PLACE, True)
+        result = self._emit(
+            self._call(function, "put", [state, positions, slices, old], node.expr.ty), [node], "put"
+        )
+        self.returned.add(result)
+        return result
 
     def _checked(self, node: Node, keys: relax.Expr, check: Check) -> relax.Expr:
         given = self.builder.emit(keys)
@@ -167,7 +213,11 @@ class _ModuleWriter:
         while behind.op == "reshape":
             behind = behind.inputs[0]
         memory = (behind.inputs[0], behind.call.index) if behind.op == "item" else behind
-        if behind.op not in ("parameter", "constant") and memory not in self.returned:
+        if (
+            behind.op not in ("parameter", "constant")
+            and not is_appended(behind)
+            and memory not in self.returned
+        ):
             self.returned.add(memory)
             return value
         if output.size:

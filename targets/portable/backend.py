@@ -1,12 +1,14 @@
 """Any CPU that LLVM knows. Nothing is fused, and every op takes TVM's lowering."""
 
+from collections.abc import Sequence
+
 from tvm import te, tirx, topi
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.writer import Kernel, any_size
-from bridge.targets.portable.loops import index_check, schedule_for_cpu
+from bridge.targets.portable.loops import index_check, put, schedule_for_cpu
 from bridge.targets.portable.sorting import sort
 
 
@@ -23,6 +25,9 @@ class PortableBackend(Backend):
 
     def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
         return index_check(indices, check)
+
+    def put(self, operands: Sequence[Node], axis: int) -> tirx.PrimFunc:
+        return put(operands, axis)
 
     def sort(self, node: Node) -> tirx.PrimFunc:
         return sort(node)

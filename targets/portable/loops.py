@@ -1,6 +1,8 @@
 """Threads for the loops that TVM writes for ops that have no kernel of ours. LLVM vectorizes them."""
 
 import math
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 import tvm
 import tvm_ffi
@@ -10,7 +12,7 @@ from bridge.relay_ops import sizes
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.kernel.checks import Check
-from bridge.targets.kernel.code import Code
+from bridge.targets.kernel.code import Code, index
 from bridge.targets.kernel.writer import any_size
 
 WORTH_THREADS = 2**14
@@ -85,6 +87,21 @@ def index_check(indices: Node, check: Check) -> tirx.PrimFunc:
         code.require_index(key.astype("int64"), check)
         code.add(tirx.BufferStore(checked, key, at))
     return tirx.PrimFunc([given, *map(sizes.variable, axes), checked], code.close())
+
+
+def put(operands: Sequence[Node], axis: int) -> tirx.PrimFunc:
+    """Takes a tensor, positions, their new slices and their old ones. It writes only those slices of its result."""
+    data, positions, slices = operands
+    buffers = [
+        tirx.decl_buffer(list(map(index, node.shape)), node.dtype, f"operand{number}")
+        for number, node in enumerate((data, positions, slices, slices, data))
+    ]
+    code = Code()
+    with ExitStack() as loops:
+        at = [index(loops.enter_context(code.loop(extent, "at"))) for extent in slices.shape]
+        to = [*at[:axis], tirx.BufferLoad(buffers[1], [at[axis]]), *at[axis + 1 :]]
+        code.add(tirx.BufferStore(buffers[-1], tirx.BufferLoad(buffers[2], at), to))
+    return tirx.PrimFunc(buffers, code.close())
 
 
 def _unaligned(function: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -14,13 +14,15 @@ from bridge.frontend import IMPORTING
 from bridge.frontend.pytorch.arguments import warn_of_writes
 from bridge.frontend.pytorch.axes import OpenAxes, asked_axes, exported_axes
 from bridge.frontend.pytorch.calibration import calibrate
-from bridge.frontend.pytorch.capture import Capture, capture
+from bridge.frontend.pytorch.capture import Capture, capture_phases
 from bridge.frontend.pytorch.custom_ops import register_op
+from bridge.frontend.pytorch.empty_start import starting_empty
 from bridge.frontend.pytorch.export import to_exported_program
 from bridge.frontend.pytorch.importer import to_relax
 from bridge.frontend.pytorch.inputs import Call, example_call
 from bridge.frontend.pytorch.loading import as_module, load_model
 from bridge.relay_ops.errors import InputError, UnsupportedModelError, reported
+from bridge.relay_ops.ir.state import joined, tie_axes
 
 __all__ = [
     "capture_model",
@@ -67,7 +69,7 @@ def from_pytorch_quantized(
         calibration = list(calibration)  # It may be needed twice.
 
     def imported(axes: OpenAxes) -> tvm.IRModule:
-        return pipeline.import_model(lambda: to_relax(_capture(module, call, calibration, axes))[0])
+        return pipeline.import_model(lambda: _to_module(_capture(module, call, calibration, axes)))
 
     try:
         mod = imported(axes)
@@ -98,21 +100,37 @@ def capture_model(
         call = example_call(module, example_inputs)
         if call.open_axes:
             raise InputError(f"this needs fixed shapes; give every size of {next(iter(call.open_axes))!r}")
-        return _capture(module, call, calibration, OpenAxes())
+        return _capture(module, call, calibration, OpenAxes(), takes_state=False)[0]
+
+
+def _to_module(captures: list[Capture]) -> tvm.IRModule:
+    if captures[0].state is None:
+        return to_relax(captures[0])[0]
+    first, *later = captures
+    phases = [tie_axes(to_relax(each)[0]) for each in later]
+    stages = [each.state.stage for each in later if each.state]
+    if set(stages) == {1} and (from_empty := starting_empty(first, later[0], phases[0])) is not None:
+        return joined([from_empty, *phases[1:]])
+    return joined([to_relax(first)[0], *phases])
 
 
 def _capture(
-    module: torch.nn.Module, call: Call, calibration: Iterable[Any] | None, axes: OpenAxes
-) -> Capture:
+    module: torch.nn.Module,
+    call: Call,
+    calibration: Iterable[Any] | None,
+    axes: OpenAxes,
+    *,
+    takes_state: bool = True,
+) -> list[Capture]:
     with IMPORTING:
         try:
-            captured = capture(module, call, axes)
+            captures = capture_phases(module, call, axes, takes_state=takes_state)
         except InputError as error:
             if not axes.examples:
                 raise
-            capture(module, call)  # If this fails too, the example is at fault.
+            capture_phases(module, call, OpenAxes())  # If this fails too, the example is at fault.
             raise UnsupportedModelError(f"{error}. It runs with fixed sizes; give them") from error
-        warn_of_writes(captured.call, captured.overwritten)
-        if calibration is not None:
+        warn_of_writes(call, captures[0].overwritten)
+        for captured in captures if calibration is not None else ():
             calibrate(module, captured, calibration)
-    return captured
+    return captures

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ def warn_of_writes(call: Call, names: set[str]) -> None:
             )
 
 
-def signature_of(call: Call, overwritten: set[str]) -> dict[str, Any] | None:
+def signature_of(call: Call, overwritten: set[str], stateful: Collection[str] = ()) -> dict[str, Any] | None:
     """In the notation of `bridge.runtime.signature`. None if the arguments are just the flat inputs."""
     indices = itertools.count()
 
@@ -78,7 +78,10 @@ def signature_of(call: Call, overwritten: set[str]) -> dict[str, Any] | None:
             return {"list": [entry(child) for _, child in children]}
         return {"object": {key_name(key): entry(child) for (key,), child in children}}
 
-    entries = {name: entry(value) for name, value in call.arguments.items()}
+    entries = {
+        name: {"state": type(value).__name__} if name in stateful and not _tensors(value) else entry(value)
+        for name, value in call.arguments.items()
+    }
     if all(isinstance(described, int) for described in entries.values()):
         return None
     return {

@@ -28,6 +28,10 @@ class OpenAxes:
     conditions: list[Condition] = field(default_factory=list)
     may_fix: list[str] = field(default_factory=list)
     """Those that are open only if the model allows it."""
+    of_state: list[str] = field(default_factory=list)
+    """Those whose sizes an earlier call left."""
+    counts: set[str] = field(default_factory=set)
+    """Those of them that are no tensor's extent."""
     _roots: dict[Any, Extent] = field(default_factory=dict)
 
     def add(self, name: str, size: int, where: str, low: Any, high: Any, reason: str) -> Extent:
@@ -43,6 +47,15 @@ class OpenAxes:
         if high is not None and high < sys.maxsize - 1:
             self.require(conditions.at_least(int(high), extent), reason)
         return extent
+
+    def add_of_state(self, name: str, size: int, is_count: bool) -> None:
+        if name not in self.of_state:
+            self.examples[name] = size
+            self.of_state.append(name)
+            self.may_fix.append(name)
+            self.counts.add(name)
+        if not is_count:
+            self.counts.discard(name)
 
     def derive(self, extent: Extent, root: Any, times: int, plus: int, reason: str) -> None:
         """The extent is `times * root + plus`."""

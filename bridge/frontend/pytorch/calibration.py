@@ -38,6 +38,10 @@ def calibrate(model: nn.Module, captured: Capture, batches: Any) -> None:
         raise InputError("calibration must be a list of batches, each like example_inputs")
     if not captured.missing_scales:
         return
+    if captured.state is not None:
+        raise InputError(
+            "a model that keeps state takes no calibration; leave it out, or quantize those values"
+        )
     by_types: dict[_Types, _Ranges] = {}
     for batch in [batches] if isinstance(batches, torch.Tensor | np.ndarray | Mapping) else batches:
         call = _like(captured.call, batch)

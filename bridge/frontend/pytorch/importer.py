@@ -85,10 +85,13 @@ class _Importer(ExportedProgramImporter):
         }
         self.env.update(inputs)
         self._outputs = graph.output_node().args[0]
-        mod = empty_module(list(inputs.values()), returns_tuple=not isinstance(captured.structure, int))
+        returns_tuple = captured.state is not None or not isinstance(captured.structure, int)
+        mod = empty_module(list(inputs.values()), returns_tuple=returns_tuple)
         attributes.OUTPUTS.set(mod, captured.structure)
         if captured.signature is not None:
             attributes.ARGUMENTS.set(mod, captured.signature)
+        if captured.state is not None:
+            captured.state.attach(mod)
         if captured.axes.examples:
             attributes.AXES.set(mod, captured.axes.examples)
             attributes.MAY_FIX_AXES.set(mod, captured.axes.may_fix)
@@ -127,6 +130,7 @@ class _Importer(ExportedProgramImporter):
             "upsample_bilinear2d.vec": call(partial(self._interpolate, "linear")),
             "upsample_bicubic2d.vec": call(partial(self._interpolate, "cubic")),
             "grid_sampler_2d.default": call(_grid_sample),
+            "index_copy.default": call(self._put),
             "recurrence.default": call(self._recurrence),
             "bag.default": call(_bag),
             "bag_of_codes.default": call(_bag),
@@ -219,6 +223,11 @@ class _Importer(ExportedProgramImporter):
         return relax.op.image.resize2d(
             data, size, method=method, coordinate_transformation_mode=coordinates, cubic_alpha=-0.75
         )
+
+    def _put(self, data: relax.Expr, axis: int, positions: relax.Expr, slices: relax.Expr) -> relax.Expr:
+        shape = qnn.Type.of(data).shape
+        wanted = (*shape[:axis], *qnn.Type.of(positions).shape, *shape[axis + 1 :])
+        return qnn.Put(axis)(data, positions, fitted(slices, wanted, self._builder.require))
 
     def _recurrence(self, gates: relax.Expr, state: relax.Expr, *arguments: Any) -> relax.Expr:
         weights, bias, scale, zero_point, kind, is_reversed, high = arguments

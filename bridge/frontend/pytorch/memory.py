@@ -138,6 +138,10 @@ class Memory:
         """Call when a constant's elements change."""
         self._constants.pop(tensor.untyped_storage(), None)
 
+    def release(self, tensor: torch.Tensor) -> None:
+        """Make it a constant again, after its elements were put back."""
+        self._traced.pop(tensor.untyped_storage(), None)
+
     def replace_all(self, change: Callable[[Value], Value]) -> None:
         """Change what has been written to every storage that is still alive."""
         for tensor in list(self._open.values()):
@@ -145,6 +149,9 @@ class Memory:
         for contents in list(self._traced.values()):
             contents.pieces = list(map(change, contents.pieces))
             contents.known = {contents.first: contents.pieces[0]} if len(contents.pieces) == 1 else {}
+
+    def forget_constants(self) -> None:
+        self._constants.clear()
 
     def clear(self) -> None:
         self._traced.clear()

@@ -20,7 +20,7 @@ def result_extents(op: OpOverload, args: Sequence[Any]) -> Shape:
     name = op.overloadpacket.__name__
     operands: list[Any] = [arg.extents if isinstance(arg, Value) else arg for arg in args]
     first, *rest = operands
-    if "quantize" in name or name == "layer_norm":
+    if "quantize" in name or name in ("layer_norm", "index_copy"):
         return tuple(first)
     if name in _REDUCTIONS:
         axes = {axis % len(first) for axis in ([rest[0]] if isinstance(rest[0], int) else rest[0])}

@@ -49,13 +49,19 @@ PRIMITIVES = frozenset(
     + overloads("upsample_nearest2d.vec upsample_bilinear2d.vec upsample_bicubic2d.vec")
     + overloads(" ".join(f"max_pool{n}d avg_pool{n}d adaptive_avg_pool{n}d" for n in (1, 2, 3)))
     + overloads("mean.dim sum.dim_IntList amax amin argmax argmin prod.dim_int cumsum topk")
-    + overloads("reshape permute expand slice.Tensor cat constant_pad_nd index_select _to_copy")
+    + overloads("reshape permute expand slice.Tensor cat constant_pad_nd index_select index_copy _to_copy")
 )
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     """Avoids the two divisions that trap: by zero, which an example may hold, and INT_MIN by -1."""
     return torch.where(b.long() == -1, -a, a // torch.where((b == 0) | (b.long() == -1), 1, b))
+
+
+def _integer_product(a: Tensor, b: Tensor) -> Tensor:
+    """PyTorch's kernel is a plain loop on a CPU without VNNI."""
+    rows = a.double()
+    return torch.cat([rows @ columns.double() for columns in b.split(128, 1)], 1).long().int()
 
 
 def _dequantize_per_channel(
@@ -76,6 +82,7 @@ def _dequantize_groups(codes: Tensor, scales: Tensor, zeros: Tensor, *_: object)
 
 
 ON_EXAMPLES: dict[OpOverload, Callable[..., Tensor]] = {
+    aten._int_mm.default: _integer_product,
     aten.floor_divide.default: _floor_divide,
     decomposed.dequantize_per_channel.default: _dequantize_per_channel,
     decomposed.dequantize_per_channel_group.default: _dequantize_groups,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor
 from bridge.frontend.pytorch.refusals import READS_VALUE
+from bridge.frontend.pytorch.replay import is_pytorchs_own, replayed
 from bridge.frontend.pytorch.rules.open_numbers import as_tensor
 from bridge.frontend.pytorch.schemas import find_each
 from bridge.frontend.pytorch.tape import Tape, unrecorded
@@ -53,7 +55,8 @@ class ReadGuard(TorchFunctionMode):
                 # A truth about sizes, such as `is_causal=tokens > 1`, is its giver's question.
                 args, kwargs = tuple(map(_decided, args)), {key: _decided(arg) for key, arg in kwargs.items()}
             with tape.asked_by(model=False):
-                return _on_open_axes(function, name, args, kwargs)
+                run = partial(_on_open_axes, function, name, args, kwargs)
+                return replayed(tape, function, (args, kwargs), run) if is_pytorchs_own(function) else run()
         tensor, *rest = args
         if name in _READERS:
             self._before_write(tensor)

@@ -24,10 +24,18 @@ from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor, r
 from bridge.frontend.pytorch.primitives import DEQUANTIZING, PRIMITIVES, overloads
 from bridge.frontend.pytorch.read_guard import ReadGuard
 from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, DeclinedError, current_line
+from bridge.frontend.pytorch.replay import replayed
 from bridge.frontend.pytorch.rules import RULES, quantization
 from bridge.frontend.pytorch.rules.open_numbers import TAKE_SIZES, as_tensor
 from bridge.frontend.pytorch.rules.open_views import into_base
-from bridge.frontend.pytorch.rules.registry import CONSTANT_RULES, OPEN_RULES, record, rule_of, varies
+from bridge.frontend.pytorch.rules.registry import (
+    CONSTANT_RULES,
+    OPEN_RULES,
+    OPTIONAL_RULES,
+    record,
+    rule_of,
+    varies,
+)
 from bridge.frontend.pytorch.subclasses import is_wrapper
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.torchscript import ENTER_LAYER
@@ -82,7 +90,9 @@ class Recorder(TorchDispatchMode):
         try:
             if isinstance(op, OpOverload):
                 with tape.asked_by(model=False):
-                    result = self._dispatch(op, args, kwargs or {})
+                    run = partial(self._dispatch, op, args, kwargs or {})
+                    is_long = op.name() in OPTIONAL_RULES and definition_of(op) is None
+                    result = replayed(tape, op, (args, kwargs), run) if is_long else run()
             elif op.name() in _FUNCTIONALIZED:
                 on_copies = op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
                 result = self._under_recorder(on_copies, *args, **(kwargs or {}))
@@ -274,7 +284,8 @@ class Recorder(TorchDispatchMode):
         for target in targets:
             self._before_write(root_of(target))
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if not is_random and not any(map(self._memory.is_traced, _tensors(arguments))):
+        has_sizes = bool(schemas.find_each(SYMBOLIC_NUMBERS, arguments))
+        if not is_random and not has_sizes and not any(map(self._memory.is_traced, _tensors(arguments))):
             for target in targets:
                 self._memory.forget(target)
             self._tape.packed.follow(_tensors(arguments), targets)

@@ -14,6 +14,8 @@ import torch
 from bridge.refusals import Refusal
 
 KEEPS_STATE = "keeps state from one call to the next; pass the state in and out as tensors"
+UNFIT_STATE = "keeps state that never settles into the same tensors and counts; keep it in a tensor"
+WRITES_SHARED_STATE = "keeps state in two views of one tensor, and writes to one; clone each as it is stored"
 READS_VALUE = "branches on an input's value, or reads it into Python; use torch.where"
 DRAWS_RANDOM = "draws random numbers; pass them in as an input"
 

@@ -9,25 +9,33 @@ The calls go on until no new location changes, because state may advance one ste
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Hashable
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 
 from bridge.frontend.pytorch.decoys import HIGH, LOW
-from bridge.frontend.pytorch.recording import Outputs, Recording
-from bridge.frontend.pytorch.refusals import DRAWS_RANDOM, KEEPS_STATE, Origin, failing_line
+from bridge.frontend.pytorch.recording import Outputs, Recording, Repeatable
+from bridge.frontend.pytorch.refusals import (
+    DRAWS_RANDOM,
+    KEEPS_STATE,
+    WRITES_SHARED_STATE,
+    Origin,
+    failing_line,
+)
 from bridge.frontend.pytorch.rules.quantization import to_float
-from bridge.frontend.pytorch.snapshot import Location, Snapshot
+from bridge.frontend.pytorch.snapshot import Location
 from bridge.frontend.pytorch.state import seal
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.values import Value
-from bridge.refusals import Refusal, listed
-from bridge.relay_ops.conditions import Condition
-from bridge.relay_ops.sizes import axes_in
+from bridge.refusals import Refusal, listed, refuse_all
+from bridge.relay_ops.conditions import Condition, at_least
+from bridge.relay_ops.sizes import axes_in, axis
 
+EMPTY_STATE = "the state"
+"""Who asks that none of its axes be empty."""
 _MAX_REPEATS = 12
 _MOST_SMALL_AXES = 4
 _ESCAPES = (
@@ -36,18 +44,23 @@ _ESCAPES = (
 )
 
 
-def unrepeatable(recording: Recording, first: Outputs) -> Refusal | None:
-    """Why later calls would not compute what the first did, or None if they would."""
+def unrepeatable(recording: Recording, first: Outputs) -> Callable[[], Refusal] | None:
+    """None if later calls compute what the first did. Else a function that finds out why not, by more calls."""
     tape = recording.tape
-    tape.is_repeating = True
     check, changing = _Check(recording, first), set[Hashable]()
     before = after_one = recording.start if recording.start.is_current() else recording.snapshot()
+
+    def are_traced(*values: Any) -> bool:
+        return all(isinstance(value, torch.Tensor) and tape.memory.is_traced(value) for value in values)
+
+    def explain(found: _Difference) -> Refusal:
+        changed = recording.start.changes(after_one, lambda *_: False)
+        return check.explain(found, [location.name for location in changed])
+
     for number in range(_MAX_REPEATS):
         if (found := check.repeat(LOW if number % 2 else HIGH)) is not None:
-            return check.explain(found, after_one)
-        changes = (
-            [] if before.is_current() else list(before.changes(recording.snapshot(), tape.memory.is_traced))
-        )
+            return functools.partial(explain, found)
+        changes = [] if before.is_current() else list(before.changes(recording.snapshot(), are_traced))
         paths = {location.path for location in changes}
         if number and paths <= changing:
             return None
@@ -55,7 +68,30 @@ def unrepeatable(recording: Recording, first: Outputs) -> Refusal | None:
         for location in changes:
             _make_unknown(location, tape)
         before = recording.snapshot() if changes else before
-    return Origin("", listed(sorted(location.name for location in changes))).refusal(KEEPS_STATE)
+    return lambda: Origin("", listed(sorted(location.name for location in changes))).refusal(KEEPS_STATE)
+
+
+def is_repeated(call: Repeatable, first: Outputs) -> bool:
+    same = _Check(call, first).repeat(HIGH) is None
+    call.tape.refusals.clear()
+    return same
+
+
+def verified_conditions(call: Repeatable, first: Outputs) -> list[Condition]:
+    """For a call that starts from the same state each time: refuse it unless it repeats, with either decoy.
+
+    Gives its `conditions_on_small_sizes`, whose calls count too.
+    """
+    check = _Check(call, first)
+    found = check.conditions_on_small_sizes()
+    for decoy in (HIGH, LOW):
+        if decoy not in check.passed and (difference := check.repeat(decoy)) is not None:
+            refuse_all([check.explain(difference, [])])
+    return found
+
+
+def conditions_on_small_sizes(recording: Recording, first: Outputs) -> list[Condition]:
+    return _Check(recording, first).conditions_on_small_sizes()
 
 
 def _make_unknown(location: Location, tape: Tape) -> None:
@@ -73,9 +109,11 @@ class _Difference(NamedTuple):
 
 
 class _Check:
-    def __init__(self, recording: Recording, first: Outputs) -> None:
+    def __init__(self, recording: Repeatable, first: Outputs) -> None:
         self._recording, self._tape, self._first = recording, recording.tape, first
-        self._nodes = set(self._tape.graph.nodes)
+        self._nodes, self._tape.is_repeating = set(self._tape.graph.nodes), True
+        self.passed: set[int] = set()
+        """The decoys that have made no difference."""
 
     def repeat(self, decoy: int, seals_random: bool = True) -> _Difference | None:
         """Call the model again, and return where that differs from the first call, if it does."""
@@ -87,17 +125,17 @@ class _Check:
             outputs = recording.call(decoy)
         except Exception as error:  # The first call did not fail.
             return self._refused() or _Difference(Origin(tape.layer, "forward", failing_line(error)))
-        return self._refused() or (
-            None if self._is_same(outputs) else _Difference(self._first_divergence(outputs))
-        )
+        if tape.refusals or not self._is_same(outputs):
+            return self._refused() or _Difference(self._first_divergence(outputs))
+        self.passed.add(decoy)
+        return None
 
-    def explain(self, found: _Difference, after_one: Snapshot) -> Refusal:
+    def explain(self, found: _Difference, changed: list[str]) -> Refusal:
         """Find the cause by redoing the first call with one change at a time. If none matters, it is state."""
         recording = self._recording
         origin = found.origin
-        if found.reason in (KEEPS_STATE, DRAWS_RANDOM):
+        if found.reason in (KEEPS_STATE, WRITES_SHARED_STATE, DRAWS_RANDOM):
             return origin.refusal(found.reason)
-        changed = [location.name for location in recording.start.changes(after_one, lambda _: False)]
         trials = ((HIGH, False, _ESCAPES), (LOW, False, _ESCAPES), (HIGH, True, DRAWS_RANDOM))
         for decoy, seals_random, reason in trials:
             recording.rewind()
@@ -112,8 +150,7 @@ class _Check:
     def _as_state(self, value: Value) -> Value:
         if not value.varies and value.node in self._nodes:  # Any other constant is new on each call.
             return value
-        unknown = self._tape.input("state", value.example, value.node.meta["origin"], value.extents)
-        return replace(unknown, quantization=value.quantization)
+        return self._tape.unknown(value)
 
     def _is_same(self, outputs: Outputs) -> bool:
         first, again = (
@@ -130,26 +167,28 @@ class _Check:
                     return node.meta["origin"]
         return Origin("", "forward")
 
-
-def conditions_on_small_sizes(recording: Recording, first: Outputs) -> list[Condition]:
-    """The model's tests for a size of 0 or 1 that matter: those where the other answer makes it compute otherwise."""
-    symbols = recording.tape.symbols
-    assert symbols is not None
-    asked, recorded = dict(symbols.small), len(symbols.axes.conditions)
-    names = sorted(axes_in(*(condition.violation for condition in asked.values())))
-    if len(names) > _MOST_SMALL_AXES:
-        return list(asked.values())
-    check, tried, kept = _Check(recording, first), set[tuple[Condition, ...]]([()]), dict[Condition, None]()
-    for small in itertools.product((2, 1, 0), repeat=len(names)):
-        pretended = dict(zip(names, small, strict=True))
-        broken = tuple(condition for condition in asked.values() if not condition.holds_at(pretended))
-        if broken not in tried and not set(broken) & kept.keys():
-            tried.add(broken)
-            symbols.pretended, symbols.small = pretended, {}
-            differs = check.repeat(HIGH) is not None or not symbols.small.keys() <= asked.keys()
-            if differs or not set(symbols.axes.conditions[recorded:]) <= set(
-                symbols.axes.conditions[:recorded]
-            ):
-                kept |= dict.fromkeys(broken)
-            del symbols.axes.conditions[recorded:]
-    return list(kept)
+    def conditions_on_small_sizes(self) -> list[Condition]:
+        """The model's tests for a size of 0 or 1 that matter: with the other answer it computes otherwise."""
+        if (symbols := self._tape.symbols) is None:
+            return []
+        asked, recorded = dict(symbols.small), len(symbols.axes.conditions)
+        names = sorted(axes_in(*(condition.violation for condition in asked.values())) - symbols.axes.counts)
+        if len(set(names) - set(symbols.axes.of_state)) > _MOST_SMALL_AXES:
+            return list(asked.values())
+        tried = set[tuple[Condition, ...]]([()])
+        # State that is empty is seldom worth the calls: a model has its first phase for that.
+        of_state = [name for name in names if name in symbols.axes.of_state]
+        kept = {at_least(axis(name), 1)._replace(reason=EMPTY_STATE): None for name in of_state}
+        for small in itertools.product(*((2, 1) if name in of_state else (2, 1, 0) for name in names)):
+            pretended = dict(zip(names, small, strict=True))
+            at = symbols.axes.examples | pretended
+            broken = tuple(condition for condition in asked.values() if not condition.holds_at(at))
+            if broken not in tried and not set(broken) & kept.keys():
+                tried.add(broken)
+                symbols.pretended, symbols.small = pretended, {}
+                differs = self.repeat(LOW if HIGH in self.passed else HIGH) is not None
+                if differs or not symbols.small.keys() <= asked.keys() or symbols.axes.conditions[recorded:]:
+                    kept |= dict.fromkeys(broken)
+                del symbols.axes.conditions[recorded:]
+        symbols.pretended, symbols.small = {}, asked
+        return list(kept)

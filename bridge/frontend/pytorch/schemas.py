@@ -15,23 +15,34 @@ def map_each(kind: type | tuple[type, ...], function: Callable[[Any], Any], argu
 
 
 def find_each(kind: type | tuple[type, ...], arguments: Any) -> list[Any]:
-    found: list[Any] = []
-    map_each(kind, found.append, arguments)
+    found, pending = [], [arguments]
+    while pending:
+        if isinstance(last := pending.pop(), (tuple, list)):
+            pending += last[::-1]
+        elif isinstance(last, dict):
+            pending += reversed(last.values())
+        elif isinstance(last, kind):
+            found.append(last)
     return found
+
+
+@cache
+def _formals(op: OpOverload) -> list[tuple[str, Any, bool]]:
+    return [(formal.name, formal.default_value, formal.kwarg_only) for formal in op._schema.arguments]
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument by name, in the schema's order, with defaults filled in."""
     return {
-        formal.name: args[index] if index < len(args) else kwargs.get(formal.name, formal.default_value)
-        for index, formal in enumerate(op._schema.arguments)
+        name: args[index] if index < len(args) else kwargs.get(name, default)
+        for index, (name, default, _) in enumerate(_formals(op))
     }
 
 
 def split(op: OpOverload, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Bound arguments as positional and keyword-only ones."""
-    keywords = {formal.name: arguments[formal.name] for formal in op._schema.arguments if formal.kwarg_only}
-    return [arguments[formal.name] for formal in op._schema.arguments if not formal.kwarg_only], keywords
+    keywords = {name: arguments[name] for name, _, is_keyword in _formals(op) if is_keyword}
+    return [arguments[name] for name, _, is_keyword in _formals(op) if not is_keyword], keywords
 
 
 @cache

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from bridge.frontend.pytorch.holders import ATOMS, Entries, Holder, holders_of
 from bridge.frontend.pytorch.subclasses import is_wrapper
+from bridge.frontend.pytorch.values import same_memory
 
 _COPIED_AT_ONCE = 2**20
 """Bytes. A larger storage is copied only when `keep` is told that it will be written."""
@@ -22,6 +23,10 @@ class _Held(NamedTuple):
     entries: Entries
     number: int = 0
     """The holder's position among those of its owner."""
+
+    @property
+    def depth(self) -> int:
+        return len(self.owner._from_root) if self.owner else 0
 
 
 class Location(NamedTuple):
@@ -65,8 +70,27 @@ class Location(NamedTuple):
         held.holder.write({**held.holder.read(), key: value})
 
 
+def replace_all(changes: Iterable[tuple[Location, Any]]) -> None:
+    """Give locations other values. A tuple that holds one gives way to another like it."""
+    pending: dict[int, tuple[_Held, Entries]] = {}
+
+    def add(location: Location, value: Any) -> None:
+        pending.setdefault(id(location.held), (location.held, {}))[1][location.key] = value
+
+    for location, value in changes:
+        add(location, value)
+    while pending:
+        held, new = pending.pop(max(pending, key=lambda key: pending[key][0].depth))
+        target, entries = held.holder.target, held.holder.read() | new
+        if isinstance(target, tuple) and held.owner is not None:
+            add(held.owner, getattr(target, "_make", type(target))(entries.values()))
+        else:
+            held.holder.write(entries)
+
+
 class Snapshot:
-    def __init__(self, roots: Holder) -> None:
+    def __init__(self, roots: Holder, *, copies: bool = True, like: Snapshot | None = None) -> None:
+        """Without `copies` it can only be the later side of a comparison. It shares those of `like` that still hold."""
         self._held = [_Held(None, roots, roots.read())]
         """Breadth first, so each comes after its owner."""
         self._steps: dict[tuple[int, Any, int], int] = {}
@@ -74,6 +98,7 @@ class Snapshot:
         self._tensors: dict[torch.Tensor, torch.Tensor] = {}
         """Each tensor, and an alias that keeps its storage and shape if those are replaced."""
         self._bytes: dict[torch.UntypedStorage, torch.UntypedStorage | None] = {}
+        self._copies, self._earlier = copies, like._bytes if like else {}
         seen: set[int] = set()
         for index, held in enumerate(self._held):  # The loop appends to this list.
             for key, value in held.entries.items():
@@ -97,14 +122,17 @@ class Snapshot:
     def is_current(self) -> bool:
         """Whether nothing has changed since it was taken."""
         same_objects = all(_identical(held.holder.read(), held.entries) for held in self._held)
-        return same_objects and all(self._is_unchanged(tensor, tensor) for tensor in self._tensors)
+        return same_objects and all(self.is_unchanged(tensor, tensor) for tensor in self._tensors)
 
     def keep(self, tensor: torch.Tensor) -> None:
         """Copy a tensor's storage, unless that is done already. Call this before the tensor is written."""
         storage = tensor.untyped_storage() if _has_bytes(tensor) else None
         if storage is not None and self._bytes.get(storage, storage) is None:
             with torch._C._DisableTorchDispatch():
-                self._bytes[storage] = storage.clone()
+                copy = self._earlier.get(storage)
+                self._bytes[storage] = (
+                    copy if copy is not None and _same_bytes(storage, copy) else storage.clone()
+                )
 
     def keep_all(self) -> None:
         for alias in self._tensors.values():
@@ -127,12 +155,11 @@ class Snapshot:
             if not _identical(held.holder.read(), held.entries):
                 held.holder.write(held.entries)
 
-    def changes(self, later: Snapshot, is_exempt: Callable[[torch.Tensor], bool]) -> Iterator[Location]:
-        """The locations whose values differ in a later snapshot of the same roots, ignoring exempt tensors."""
+    def changes(self, later: Snapshot, is_exempt: Callable[[Any, Any], bool]) -> Iterator[Location]:
+        """The locations whose values differ in a later snapshot of the same roots, but for exempt pairs of values."""
 
         def is_same(old: Any, new: Any) -> bool:
-            are_exempt = all(isinstance(value, torch.Tensor) and is_exempt(value) for value in (old, new))
-            return are_exempt or self._is_unchanged(old, new)
+            return is_exempt(old, new) or self.is_unchanged(old, new)
 
         for earlier, held in self._paired_with(later):
             before, now = earlier.entries, held.entries
@@ -142,6 +169,15 @@ class Snapshot:
                 yield from (Location(held, key) for key in changed)
             elif changed or len(before) != len(now):  # The other items may shift on a later call.
                 yield held.owner
+
+    def pairs(
+        self, later: Snapshot, is_wanted: Callable[[Any, Any], bool]
+    ) -> Iterator[tuple[Location, Location]]:
+        """The locations that both snapshots have, here and there, by their two values."""
+        for earlier, held in self._paired_with(later):
+            for key, new in held.entries.items():
+                if key in earlier.entries and is_wanted(earlier.entries[key], new):
+                    yield Location(earlier, key), Location(held, key)
 
     def _paired_with(self, later: Snapshot) -> list[tuple[_Held, _Held]]:
         """Pair the holders of two snapshots by path, since a call may have replaced the objects."""
@@ -155,10 +191,10 @@ class Snapshot:
         with torch._C.DisableTorchFunction():
             alias = self._tensors[tensor] = tensor.data
         self._bytes.setdefault(alias.untyped_storage(), None)
-        if alias.untyped_storage().nbytes() <= _COPIED_AT_ONCE:
+        if self._copies and alias.untyped_storage().nbytes() <= _COPIED_AT_ONCE:
             self.keep(alias)
 
-    def _is_unchanged(self, old: Any, new: Any) -> bool:
+    def is_unchanged(self, old: Any, new: Any) -> bool:
         """A shallow comparison: the items of containers are compared at their own locations."""
         if _has_bytes(old) and _has_bytes(new):
             alias = self._tensors[old]
@@ -184,7 +220,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _same_bytes(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
-    return a is b or torch.equal(*(torch.empty(0, dtype=torch.uint8).set_(storage) for storage in (a, b)))
+    return a is b or (a.nbytes() == b.nbytes() and same_memory(a.data_ptr(), b.data_ptr(), a.nbytes()))
 
 
 def _identical(a: Mapping[Any, Any], b: Mapping[Any, Any]) -> bool:

@@ -42,7 +42,7 @@ class PackedCodes:
                 if isinstance(found, torch.dtype) or not is_wrapper(found):
                     _require_wide(getattr(found, "dtype", found))
                     continue
-                for part in _parts(found):
+                for part in parts_of(found):
                     _require_wide(part.dtype)
                     if part.layout == torch.strided and not part.is_floating_point():
                         self._owners[part.untyped_storage()] = _Owner(type(found).__name__, found.numel())
@@ -66,10 +66,10 @@ class PackedCodes:
         return self._owners.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 
 
-def _parts(wrapper: Tensor) -> Iterator[Tensor]:
+def parts_of(wrapper: Tensor) -> Iterator[Tensor]:
     for part in vars(wrapper).values():
         if isinstance(part, Tensor):
-            yield from _parts(part) if is_wrapper(part) else [part]
+            yield from parts_of(part) if is_wrapper(part) else [part]
 
 
 def _require_wide(dtype: torch.dtype) -> None:

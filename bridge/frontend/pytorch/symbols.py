@@ -42,9 +42,26 @@ _ROUNDINGS: dict[str, Callable[[Extent, int], Extent]] = {
 }
 
 
+def _remembered(name: str) -> Callable[[SymNode, SymNode], SymNode]:
+    """PyTorch works out the same strides for every tensor, and SymPy is slow."""
+
+    def apply(size: SymNode, other: SymNode) -> SymNode:
+        known, key = size.shape_env.operations, (name, id(size), id(other))
+        if key not in known:
+            result = getattr(SymNode, name)(size, other)
+            if type(result) is SymNode and result.pytype is int:
+                result = size.shape_env.node(result.expr, result.hint)
+            known[key] = result, size, other  # Held, so that their ids stay theirs.
+        return known[key][0]
+
+    return apply
+
+
 def _comparison(name: str) -> Callable[[SymNode, SymNode], SymNode]:
+    apply = _remembered(name)
+
     def compare(size: SymNode, other: SymNode) -> SymNode:
-        result, symbols = getattr(SymNode, name)(size, other), size.shape_env
+        result, symbols = apply(size, other), size.shape_env
         return result.wrap_bool(result.bool_()) if symbols.pretended and symbols.model_is_asking else result
 
     return compare
@@ -54,6 +71,10 @@ class _SizeNode(SymNode):
     """A pretended answer is a plain bool, since `n > 1 and x` would hand a symbolic False to an op that takes none."""
 
     eq, ne, gt, ge, lt, le = map(_comparison, ("eq", "ne", "gt", "ge", "lt", "le"))
+    add, sub, mul, sym_max = map(_remembered, ("add", "sub", "mul", "sym_max"))
+
+    def wrap_int(self, num: int) -> SymNode:
+        return self.shape_env.node(num, num)
 
 
 class Symbols(ShapeEnv):
@@ -64,18 +85,29 @@ class Symbols(ShapeEnv):
         self._symbols = {name: sympy.Symbol(name, integer=True, nonnegative=True) for name in axes.examples}
         self.var_to_range.update(dict.fromkeys(self._symbols.values(), ValueRanges(0, int_oo)))
         self._made: dict[Extent, torch.SymInt] = {}
+        self._nodes: dict[Any, SymNode] = {}
+        self.operations: dict[tuple[str, int, int], tuple[SymNode, ...]] = {}
+        self._answers: dict[tuple[Any, int], bool | None] = {}
         self.model_is_asking = False
+        self.small_questions = 0
         self.small: dict[Any, Condition] = {}
         """The model's questions that only a size of 0 or 1 answers otherwise. They got the other sizes' answer."""
         self.pretended: Mapping[str, int] = {}
         """Sizes of 0 or 1 by which to answer those instead."""
+
+    def node(self, expr: Any, hint: int) -> SymNode:
+        """The one for this expression."""
+        if expr not in self._nodes:
+            number = hint if (expr := sympy.S(expr)).is_Integer else None
+            self._nodes[expr] = _SizeNode(expr, self, int, hint, number)
+        return self._nodes[expr]
 
     def symbolic(self, extent: Extent) -> int | torch.SymInt:
         if sizes.is_open(extent) and extent not in self._made:
             expr = sizes.interpret(
                 extent, self._symbols.__getitem__, FloorDiv, lambda x: Max(x, 0), sympy.Integer
             )
-            self._made[extent] = torch.SymInt(_SizeNode(expr, self, int, self.example(extent)))
+            self._made[extent] = torch.SymInt(self.node(expr, self.example(extent)))
         return self._made.get(extent, extent)
 
     def example(self, extent: Extent) -> int:
@@ -101,7 +133,8 @@ class Symbols(ShapeEnv):
                 f"it needs {condition.text}, which the example does not meet; give one that does"
             )
         condition.refuse_if_it_fixes(self.axes.may_fix)
-        self.axes.conditions.append(self._explain(condition))
+        if condition.violation not in (each.violation for each in self.axes.conditions):
+            self.axes.conditions.append(self._explain(condition))
 
     def evaluate_sym_node(
         self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: Any = None
@@ -115,15 +148,19 @@ class Symbols(ShapeEnv):
             return hint
         if (known := self._maybe_evaluate_static(expr)) is not None or fallback_value is not None:
             return bool(fallback_value if known is None else known)
-        is_earnest = self.model_is_asking or _is_argument_check()
-        if not is_earnest and (general := self._no_shortcut(expr, bool(hint))) is not None:
-            return general
+        if not (self.model_is_asking or _is_argument_check()):
+            if (key := (expr, len(self._made))) not in self._answers:
+                self._answers[key] = self._no_shortcut(expr, bool(hint))
+            if self._answers[key] is not None:
+                return self._answers[key]
         for answer in (True, False):
             condition = _condition(expr, answer)
-            larger = {name: sizes.axis(name) + 2 for name in self.axes.examples}
+            larger = {name: sizes.axis(name) + 2 for name in self.axes.examples.keys() - self.axes.counts}
             if sizes.substitute(condition.violation, larger) == 0:
                 self.small.setdefault(expr, self._explain(condition))
-                at = {name: max(size, 2) for name, size in self.axes.examples.items()} | dict(self.pretended)
+                self.small_questions += 1
+                at = self.axes.examples | {name: max(self.axes.examples[name], 2) for name in larger}
+                at |= self.pretended
                 return answer == condition.holds_at(at)
         self.require(_condition(expr, bool(hint)))
         return bool(hint)

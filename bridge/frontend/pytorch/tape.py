@@ -90,26 +90,22 @@ class MissingScale(NamedTuple):
     dequantize: fx.Node
 
 
+class Recorded(NamedTuple):
+    graph: fx.Graph
+    constants: dict[str, torch.Tensor]
+    missing_scales: list[MissingScale]
+    axes: OpenAxes
+
+
 class Tape:
     """The graph being recorded. Later calls reuse the first call's nodes, and add only the ops that differ."""
 
     def __init__(self, axes: OpenAxes | None = None) -> None:
-        self.symbols: Symbols | None = None
-        if axes is not None and axes.examples:
-            from bridge.frontend.pytorch.symbols import Symbols  # It brings SymPy, which takes a second.
-
-            self.symbols = Symbols(axes, self._explain)
-        self.graph = fx.Graph()
-        self.constants: dict[str, torch.Tensor] = {}
         self.memory = Memory(self.emit, self._constant)
         self.unfilled: WeakSet[torch.UntypedStorage] = WeakSet()
         """The storages of handles that `decoys.fill` has not yet written."""
         self.constant_origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
         """Where the model made each constant."""
-        self.refusals: dict[tuple[Origin, str, SourceOp], None] = {}
-        """Refusals that apply even if the op's result is unused, as an ordered set."""
-        self.missing_scales: list[MissingScale] = []
-        self.is_repeating = False
         self.caller: FrameType | None = None
         """The frame that calls the model."""
         self.layer = ""
@@ -122,8 +118,33 @@ class Tape:
         """The storages that the model cannot reach, which need no copy to be constants."""
         self.packed = PackedCodes()
         self._numbers = itertools.count()
+        self._copies_by_sample: dict[Hashable, list[torch.Tensor]] = {}
+        self.restart(axes or OpenAxes())
+
+    def restart(self, axes: OpenAxes) -> None:
+        """Begin another graph, which shares the elements of its constants with those before."""
+        self.symbols: Symbols | None = None
+        if axes.examples:
+            from bridge.frontend.pytorch.symbols import Symbols  # It brings SymPy, which takes a second.
+
+            self.symbols = Symbols(axes, self._explain)
+        self.recorded = Recorded(fx.Graph(), {}, [], axes)
+        self.graph, self.constants, self.missing_scales, _ = self.recorded
+        self.refusals: dict[tuple[Origin, str, SourceOp], None] = {}
+        """Refusals that apply even if the op's result is unused, as an ordered set."""
+        self.is_repeating = False
+        self.results: dict[Hashable, Any] = {}
+        self.recent_results: dict[Hashable, Any] = {}
+        """These two are `replay`'s."""
         self._computed: dict[Hashable, tuple[Value, ...]] = {}
-        self._constants_by_sample: dict[Hashable, list[Value]] = {}
+        self._constant_values: dict[int, Value] = {}
+        self.memory.forget_constants()
+        self.memory.replace_all(self.unknown)
+
+    def unknown(self, value: Value) -> Value:
+        """A new input, in the place of something that an earlier call computed."""
+        unknown = self.input("state", value.example, value.node.meta["origin"], value.extents)
+        return replace(unknown, quantization=value.quantization)
 
     @property
     def origin(self) -> Origin:
@@ -311,20 +332,21 @@ class Tape:
         objection = self.packed.objection(tensor)
         tensor = widened(tensor.detach().resolve_neg()).contiguous()
         sample = bits(tensor).flatten()[:: max(tensor.numel() // _SAMPLED, 1)]
-        candidates = self._constants_by_sample.setdefault((tensor.shape, tensor.dtype, *sample.tolist()), [])
-        for candidate in candidates:
-            if same_bits(candidate.example, tensor):
-                return candidate
+        candidates = self._copies_by_sample.setdefault((tensor.shape, tensor.dtype, *sample.tolist()), [])
+        copy = next((candidate for candidate in candidates if same_bits(candidate, tensor)), None)
+        if copy is None:
+            is_owned = tensor.untyped_storage() in self.owned and not tensor.storage_offset()
+            candidates.append(
+                copy := tensor if is_owned else tensor.clone(memory_format=torch.contiguous_format)
+            )
+        if id(copy) in self._constant_values:
+            return self._constant_values[id(copy)]
         node = self.graph.get_attr(f"constant_{len(self.constants)}")
         node.meta.update(val=_like(tensor), origin=origin)
         if objection:
             node.meta.update(refusal=self.origin.refusal(objection), source_op=self.source_op)
-        is_owned = tensor.untyped_storage() in self.owned and not tensor.storage_offset()
-        self.constants[node.target] = (
-            tensor if is_owned else tensor.clone(memory_format=torch.contiguous_format)
-        )
-        candidates.append(self._new(node, self.constants[node.target], varies=False))
-        return candidates[-1]
+        self.constants[node.target] = copy
+        return self._constant_values.setdefault(id(copy), self._new(node, copy, varies=False))
 
     def _quantized_constant(self, tensor: torch.Tensor) -> Value:
         if tensor.dtype not in CODE_DTYPES:

@@ -16,6 +16,7 @@ from bridge.refusals import Refusal, refuse_all
 _LIBRARY = torch.library.Library("tvm_qnn_bridge", "FRAGMENT")
 _LIBRARY.define("enter_layer(str path) -> ()", alias_analysis="CONSERVATIVE")
 _LIBRARY.impl("enter_layer", lambda _path: None, "CompositeExplicitAutograd")
+_SETTABLE = torch.Tensor | bool | tuple | None
 ENTER_LAYER = torch.ops.tvm_qnn_bridge.enter_layer.default
 
 
@@ -36,7 +37,7 @@ def _static_refusals(graph: torch._C.Graph, path: str) -> Iterator[Refusal]:
     for node in _nodes(graph):
         if node.kind() == "prim::tolist":
             yield Refusal(path, "tolist", READS_VALUE)
-        elif node.kind() == "prim::SetAttr":
+        elif node.kind() == "prim::SetAttr" and not _is_made_of_tensors(node.inputsAt(1).type()):
             yield Refusal(path, f"self.{node.s('name')}", KEEPS_STATE)
         elif node.kind().startswith("aten::") and _changes_container(node):
             source = node.inputsAt(0).node()
@@ -44,6 +45,12 @@ def _static_refusals(graph: torch._C.Graph, path: str) -> Iterator[Refusal]:
                 source = source.inputsAt(0).node()
             if source.kind() == "prim::GetAttr":
                 yield Refusal(path, f"self.{source.s('name')}", KEEPS_STATE)
+
+
+def _is_made_of_tensors(kind: Any) -> bool:
+    if isinstance(kind, torch._C.OptionalType | torch._C.TupleType):
+        return all(map(_is_made_of_tensors, kind.containedTypes()))
+    return isinstance(kind, torch._C.TensorType | torch._C.NoneType)
 
 
 def _changes_container(node: torch._C.Node) -> bool:
@@ -57,13 +64,14 @@ def _changes_container(node: torch._C.Node) -> bool:
 def read_attributes(script: Any) -> dict[str, Any]:
     """A module's own mode, tensors and children, which are not in its `vars`."""
     attributes = torch._C._jit_debug_module_iterators(script._c)["named_attributes"]
-    kept = {name: value for name, value in attributes if isinstance(value, torch.Tensor | bool | list | dict)}
+    kept = {name: value for name, value in attributes if isinstance(value, _SETTABLE | list | dict)}
     return kept | dict(script.named_children())
 
 
 def write_attributes(script: Any, entries: dict[str, Any]) -> None:
-    if "training" in entries:  # A script that sets any other is refused before it runs.
-        script._c.setattr("training", entries["training"])
+    for name, value in entries.items():  # A script that changes a list or a dict is refused before it runs.
+        if isinstance(value, _SETTABLE):
+            script._c.setattr(name, value)
 
 
 def _call(function: Callable[..., Any], script: Any, *args: Any, **kwargs: Any) -> Any:

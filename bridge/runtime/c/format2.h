@@ -47,6 +47,7 @@ typedef struct {
 typedef void (*Observer)(const DLTensor* arguments, int count, int outputs);
 
 typedef struct Instance Instance;
+typedef struct Session Session;
 
 #pragma GCC visibility push(default)
 extern const Interface bridge_library_interface;
@@ -71,6 +72,17 @@ const char* bridge_library_axis(int port, int axis);
 RunStatus bridge_library_shapes(int64_t* extents);
 // Only the inputs' extents are read.
 RunStatus bridge_library_run_shaped(Instance* instance, int threads, void* const* tensors, const int64_t* extents);
+
+// Libraries from before there was state export none of these. A model that keeps some runs only in a session.
+extern const int bridge_library_keeps_state;
+// Returns NULL if it cannot. The instance must outlive it.
+Session* bridge_library_session_open(Instance* instance);
+// As `bridge_library_shapes`, for the session's next call.
+RunStatus bridge_library_session_shapes(Session* session, int64_t* extents);
+// The outputs' extents are read too. Unless it gives RUN_DONE, the state stays as it was.
+RunStatus bridge_library_session_run(Session* session, int threads, void* const* tensors, const int64_t* extents);
+RunStatus bridge_library_session_reset(Session* session);
+void bridge_library_session_close(Session* session);
 
 // These two are the calling thread's.
 const char* bridge_library_error(void);

@@ -65,6 +65,10 @@ class Manifest:
     """The artifact's other targets, the best first."""
     conditions: tuple[str, ...] = ()
     """What the sizes of the open axes must meet, for people to read."""
+    phases: int = 0
+    """How many functions a model with state has. It is 0 for one with none."""
+    state: tuple[TensorSpec, ...] = ()
+    """What its later calls leave for the next, for people to read."""
 
     @property
     def has_open_axes(self) -> bool:
@@ -138,7 +142,7 @@ def inputs_in(entry: Any) -> Iterator[int]:
     elif (kind, type(content)) in (("list", list), ("dict", dict), ("object", dict)):
         for value in content if kind == "list" else content.values():
             yield from inputs_in(value)
-    elif (kind, type(content)) != ("constant", str):
+    elif kind not in ("constant", "state") or type(content) is not str:
         raise ValueError(f"unexpected {entry!r:.60}")
 
 

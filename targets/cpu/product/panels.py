@@ -25,8 +25,10 @@ def pack_words(dot: Dot, values: np.ndarray, width: int) -> np.ndarray:
     """(group, column, run, element) to (group, panel, run and word, column of the panel, element of the word)."""
     groups, columns, _, length = values.shape
     padded = np.pad(values, ((0, 0), (0, -columns % width), (0, 0), (0, -length % dot.k_step)))
-    words = padded.reshape(groups, ceil_div(columns, width), width, -1, dot.k_step)
-    return np.ascontiguousarray(words.transpose(0, 1, 3, 2, 4))
+    # NumPy moves a word as one element several times as fast.
+    words = np.ascontiguousarray(padded).view(f"u{dot.k_step * padded.itemsize}")
+    words = words.reshape(groups, ceil_div(columns, width), width, -1, 1).transpose(0, 1, 3, 2, 4)
+    return np.ascontiguousarray(words).view(padded.dtype)
 
 
 def load_weights(dot: Dot, start: Pointer, dtype: str) -> Expr:

@@ -125,19 +125,27 @@ _register_scatter("select", aten.select.int)
 _register_scatter("diagonal", aten.diagonal.default)
 
 
+@rule("index_copy")
+def _put(x: Tensor, dim: int, positions: Tensor, slices: Tensor) -> Tensor:
+    if not x.ndim or not positions.ndim:
+        raise DeclinedError("it takes a tensor and positions of one axis or more; reshape them")
+    return record(aten.index_copy.default, x, dim % x.ndim, positions.long(), slices.to(x.dtype))
+
+
 @rule("index_put _unsafe_index_put")
 def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     if not varies(indices) and not accumulate:
         return _merge(x, values, lambda a, b: aten.index_put(a, indices, b))
     *skipped, mask = indices
-    if (
-        mask is None
-        or mask.dtype != torch.bool
-        or values.numel() != 1
-        or any(index is not None for index in skipped)
-    ):
+    is_one_axis = mask is not None and all(index is None for index in skipped)
+    if mask is not None and is_one_axis and mask.dtype in (torch.int32, torch.int64) and not accumulate:
+        axis, positions = len(skipped), torch.where(mask < 0, mask + x.shape[len(skipped)], mask).flatten()
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        slices = values.expand(*before, *mask.shape, *after).reshape(*before, positions.shape[0], *after)
+        return _put(x, axis, positions, slices)
+    if mask is None or not is_one_axis or mask.dtype != torch.bool or values.numel() != 1:
         raise DeclinedError(
-            "only fixed indices, or a mask and one value, can be assigned to; use torch.where"
+            "only fixed indices, indices along one axis, or a mask and one value, can be assigned to; use torch.where"
         )
     mask, value = mask.view(*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim)), values.reshape(())
     return torch.where(mask, x + value if accumulate else value, x)

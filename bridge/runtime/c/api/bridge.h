@@ -84,6 +84,23 @@ BridgeStatus bridge_output_shape(const BridgeModel* model, const BridgeArgument*
 BridgeStatus bridge_run(BridgeModel* model, const BridgeArgument* inputs, int input_count,
                         const BridgeArgument* outputs, int output_count);
 
+// A model that keeps state from one call to the next, as a decoder does, runs only in a session. Any other can too.
+int bridge_keeps_state(const BridgeModel* model);
+
+// One stream's state, which starts as it was when the model was imported. Sessions share their model's weights, and
+// each can run on a thread of its own. Close them before the model. `*session` is NULL after a failure.
+typedef struct BridgeSession BridgeSession;
+BridgeStatus bridge_session_open(BridgeModel* model, BridgeSession** session);
+// NULL is allowed.
+void bridge_session_close(BridgeSession* session);
+// Goes back to the start, and keeps the memory.
+BridgeStatus bridge_session_reset(BridgeSession* session);
+// As bridge_output_shape and bridge_run, for the session's next call. A call that fails leaves the state as it was.
+BridgeStatus bridge_session_output_shape(BridgeSession* session, const BridgeArgument* inputs, int input_count,
+                                         int index, int64_t* shape);
+BridgeStatus bridge_session_run(BridgeSession* session, const BridgeArgument* inputs, int input_count,
+                                const BridgeArgument* outputs, int output_count);
+
 #ifdef __cplusplus
 }
 #endif

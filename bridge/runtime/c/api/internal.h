@@ -52,9 +52,27 @@ struct BridgeModel {
   __typeof__(bridge_library_axis)* axis;
   __typeof__(bridge_library_shapes)* shapes;
   __typeof__(bridge_library_run_shaped)* run_shaped;
+  // These are set only if it keeps state.
+  bool keeps_state;
+  __typeof__(bridge_library_session_open)* session_open;
+  __typeof__(bridge_library_session_shapes)* session_shapes;
+  __typeof__(bridge_library_session_run)* session_run;
+  __typeof__(bridge_library_session_reset)* session_reset;
+  __typeof__(bridge_library_session_close)* session_close;
   __typeof__(bridge_library_close)* close;
   __typeof__(bridge_library_error)* error;
 };
+
+struct BridgeSession {
+  BridgeModel* model;
+  Session* state;  // NULL if the model keeps none.
+};
+
+// run.c. The public functions, in a session's state if that is not NULL.
+BridgeStatus bridge_shape_in(const BridgeModel* model, Session* state, const BridgeArgument* inputs, int input_count,
+                             int index, int64_t* shape);
+BridgeStatus bridge_run_in(BridgeModel* model, Session* state, const BridgeArgument* inputs, int input_count,
+                           const BridgeArgument* outputs, int output_count);
 
 // open.c
 void bridge_watch_file(BridgeModel* model, const struct stat* status);

@@ -66,6 +66,12 @@ static BridgeStatus start(BridgeModel* model) {
   model->axis = EXPORTED(model, axis), model->shapes = EXPORTED(model, shapes);
   model->run_shaped = EXPORTED(model, run_shaped);
   model->close = EXPORTED(model, close), model->error = EXPORTED(model, error);
+  model->keeps_state = EXPORTED(model, keeps_state) && *EXPORTED(model, keeps_state);
+  if (model->keeps_state) {
+    model->session_open = EXPORTED(model, session_open), model->session_close = EXPORTED(model, session_close);
+    model->session_shapes = EXPORTED(model, session_shapes), model->session_run = EXPORTED(model, session_run);
+    model->session_reset = EXPORTED(model, session_reset);
+  }
   if (!model->interface) return bridge_fail(BRIDGE_ARTIFACT_ERROR, "The library holds no model. Compile it again.");
   if (model->interface->device_type != kDLCPU) {
     return bridge_fail(BRIDGE_TARGET_ERROR,

@@ -89,8 +89,8 @@ static BridgeStatus check_type(const char* noun, const Port* port, const int64_t
 }
 
 // Checks the inputs' names and types, and writes the shapes of all the ports, end to end.
-static BridgeStatus find_extents(const BridgeModel* model, const BridgeArgument* inputs, int input_count,
-                                 const DLTensor** tensors, int64_t* extents) {
+static BridgeStatus find_extents(const BridgeModel* model, Session* state, const BridgeArgument* inputs,
+                                 int input_count, const DLTensor** tensors, int64_t* extents) {
   const Interface* all = model->interface;
   if (match("input", all->ports, all->inputs, inputs, input_count, tensors)) return BRIDGE_INPUT_ERROR;
   int64_t* shape = extents;
@@ -103,7 +103,8 @@ static BridgeStatus find_extents(const BridgeModel* model, const BridgeArgument*
     }
     if (at < all->inputs && check_type("input", port, shape, tensors[at])) return BRIDGE_INPUT_ERROR;
   }
-  return model->shapes && model->shapes(extents) ? bridge_fail(BRIDGE_INPUT_ERROR, "%s.", model->error()) : BRIDGE_OK;
+  const bool is_refused = state ? model->session_shapes(state, extents) : model->shapes && model->shapes(extents);
+  return is_refused ? bridge_fail(BRIDGE_INPUT_ERROR, "%s.", model->error()) : BRIDGE_OK;
 }
 
 static BridgeStatus take(const char* noun, const Port* port, const DLTensor* tensor, void** data) {
@@ -135,7 +136,11 @@ static BridgeStatus no_model(void) {
 
 BridgeStatus bridge_output_shape(const BridgeModel* model, const BridgeArgument* inputs, int input_count, int index,
                                  int64_t* shape) {
-  if (!model) return no_model();
+  return model ? bridge_shape_in(model, NULL, inputs, input_count, index, shape) : no_model();
+}
+
+BridgeStatus bridge_shape_in(const BridgeModel* model, Session* state, const BridgeArgument* inputs, int input_count,
+                             int index, int64_t* shape) {
   const Interface* all = model->interface;
   const BridgePort* port = bridge_output(model, index);
   if (!port || (port->ndim && !shape)) {
@@ -144,7 +149,7 @@ BridgeStatus bridge_output_shape(const BridgeModel* model, const BridgeArgument*
   }
   const DLTensor* tensors[all->inputs + 1];
   int64_t extents[extents_before(all, all->inputs + all->outputs) + 1];
-  if (find_extents(model, inputs, input_count, tensors, extents)) return BRIDGE_INPUT_ERROR;
+  if (find_extents(model, state, inputs, input_count, tensors, extents)) return BRIDGE_INPUT_ERROR;
   const int64_t* found = extents + extents_before(all, all->inputs + index);
   for (int axis = 0; axis < port->ndim; ++axis) shape[axis] = found[axis];
   return BRIDGE_OK;
@@ -152,13 +157,23 @@ BridgeStatus bridge_output_shape(const BridgeModel* model, const BridgeArgument*
 
 BridgeStatus bridge_run(BridgeModel* model, const BridgeArgument* inputs, int input_count,
                         const BridgeArgument* outputs, int output_count) {
-  if (!model) return no_model();
+  return model ? bridge_run_in(model, NULL, inputs, input_count, outputs, output_count) : no_model();
+}
+
+static RunStatus run(BridgeModel* model, Session* state, void* const* data, const int64_t* extents) {
+  if (state) return model->session_run(state, model->threads, data, extents);
+  return model->run_shaped ? model->run_shaped(model->instance, model->threads, data, extents)
+                           : model->run(model->instance, model->threads, data);
+}
+
+BridgeStatus bridge_run_in(BridgeModel* model, Session* state, const BridgeArgument* inputs, int input_count,
+                           const BridgeArgument* outputs, int output_count) {
   const Interface* all = model->interface;
   const int count = all->inputs + all->outputs;
   const DLTensor* tensors[count + 1];
   void* data[count + 1];
   int64_t extents[extents_before(all, count) + 1];
-  if (find_extents(model, inputs, input_count, tensors, extents) ||
+  if (find_extents(model, state, inputs, input_count, tensors, extents) ||
       match("output", all->ports + all->inputs, all->outputs, outputs, output_count, tensors + all->inputs)) {
     return BRIDGE_INPUT_ERROR;
   }
@@ -170,8 +185,7 @@ BridgeStatus bridge_run(BridgeModel* model, const BridgeArgument* inputs, int in
   }
   if (check_overlaps(all, tensors, data)) return BRIDGE_INPUT_ERROR;
   RunStatus status;
-  while ((status = model->run_shaped ? model->run_shaped(model->instance, model->threads, data, extents)
-                                     : model->run(model->instance, model->threads, data)) == RUN_FILE_CHANGED) {
+  while ((status = run(model, state, data, extents)) == RUN_FILE_CHANGED) {
     struct stat now;  // It may only have been touched.
     if (fstat(model->archive.file, &now) || !bridge_is_unchanged(&model->archive)) {
       return bridge_fail(BRIDGE_ARTIFACT_ERROR,

@@ -93,27 +93,49 @@ static int make_launch(const Launch* launch, const Call* call, char* arena, cons
   return has_work ? launch->kernel(NULL, values, launch->count, &result) : 0;
 }
 
+// A mapping follows its file, so writing over an artifact would change a running model's weights.
+static bool file_changed(const Instance* instance) {
+  struct stat now;
+  if (instance->file < 0) return false;
+  return fstat(instance->file, &now) || now.st_size != instance->file_size ||
+         now.st_mtim.tv_sec * INT64_C(1000000000) + now.st_mtim.tv_nsec != instance->file_modified;
+}
+
+RunStatus refuse_state(void) {
+  return fail("IndexError", "This model keeps state from one call to the next, so it runs only in a session. Use "
+                            "session() in Python, or bridge_session_open in C");
+}
+
 RunStatus execute(Instance* instance, const Call* call) {
-  int64_t sizes[open_axes.count + instance->build->program.count + 1];
-  if (find_axes(call->extents, sizes)) return RUN_BAD_VALUE;
-  evaluate(instance->build->program, sizes);  // The conditions keep every tensor, and so these, in range.
-  const size_t arena_size = call->arena ? 0 : value_of(instance->build->arena_size, sizes);
+  if (!call->phase && bridge_library_keeps_state) return refuse_state();
+  if (file_changed(instance)) return RUN_FILE_CHANGED;
+  const Phase* phase = call->phase ? call->phase : phases;
+  const Schedule* schedule = &instance->build->schedules[phase - phases];
+  int64_t sizes[phase->axes.count + schedule->program.count + 1];
+  if (find_axes(phase, call->extents, sizes)) return RUN_BAD_VALUE;
+  evaluate(schedule->program, phase->axes.count, sizes);  // The conditions keep every tensor, and so these, in range.
+  const size_t arena_size = call->arena ? 0 : value_of(schedule->arena_size, sizes);
   Workspace* space = take_workspace(instance, arena_size, call->threads);
   if (!space) return fail("MemoryError", "There is not enough memory for %zu bytes of activations", arena_size);
   const Team team = {call->launch, call->threads, space->seats};
   const Observer watching = observer;
-  int failed = 0;
+  char* arena = call->arena ? call->arena : space->arena;
+  const Launch* launch = schedule->launches;
   error_kind = NULL;
   use_team(&team);
-  for (const Launch* launch = instance->build->launches; launch->kernel && !failed; ++launch) {
-    failed = make_launch(launch, call, call->arena ? call->arena : space->arena, sizes, watching);
+  while (launch->kernel && !make_launch(launch, call, arena, sizes, watching)) ++launch;
+  const bool failed = launch->kernel;
+  const RunStatus status = file_changed(instance) ? RUN_FILE_CHANGED : failed ? status_of_error() : RUN_DONE;
+  while (status != RUN_DONE && launch > schedule->launches) {
+    Launch back = *--launch;
+    if ((back.arguments = back.undoing)) make_launch(&back, call, arena, sizes, NULL);
   }
   use_team(NULL);
   if (watching) watching(NULL, 0, 0);
   // A kernel that fails does not give its scratch memory back.
   for (int i = 0; failed && i < space->threads; ++i) free_scratch(&space->seats[i]);
   keep_workspace(instance, space);
-  return failed ? status_of_error() : RUN_DONE;
+  return status;
 }
 
 Instance* bridge_library_open(int build, int file, int64_t offset, int64_t size, const Pool* pool, int cores) {
@@ -138,25 +160,20 @@ void bridge_library_watch(Instance* instance, int file, int64_t size, int64_t mo
   instance->file = file;
 }
 
-// A mapping follows its file, so writing over an artifact would change a running model's weights.
-static bool file_changed(const Instance* instance) {
-  struct stat now;
-  if (instance->file < 0) return false;
-  return fstat(instance->file, &now) || now.st_size != instance->file_size ||
-         now.st_mtim.tv_sec * INT64_C(1000000000) + now.st_mtim.tv_nsec != instance->file_modified;
-}
-
 RunStatus bridge_library_run(Instance* instance, int threads, void* const* tensors) {
   return bridge_library_run_shaped(instance, threads, tensors, NULL);
 }
 
 RunStatus bridge_library_run_shaped(Instance* instance, int threads, void* const* tensors, const int64_t* extents) {
-  if (file_changed(instance)) return RUN_FILE_CHANGED;
-  const Call call = {{kDLCPU, 0}, instance->weights, NULL, tensors, instance->pool->launch, threads, extents};
+  return run_phase(instance, NULL, threads, tensors, extents);
+}
+
+RunStatus run_phase(Instance* instance, const Phase* phase, int threads, void* const* ports, const int64_t* extents) {
+  const Call call = {{kDLCPU, 0}, instance->weights, NULL, ports, instance->pool->launch, threads, extents, phase};
   instance->pool->enter(threads > instance->cores ? threads : instance->cores);
   const RunStatus status = execute(instance, &call);
   instance->pool->leave();
-  return file_changed(instance) ? RUN_FILE_CHANGED : status;
+  return status;
 }
 
 void bridge_library_close(Instance* instance) {

@@ -44,7 +44,20 @@ typedef struct {
   Program program;
 } OpenAxes;
 
-extern const OpenAxes open_axes;
+// One of the model's functions. A model with no state has one.
+typedef struct {
+  const Port* ports;  // The inputs, the outputs, the state that it reads, and the state that it leaves.
+  int32_t reads, leaves;
+  const bool* stays;  // For each that it leaves: whether that is in the memory of the one that it reads.
+  int32_t stage;      // As in relay_ops/ir/state.py. The phases are in its order.
+  OpenAxes axes;
+} Phase;
+
+// Up to one with no ports.
+extern const Phase phases[];
+
+static inline int public_ports(void) { return bridge_library_interface.inputs + bridge_library_interface.outputs; }
+static inline int port_count(const Phase* phase) { return public_ports() + phase->reads + phase->leaves; }
 
 enum { SIZE = -1, WEIGHTS, ARENA, PORTS };
 
@@ -62,15 +75,20 @@ typedef struct {
   Kernel* kernel;
   int32_t count, outputs;
   const Argument* arguments;
+  const Argument* undoing;  // For a launch that writes over state: the arguments with which it puts that back.
 } Launch;
+
+typedef struct {
+  int64_t arena_size;
+  const Launch* launches;  // Up to one with no kernel.
+  Program program;
+} Schedule;
 
 // The model as it was compiled for one target.
 typedef struct {
   const char* target;
   const char* const* features;  // By LLVM's names, up to a NULL.
-  int64_t arena_size;
-  const Launch* launches;  // Up to one with no kernel.
-  Program program;
+  const Schedule* schedules;    // One for each phase.
 } TargetBuild;
 
 // The best first, up to one with no target.
@@ -93,9 +111,13 @@ void use_team(const Team* team);
 void free_scratch(Seat* seat);
 
 // sizes.c. The first checks a call, and gives the size of each axis. With no extents, they are the example's.
-RunStatus find_axes(const int64_t* extents, int64_t* axes);
+RunStatus find_axes(const Phase* phase, const int64_t* extents, int64_t* axes);
+// Checks a call too, and completes the extents of all the ports. An axis that only UNSTATED state has is 0.
+enum { UNSTATED = -1 };
+RunStatus find_extents(const Phase* phase, int64_t* extents);
+int extents_before(const Phase* phase, int port);
 // `values` begins with the axes. False if a value is too large.
-bool evaluate(Program program, int64_t* values);
+bool evaluate(Program program, int axes, int64_t* values);
 
 // execute.c
 typedef struct {
@@ -105,6 +127,7 @@ typedef struct {
   Launcher launch;
   int threads;
   const int64_t* extents;
+  const Phase* phase;  // NULL outside a session.
 } Call;
 
 struct Instance {
@@ -120,6 +143,8 @@ struct Instance {
 };
 
 RunStatus execute(Instance* instance, const Call* call);
+RunStatus run_phase(Instance* instance, const Phase* phase, int threads, void* const* ports, const int64_t* extents);
+RunStatus refuse_state(void);
 
 // errors.c. A kind is the name of a Python exception, as in TVM.
 __attribute__((format(printf, 2, 3))) RunStatus fail(const char* kind, const char* format, ...);

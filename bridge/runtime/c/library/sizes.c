@@ -5,11 +5,11 @@
 
 #include "library.h"
 
-bool evaluate(Program program, int64_t* values) {
+bool evaluate(Program program, int axes, int64_t* values) {
   bool overflows = false;
-  int64_t* next = values + open_axes.count;
+  int64_t* next = values + axes;
   for (const Step* step = program.steps; step < program.steps + program.count; ++step, ++next) {
-    const int64_t a = step->kind == NUMBER ? step->a : values[step->a], b = values[step->b];
+    const int64_t a = step->kind == NUMBER ? step->a : values[step->a], b = step->kind == NUMBER ? 0 : values[step->b];
     *next = step->kind == LARGER && b > a ? b : a;
     if (step->kind == SUM) overflows |= __builtin_add_overflow(a, b, next);
     if (step->kind == PRODUCT) overflows |= __builtin_mul_overflow(a, b, next);
@@ -18,78 +18,89 @@ bool evaluate(Program program, int64_t* values) {
   return !overflows;
 }
 
-static int extents_before(int port) {
+int extents_before(const Phase* phase, int port) {
   int count = 0;
-  while (port--) count += bridge_library_interface.ports[port].ndim;
+  while (port--) count += phase->ports[port].ndim;
   return count;
 }
 
-static RunStatus read_inputs(const int64_t* extents, int64_t* axes) {
-  const Interface* all = &bridge_library_interface;
+static bool is_read(const Phase* phase, int port) {
+  return port < bridge_library_interface.inputs || (port >= public_ports() && port < public_ports() + phase->reads);
+}
+
+static RunStatus read_inputs(const Phase* phase, const int64_t* extents, int64_t* axes) {
   struct {
     const Port* port;
     int axis;
-  } first[open_axes.count];
+  } first[phase->axes.count + 1];
   memset(first, 0, sizeof first);
-  const Extent* wanted = open_axes.extents;
-  for (const Port* port = all->ports; port < all->ports + all->inputs; ++port) {
-    for (int axis = 0; axis < port->ndim; ++axis, ++wanted) {
-      const int64_t size = extents ? *extents++ : port->shape[axis], open = ~wanted->value;
+  memset(axes, 0, phase->axes.count * sizeof *axes);
+  for (int number = 0, at = 0; number < port_count(phase); at += phase->ports[number++].ndim) {
+    const Port* port = &phase->ports[number];
+    const bool is_state = number >= public_ports();
+    for (int axis = 0; axis < port->ndim && is_read(phase, number); ++axis) {
+      const Extent* wanted = &phase->axes.extents[at + axis];
+      const int64_t size = extents ? extents[at + axis] : port->shape[axis], open = ~wanted->value;
+      if (is_state && size == UNSTATED) continue;
       if (open < 0 ? size != wanted->value : size < 0) {
-        return fail("IndexError", "Axis %d of input '%s' cannot have the size %" PRId64, axis, port->name, size);
+        return fail("IndexError", "Axis %d of %s '%s' cannot have the size %" PRId64, axis,
+                    is_state ? "the state" : "input", port->name, size);
       }
       if (open < 0) continue;
       if (!first[open].port) first[open].port = port, first[open].axis = axis, axes[open] = size;
       if (axes[open] == size) continue;
-      return fail("IndexError",
-                  "'%s' is %" PRId64 " on axis %d of input '%s', and %" PRId64 " on axis %d of input '%s'. "
-                  "Axes of one name must have one size",
-                  wanted->text, axes[open], first[open].axis, first[open].port->name, size, axis, port->name);
+      return fail("IndexError", "'%s' is %" PRId64 " on axis %d of input '%s', and %" PRId64 " on axis %d of %s '%s'. %s",
+                  wanted->text, axes[open], first[open].axis, first[open].port->name, size, axis,
+                  is_state ? "the state" : "input", port->name,
+                  is_state ? "Keep that size until the session is reset" : "Axes of one name must have one size");
     }
   }
   return RUN_DONE;
 }
 
-static RunStatus refuse(const Condition* condition, const int64_t* values) {
+static RunStatus refuse(const Phase* phase, const Condition* condition, const int64_t* values) {
   char given[512] = "";
   for (const int32_t* axis = condition->axes; *axis; ++axis) {
     const size_t used = strlen(given);
-    snprintf(given + used, sizeof given - used, "%s'%s' is %" PRId64, used ? " and " : "", open_axes.names[~*axis],
+    snprintf(given + used, sizeof given - used, "%s'%s' is %" PRId64, used ? " and " : "", phase->axes.names[~*axis],
              values[~*axis]);
   }
-  return fail("IndexError", "On this call %s, but %s. Give inputs of sizes that meet that", given, condition->text);
+  return fail("IndexError", "On this call %s, but %s. Give inputs of sizes that meet that%s", given, condition->text,
+              phase->reads ? ", or reset the session" : "");
 }
 
-static RunStatus check(const int64_t* extents, int64_t* values) {
-  if (read_inputs(extents, values)) return RUN_BAD_VALUE;
-  if (!evaluate(open_axes.program, values)) return fail("IndexError", "The inputs are too large. Give smaller ones");
-  for (const Condition* each = open_axes.conditions; each->text; ++each) {
-    if (value_of(each->violation, values)) return refuse(each, values);
+static RunStatus check(const Phase* phase, const int64_t* extents, int64_t* values) {
+  if (read_inputs(phase, extents, values)) return RUN_BAD_VALUE;
+  if (!evaluate(phase->axes.program, phase->axes.count, values)) {
+    return fail("IndexError", "The inputs are too large. Give smaller ones");
+  }
+  for (const Condition* each = phase->axes.conditions; each->text; ++each) {
+    if (value_of(each->violation, values)) return refuse(phase, each, values);
   }
   return RUN_DONE;
 }
 
-RunStatus find_axes(const int64_t* extents, int64_t* axes) {
-  if (!open_axes.count) return RUN_DONE;
-  int64_t values[open_axes.count + open_axes.program.count];
-  const RunStatus status = check(extents, values);
-  memcpy(axes, values, open_axes.count * sizeof *axes);
+RunStatus find_axes(const Phase* phase, const int64_t* extents, int64_t* axes) {
+  if (!phase->axes.count) return RUN_DONE;
+  int64_t values[phase->axes.count + phase->axes.program.count];
+  const RunStatus status = check(phase, extents, values);
+  memcpy(axes, values, phase->axes.count * sizeof *axes);
   return status;
 }
 
-RunStatus bridge_library_shapes(int64_t* extents) {
-  const Interface* all = &bridge_library_interface;
-  int64_t values[open_axes.count + open_axes.program.count + 1];
-  if (open_axes.count && check(extents, values)) return RUN_BAD_VALUE;
-  int at = extents_before(all->inputs);
-  for (const Port* port = all->ports + all->inputs; port < all->ports + all->inputs + all->outputs; ++port) {
-    for (int axis = 0; axis < port->ndim; ++axis, ++at) {
-      extents[at] = open_axes.count ? value_of(open_axes.extents[at].value, values) : port->shape[axis];
-    }
+RunStatus find_extents(const Phase* phase, int64_t* extents) {
+  int64_t values[phase->axes.count + phase->axes.program.count + 1];
+  if (check(phase, extents, values)) return RUN_BAD_VALUE;
+  for (int at = extents_before(phase, port_count(phase)); at--;) {
+    extents[at] = value_of(phase->axes.extents[at].value, values);
   }
   return RUN_DONE;
 }
 
+RunStatus bridge_library_shapes(int64_t* extents) {
+  return bridge_library_keeps_state ? refuse_state() : find_extents(phases, extents);
+}
+
 const char* bridge_library_axis(int port, int axis) {
-  return open_axes.count ? open_axes.extents[extents_before(port) + axis].text : NULL;
+  return phases->axes.extents[extents_before(phases, port) + axis].text;
 }
