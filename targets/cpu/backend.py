@@ -9,7 +9,7 @@ from tvm.target import Target
 from bridge.relay_ops.ir.elementwise import divides_integers
 from bridge.relay_ops.ir.graph import Node
 from bridge.targets.backend import KernelBackend, Plan
-from bridge.targets.cpu.attention.kernel import write_attention
+from bridge.targets.cpu.attention import write_attention
 from bridge.targets.cpu.kernels import elementwise, grid_sample, normalize, pool, resize
 from bridge.targets.cpu.kernels.bag import write_bag
 from bridge.targets.cpu.product import algorithms

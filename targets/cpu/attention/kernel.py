@@ -15,7 +15,6 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import input_zero_point
 from bridge.relay_ops.sizes import is_open, typical
 from bridge.targets.cpu.attention.keys import KeyRange, attended
@@ -41,22 +40,14 @@ _FEWEST_ROWS, _MOST_ROWS = 12, 48
 _L1_ROWS_SIZE = 2**14
 
 
-def write_attention(writer: CpuWriter, _anchor: Node) -> str:
-    kernel = _Attention(writer)
-    kernel.write()
-    elements = " and ".join(dict.fromkeys(each.dot.element for each in (kernel.scoring, kernel.mixing)))
-    rounded = ", rounded from float" * (kernel.rounds_scoring or kernel.rounds_mixing)
-    return f"attention in {elements}{rounded}{', skipping masked keys' * (kernel.mask is not None)}"
-
-
-class _Attention:
-    def __init__(self, writer: CpuWriter) -> None:
+class Attention:
+    def __init__(self, writer: CpuWriter, may_round: bool = True) -> None:
         self.writer, self.code, self.isa = writer, writer.code, writer.isa
         first, softmax, last = writer.group.chain
         assert first.anchor and last.anchor
         self.score_term, self.weight_term = softmax.operands[0], last.operands[0]
         # A few queries would not repay the rounding of all the keys.
-        may_round = last.is_rounded and typical(last.anchor.shape[-2]) > FEW_ROWS
+        may_round = may_round and last.is_rounded and typical(last.anchor.shape[-2]) > FEW_ROWS
         self.rounds_scoring, self.rounds_mixing = (
             may_round and not each.qnn for each in (first.anchor, last.anchor)
         )
@@ -71,6 +62,12 @@ class _Attention:
         if isinstance(matmul.n, int) and matmul.n <= self.isa.width:
             self.mask = None
         self.run = RUN if self.rounds_mixing else None
+
+    @property
+    def description(self) -> str:
+        elements = " and ".join(dict.fromkeys(each.dot.element for each in (self.scoring, self.mixing)))
+        rounded = ", rounded from float" * (self.rounds_scoring or self.rounds_mixing)
+        return f"attention in {elements}{rounded}{', skipping masked keys' * (self.mask is not None)}"
 
     def write(self) -> None:
         writer, code, (batches, queries, keys) = self.writer, self.code, self.shape
@@ -101,9 +98,12 @@ class _Attention:
         ):
             if isinstance(operand, ScaledOperand):
                 operand.allocate(lines)
-        self.scalar_pitch = 4 * (2 + (ceil_div(keys, RUN) if self.run else 1))
-        self.scalars = self.writer.scratch(rows * self.scalar_pitch)
+        self.allocate_scalars(rows)
         return rows
+
+    def allocate_scalars(self, rows: Index) -> None:
+        self.scalar_pitch = 4 * (2 + (ceil_div(self.shape[2], RUN) if self.run else 1))
+        self.scalars = self.writer.scratch(rows * self.scalar_pitch)
 
     def _pack(self, batch: Index) -> None:
         # Sizes are such that no sum passes int32: norms by Cauchy and Schwarz, magnitudes as weights add up to one.
@@ -144,42 +144,42 @@ class _Attention:
             mixing.multiply(count, depth=keys.bounds)
         with code.loop(count, "row") as row:
             for span in self.writer.spans((*self.shape[:2], mixing.matmul.n), (batch, first + row)):
-                self.writer.emit(span, self._product(mixing, row, span))
+                self.writer.emit(span, self.product(mixing, row, span))
 
     def _passes(self) -> list[Callable[[Index, KeyRange], None]]:
         if not self.rounds_mixing:
-            return [self._score, self._exponentiate, self._stage_weights]
+            return [self.score, self.exponentiate, self._stage_weights]
         is_plain = isinstance(self.weight_term, Result)
-        return [self._score, self._exponentiate, *([] if is_plain else [self._adjust]), self._round_weights]
+        return [self.score, self.exponentiate, *([] if is_plain else [self._adjust]), self._round_weights]
 
-    def _score(self, row: Index, keys: KeyRange) -> None:
+    def score(self, row: Index, keys: KeyRange) -> None:
         peak = Running(self.code, MAX_OF_NUMBERS, self.isa.lanes, is_open(self.shape[2]))
         for span in keys.spans(self.batch, self.first + row):
-            chunk = self.writer.evaluate(self.score_term, span, self._product(self.scoring, row, span))
+            chunk = self.writer.evaluate(self.score_term, span, self.product(self.scoring, row, span))
             vectors = chunk.vectors()
-            self._store(row, span, vectors)
+            self.store(row, span, vectors)
             peak.add(chunk.lanes, vectors)
         self._peak(row).store(peak.scalar())
 
-    def _exponentiate(self, row: Index, keys: KeyRange) -> None:
-        peak = self._spread(self._peak(row))
+    def exponentiate(self, row: Index, keys: KeyRange) -> None:
+        peak = self.spread(self._peak(row))
 
         def powers(span: Span) -> list[Expr]:
             shifted = [self.code.let(x - peak) for x in self._load(self.scoring, row, span, "float32")]
             return self.writer.lanes(span).at_once(functions.exp_of_negative, shifted)
 
-        self._norm(row).store(1.0 / self._rewrite(row, keys, powers, lambda x: x))
+        self.norm(row).store(1.0 / self._rewrite(row, keys, powers, lambda x: x))
 
     def _adjust(self, row: Index, keys: KeyRange) -> None:
         """Do the ops that follow the softmax, whose results then need measuring again."""
-        norm = self._spread(self._norm(row))
+        norm = self.spread(self.norm(row))
         self._rewrite(
             row,
             keys,
-            lambda span: self._weights(row, span, norm).vectors(),
+            lambda span: self.weights(row, span, norm).vectors(),
             lambda x: unary("fabs", x),
         )
-        self._norm(row).store(tirx.const(1, "float32"))
+        self.norm(row).store(tirx.const(1, "float32"))
 
     def _rewrite(
         self, row: Index, keys: KeyRange, compute: Callable[[Span], list[Expr]], size: Callable[[Expr], Expr]
@@ -190,32 +190,32 @@ class _Attention:
             running = Running(self.code, SUM, self.isa.lanes, is_open(self.shape[2]))
             for span in run.spans(self.batch, self.first + row):
                 vectors, lanes = compute(span), self.writer.lanes(span)
-                self._store(row, span, vectors)
+                self.store(row, span, vectors)
                 running.add(lanes, lanes.map(size, vectors))
             own = running.scalar()
             self._of_run(row, number).store(own)
             total.set(total.value + own)
         return self.code.let(total.value)
 
-    def _weights(self, row: Index, span: Span, norm: Expr) -> Chunk:
+    def weights(self, row: Index, span: Span, norm: Expr) -> Chunk:
         lanes = self.writer.lanes(span)
         shares = lanes.map(lambda x: x * norm, self._load(self.scoring, row, span, "float32"))
         return self.writer.evaluate(self.weight_term, span, Vectors(lanes, "float32", shares))
 
     def _stage_weights(self, row: Index, keys: KeyRange) -> None:
         mixing, width = self.mixing, self.isa.width
-        norm, start = self._spread(self._norm(row)), self._staged(row)
+        norm, start = self.spread(self.norm(row)), self._staged(row)
         if not keys.is_whole and mixing.dot.element == "uint8":  # Its sums and checks read whole rows.
             for first, count in self.code.pieces(mixing.rows.row_size, width):
                 (start + first).store(filled(0, "uint8", count))
         for span in keys.spans(self.batch, self.first + row):
-            mixing.left.encode(self._weights(row, span, norm)).store(
+            mixing.left.encode(self.weights(row, span, norm)).store(
                 start + span.position[-1] * mixing.dot.element_size
             )
 
     def _round_weights(self, row: Index, keys: KeyRange) -> None:
         """Each run's codes add up to the largest one. Its sum gives way to the scale of its products."""
-        norm, start = self._norm(row).load("float32"), self._staged(row)
+        norm, start = self.norm(row).load("float32"), self._staged(row)
         for number, run in keys.runs(self.run):
             size = self.code.let(
                 tirx.Max(tirx.const(SMALLEST_SIZE, "float32"), self._of_run(row, number).load("float32"))
@@ -232,12 +232,12 @@ class _Attention:
         for number, run in keys.runs(self.run):
 
             def add(place: Pointer, row: Index, sums: Expr, number: Index = number) -> None:
-                scale = self._spread(self._of_run(row, number))
+                scale = self.spread(self._of_run(row, number))
                 place.store(fma(cast("float32", sums), scale, place.load("float32", self.isa.lanes)))
 
             mixing.multiply(count, depth=run.bounds, finish=add)
 
-    def _product(self, product: BlockProduct, row: Index, span: Span) -> Chunk:
+    def product(self, product: BlockProduct, row: Index, span: Span) -> Chunk:
         """Part of a row of a product's result, with the scales of rounded operands applied."""
         lanes, left, right = self.writer.lanes(span), product.left, product.right
         if not isinstance(right, ScaledOperand):
@@ -251,7 +251,7 @@ class _Attention:
             )
         assert isinstance(left, ScaledOperand)
         own, sums = (
-            self._spread(left.scales + 4 * (self.first + row)),
+            self.spread(left.scales + 4 * (self.first + row)),
             self._load(product, row, span, "int32"),
         )
         return Vectors(lanes, "float32", lanes.map(lambda x, by: cast("float32", x) * own * by, sums, scales))
@@ -263,7 +263,7 @@ class _Attention:
     def _load(self, product: BlockProduct, row: Index, span: Span, dtype: str) -> list[Expr]:
         return self._vectors(product.results + row * product.pitch, span, dtype)
 
-    def _store(self, row: Index, span: Span, vectors: list[Expr]) -> None:
+    def store(self, row: Index, span: Span, vectors: list[Expr]) -> None:
         start = (self.scoring.results + (row * self.scoring.pitch + 4 * span.position[-1])).pinned()
         for number, vector in enumerate(vectors):
             (start + number * self.isa.width).store(vector)
@@ -271,13 +271,13 @@ class _Attention:
     def _staged(self, row: Index) -> Pointer:
         return (self.mixing.rows.staged + row * self.mixing.rows.row_size).pinned()
 
-    def _spread(self, place: Pointer) -> Expr:
+    def spread(self, place: Pointer) -> Expr:
         return self.code.let(splat(place.load("float32"), self.isa.lanes))
 
     def _peak(self, row: Index) -> Pointer:
         return self.scalars + row * self.scalar_pitch
 
-    def _norm(self, row: Index) -> Pointer:
+    def norm(self, row: Index) -> Pointer:
         return self._peak(row) + 4
 
     def _of_run(self, row: Index, number: Index) -> Pointer:

@@ -148,3 +148,17 @@ def deinterleave(code: Code, vectors: Sequence[Expr]) -> list[Expr]:
         pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
         vectors = [code.let(shuffle(pair, range(odd, 2 * lanes, 2))) for odd in (0, 1) for pair in pairs]
     return vectors
+
+
+def sums_of(code: Code, vectors: Sequence[Expr]) -> Expr:
+    """The sum of each of eight vectors, as one of eight lanes."""
+    vectors = list(vectors)
+    while (lanes := kind_of(vectors[0])[1] // 2) >= 8:
+        vectors = [code.let(part(vector, 0, lanes) + part(vector, lanes, lanes)) for vector in vectors]
+    within, across = (0, 2, 8, 10, 4, 6, 12, 14), (0, 1, 2, 3, 8, 9, 10, 11)
+    for firsts, gap in ((within, 1), (within, 1), (across, 4)):
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [
+            code.let(shuffle(pair, firsts) + shuffle(pair, (at + gap for at in firsts))) for pair in pairs
+        ]
+    return vectors[0]
