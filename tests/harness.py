@@ -89,6 +89,12 @@ def build_for(isa, mod, choose=None):
     return build(mod, backend_of(isa), choose)
 
 
+def updates_in_place(mod):
+    """For each phase, how many tensors of the state it appends to or writes into."""
+    phases = pipeline.phases(mod, backend_of("portable"))
+    return [sum(op in ("bridge.append", "bridge.put_in_place") for op in ops(each)) for each in phases]
+
+
 def artifact_of(built):
     return package(built.lowered.mod, [built], find_linker(built.target))
 

@@ -21,7 +21,7 @@ _DUMPS = (*_SOURCE_DUMPS, "tir", "ll", "asm", "cuda")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_model_arguments(parser)
+    models.add_model_arguments(parser, takes_state=True)
     models.add_target_arguments(parser, takes_several=True)
     old_flags.add_arguments(parser)
     add = parser.add_argument

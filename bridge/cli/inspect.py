@@ -12,7 +12,7 @@ from bridge.tables import fitted_table, wrapped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_model_arguments(parser)
+    models.add_model_arguments(parser, takes_state=True)
     models.add_target_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 

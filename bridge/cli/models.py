@@ -16,7 +16,7 @@ _SUFFIXES = {".pt": "pytorch", ".pth": "pytorch", ".ts": "pytorch", ".pt2": "pt2
 _TARGET_OPTIONS = {"llvm": ["mcpu", "mattr", "mtriple"], "cuda": ["arch"]}
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, takes_state: bool = False) -> None:
     parser.add_argument("FILE", help="a quantized model: TorchScript (.pt, .pth), .pt2 or .onnx")
     add_format_argument(parser)
     parser.add_argument(
@@ -25,6 +25,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help='as in "x:[1,900,256] ids:[?,8]:int64", with ? or -1 for an open axis; for TorchScript these name the '
         "inputs, in order",
     )
+    if takes_state:
+        parser.add_argument(
+            "--state",
+            metavar="INPUT=OUTPUT",
+            nargs="?",
+            action="append",
+            help="for ONNX: an input that a session keeps, and the output that gives its next value; repeat it for "
+            "more, or give it alone to pair past with present",
+        )
+    parser.set_defaults(state=None)
 
 
 def add_format_argument(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +83,9 @@ def import_model(args: argparse.Namespace, assumes_one_sample: bool = False) -> 
         onnx_inputs.restate_shapes(proto.graph, shapes)
         if assumes_one_sample and not shapes:
             onnx_inputs.assume_one_sample(proto.graph)
-        mod = from_onnx_quantized(proto, shapes)
+        mod = from_onnx_quantized(proto, shapes, state=_state(args.state or []))
+    elif args.state:
+        raise InputError("--state is for ONNX models. A PyTorch model's state is found by itself.")
     else:
         inputs = [(name, (shape, dtype) if dtype else shape) for name, (shape, dtype) in declared.items()]
         mod = bridge.from_pytorch_quantized(model, inputs or None)
@@ -82,6 +94,17 @@ def import_model(args: argparse.Namespace, assumes_one_sample: bool = False) -> 
         if name in declared and declared[name].dtype not in (None, dtype):
             raise InputError(f"Input {name!r} is {dtype} in the model, not {declared[name].dtype}.")
     return mod
+
+
+def _state(flags: list[str | None]) -> bool | dict[str, str]:
+    if flags == [None]:
+        return True
+    pairs = [(flag or "").partition("=")[::2] for flag in flags]
+    if not all(map(all, pairs)) or len(dict(pairs)) < len(pairs):
+        raise InputError(
+            "Give --state alone, or once for each input, as in --state h=next_h --state c=next_c."
+        )
+    return dict(pairs)
 
 
 def add_target_arguments(parser: argparse.ArgumentParser, takes_several: bool = False) -> None:

@@ -24,7 +24,7 @@ _PASSED_ON = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_model_arguments(parser)
+    models.add_model_arguments(parser, takes_state=True)
     models.add_target_arguments(parser)
     old_flags.add_arguments(parser)
     add = parser.add_argument
@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
         step("Loading TVM")
         target = models.chosen_target(args)
         from bridge.pipeline import plan
+        from bridge.relay_ops.ir.state import first_call
         from bridge.targets.kernel.search_space import summary
         from bridge.targets.tuning.tasks import find_tasks
         from bridge.tuning.session import tunable_backend
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         rpc.chosen_pool(args)
         step(f"Importing {args.FILE}")
         mod = models.import_model(args, assumes_one_sample=True)
-        found = [] if args.tasks == "all" else find_tasks(plan(mod, backend))[0]
+        found = [] if args.tasks == "all" else find_tasks(plan(first_call(mod), backend))[0]
         if args.tasks == "list":
             rows = [
                 [str(i), task.op, summary(task.space.problem), " ".join(task.layers)]

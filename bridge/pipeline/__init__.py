@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import tvm
-from tvm import relax
 
 from bridge.linker import link
 from bridge.linker.build import Build

@@ -17,6 +17,7 @@ from bridge import pipeline, terminal
 from bridge.compiler import check_module
 from bridge.linker.toolchain import find_linker
 from bridge.relay_ops.errors import InputError, TargetError
+from bridge.relay_ops.ir.state import first_call
 from bridge.runtime.pool import Pool
 from bridge.targets import host, spec
 from bridge.targets.backend import Backend
@@ -63,6 +64,7 @@ def tune(
     """
     started = time.monotonic()
     check_module(mod, "tune")
+    mod = first_call(mod)
     pool = Pool.named(rpc_tracker, rpc_key)
     settings = Settings(trials, seconds, early_stopping, number, repeat, timeout, threads, pool)
     parsed = spec.parse_target(target)

@@ -34,7 +34,7 @@ def with_allowed_examples(mod: tvm.IRModule) -> tvm.IRModule:
     for first, other in itertools.product(
         (1, 2, 4, 8), (128, 224, 256, 384, 512, *range(127, 0, -1), *range(129, 2049))
     ):
-        values = {name: first if size == 1 else other for name, size in stated.items()}
+        values = {name: {0: 0, 1: first}.get(size, other) for name, size in stated.items()}
         if all(condition.holds_at(values) for condition in conditions):
             if values != stated:
                 AXES.set(mod, values)

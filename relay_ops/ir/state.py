@@ -13,7 +13,7 @@ import tvm
 
 from bridge.relay_ops import sizes
 from bridge.relay_ops.errors import UnsupportedModelError
-from bridge.relay_ops.ir.attributes import STATE
+from bridge.relay_ops.ir.attributes import ARGUMENTS, OUTPUTS, STATE
 from bridge.relay_ops.ir.axes import conditions_of, example_sizes, with_sizes
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.qnn import Type
@@ -71,6 +71,16 @@ def joined(phases: Sequence[tvm.IRModule]) -> tvm.IRModule:
 
 def on_each_phase(change: Callable[[tvm.IRModule], tvm.IRModule], mod: tvm.IRModule) -> tvm.IRModule:
     return joined(list(map(change, phases_of(mod))))
+
+
+def first_call(mod: tvm.IRModule) -> tvm.IRModule:
+    """As a model with no state, which takes and returns it among its tensors."""
+    if State.of(mod) is None:
+        return mod
+    main = mod["main"]
+    for attribute in (STATE, OUTPUTS, ARGUMENTS):
+        main = main.without_attr(attribute.name)
+    return tvm.IRModule({"main": main})
 
 
 def require_stateless(mod: tvm.IRModule, task: str) -> None:

@@ -5,6 +5,7 @@ import subprocess
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_uint8, c_void_p
 from pathlib import Path
 
+import numpy as np
 from tvm_ffi import libinfo
 
 import bridge
@@ -87,3 +88,23 @@ class Model:
         self.api.bridge_error.restype = c_char_p
         if status:
             raise CallError(f"{status} {self.api.bridge_error().decode()}")
+
+
+class Session:
+    def __init__(self, model):
+        self.api, self.handle, self._check = model.api, c_void_p(), model._check
+        self._check(self.api.bridge_session_open(model.handle, byref(self.handle)))
+
+    def __call__(self, **inputs):
+        """For a model whose one output is a matrix of floats."""
+        given, shape = _arguments(list(inputs.items())), (c_int64 * 2)()
+        self._check(self.api.bridge_session_output_shape(self.handle, *given, 0, shape))
+        result = np.empty(tuple(shape), "float32")
+        self._check(self.api.bridge_session_run(self.handle, *given, *_arguments([("output_0", result)])))
+        return result
+
+    def reset(self):
+        self._check(self.api.bridge_session_reset(self.handle))
+
+    def close(self):
+        self.api.bridge_session_close(self.handle)

@@ -12,6 +12,7 @@ from torchao import quantization as ao
 
 from tests.dynamo.models import check, compiled, needs_entry_point, quantized
 from tests.pytorch import flows
+from tests.pytorch.decoders import WORDS, decoder
 
 CONFIGS = {
     "dynamic": ao.Int8DynamicActivationInt8WeightConfig(),
@@ -118,3 +119,12 @@ def test_tutorial(seen, monkeypatch):
     runpy.run_path(str(Path(__file__).parents[2] / "tutorials" / "torch_compile.py"))
     assert (seen.compiled, len(seen.runs)) == (2, 4)
     assert "known only when it runs" in seen.stayed
+
+
+def test_generate_through_a_compiled_forward(seen):
+    model, prompt = decoder("llama"), torch.randint(3, WORDS, (2, 6))
+    options = {"attention_mask": (torch.arange(6) >= torch.tensor([[0], [2]])).long(), "min_new_tokens": 8}
+    expected = model.generate(prompt, max_new_tokens=8, **options)
+    model.forward = compiled(model.forward, dynamic=True)
+    assert torch.equal(model.generate(prompt, max_new_tokens=8, **options), expected)
+    assert (seen.compiled, products(seen), seen.stayed) == (2, 8 * 15, "")

@@ -186,3 +186,29 @@ def test_a_softmax_that_is_spelled_out_is_fused_too():
 
     planned = pipeline.plan(pipeline.to_qnn(module(network, *operands(9, 9, 4, 4))), backend_of("avx2"))
     assert [step.pattern.name for step in planned.steps] == ["ATTENTION"]
+
+
+@each_isa
+@pytest.mark.parametrize(("sharers", "depth", "width"), [(3, 64, 64), (1, 20, 37), (12, 8, 8)])
+def test_a_few_queries_read_a_cache_where_it_lies(isa, sharers, depth, width):
+    queries, keys = sizes.axis("queries"), sizes.axis("keys")
+
+    def network(emit, q, k, v, mask):
+        def by_head(cache, size):
+            groups = op.reshape(op.permute_dims(cache, [1, 0, 2]), (2, 1, keys, size))
+            return emit(
+                op.reshape(op.broadcast_to(groups, (2, sharers, keys, size)), (2 * sharers, keys, size))
+            )
+
+        closed = op.where(op.greater(mask, relax.const(1.0)), relax.const(LEAST), relax.const(0.0))
+        return attend(q, by_head(k, depth), by_head(v, width), closed)
+
+    def expected(_mod, _values, inputs):
+        q, k, v, mask = inputs
+        caches = (np.repeat(cache.swapaxes(0, 1), sharers, 0) for cache in (k, v))
+        return exact(q, *caches, np.where(mask > 1, LEAST, np.float32(0))).astype("float32")
+
+    shapes = (2 * sharers, queries, depth), (keys, 2, depth), (keys, 2, width), (queries, keys)
+    mod = open_module(network, *((shape, "float32") for shape in shapes))
+    cases = [(1, 1), (7, 1), (9, 2), (65, 4), (130, 5), (1100, 1)]
+    assert "direct if few" in check_sizes(isa, mod, cases, expected, atol=5e-5).lowered.launches[-1].kernel

@@ -1,4 +1,4 @@
-"""State that one call leaves for the next is refused, and what only looks like it is not."""
+"""Where a task takes no state, it is refused, and what only looks like it is not."""
 
 import collections
 import copy
@@ -137,39 +137,41 @@ class Slotted:
         return self.h == other.h
 
 
-@pytest.mark.parametrize(
-    ("forward", "initial"),
-    [
-        (starts_as_none, None),
-        (returns_the_last, torch.zeros(2, 4)),
-        (in_a_tuple, (0, 0)),
-        (in_a_dict, {}),
-        (appended, []),
-        (appended, collections.deque(maxlen=3)),
-        (late_in_a_list, []),
-        (counted, 0),
-        (counted, torch.zeros(())),
-        (counted_rarely, 0),
-        (counted_without_a_branch, 0.0),
-        (counted_without_a_branch, torch.zeros(())),
-        (counted_in_an_array, np.zeros(2)),
-        (counted_in_an_array, bytearray(2)),
-        (counted_in_an_array, torch.zeros(2**19)),
-        (counted_through_numpy, torch.zeros(2**19)),
-        (in_an_object, types.SimpleNamespace(h=0)),
-        (in_an_object, Slotted()),
-        (delayed, collections.deque([torch.zeros(()) for _ in range(30)], 30)),
-        (delayed_by_name, types.SimpleNamespace(**{name: torch.zeros(()) for name in "abcde"})),
-        (rotated, collections.deque([2, *[1] * 30])),
-        (counted_beside_an_output, torch.zeros(2, 4)),
-        (counted_in_an_array, np.array([0, None])),
-        (under_keys_that_hash_alike, {-1: [0], -2: [0]}),
-        (toggled, False),
-        (only_the_first_time, None),
-        (shifted, torch.zeros(2, 4)),
-        (data_replaced, torch.zeros(2, 4)),
-    ],
-)
+FOR_SESSIONS = [
+    (starts_as_none, None),
+    (returns_the_last, torch.zeros(2, 4)),
+    (in_a_tuple, (0, 0)),
+    (in_a_dict, {}),
+    (appended, collections.deque(maxlen=3)),
+    (counted, 0),
+    (counted, torch.zeros(())),
+    (counted_rarely, 0),
+    (counted_without_a_branch, torch.zeros(())),
+    (in_an_object, types.SimpleNamespace(h=0)),
+    (in_an_object, Slotted()),
+    (delayed_by_name, types.SimpleNamespace(**{name: torch.zeros(()) for name in "abcde"})),
+    (counted_beside_an_output, torch.zeros(2, 4)),
+    (under_keys_that_hash_alike, {-1: [0], -2: [0]}),
+    (only_the_first_time, None),
+    (shifted, torch.zeros(2, 4)),
+    (data_replaced, torch.zeros(2, 4)),
+]
+FOR_NOTHING = [
+    (appended, []),
+    (late_in_a_list, []),
+    (counted_without_a_branch, 0.0),
+    (counted_in_an_array, np.zeros(2)),
+    (counted_in_an_array, bytearray(2)),
+    (counted_in_an_array, torch.zeros(2**19)),
+    (counted_through_numpy, torch.zeros(2**19)),
+    (delayed, collections.deque([torch.zeros(()) for _ in range(30)], 30)),
+    (rotated, collections.deque([2, *[1] * 30])),
+    (counted_in_an_array, np.array([0, None])),
+    (toggled, False),
+]
+
+
+@pytest.mark.parametrize(("forward", "initial"), FOR_SESSIONS + FOR_NOTHING)
 def test_state_is_refused_by_name_and_left_as_it_was(forward, initial):
     model = after_a_layer(forward, s=copy.deepcopy(initial))
     held, text = model.culprit.s, refusal(model)

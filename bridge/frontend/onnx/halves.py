@@ -21,8 +21,8 @@ class Halves:
 
     def operands(self, op_type: str, inputs: Sequence[Value]) -> list[Value]:
         if op_type == "CastLike":  # It reads only the type of its second input.
-            return [self._widened(inputs[0]), *inputs[1:]]
-        return list(map(self._widened, inputs))
+            return [self.widened(inputs[0]), *inputs[1:]]
+        return list(map(self.widened, inputs))
 
     def results(
         self, op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Value], results: list[Value]
@@ -33,9 +33,9 @@ class Halves:
         dtype = dtype_name(attrs["output_dtype"]) if attrs.get("output_dtype") else next(floats, "")
         if dtype not in HALF_DTYPES:
             return results
-        return [self._narrowed(value, dtype) if _dtype(value) == "float32" else value for value in results]
+        return [self.narrowed(value, dtype) if _dtype(value) == "float32" else value for value in results]
 
-    def _widened(self, value: Value) -> Value:
+    def widened(self, value: Value) -> Value:
         if _dtype(value) not in HALF_DTYPES:
             return value
         if isinstance(value, np.ndarray):
@@ -44,7 +44,7 @@ class Halves:
             self.wide[value] = self._emit(relax.op.astype(value, "float32"))
         return self.wide[value]
 
-    def _narrowed(self, value: Value, dtype: str) -> Value:
+    def narrowed(self, value: Value, dtype: str) -> Value:
         if isinstance(value, np.ndarray):
             with np.errstate(over="ignore"):
                 return value.astype(dtype)

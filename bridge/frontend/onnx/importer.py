@@ -21,16 +21,18 @@ from bridge.frontend.onnx.halves import Halves
 from bridge.frontend.onnx.inputs import Shapes, dtype_name, example_axes, input_types
 from bridge.frontend.onnx.open_values import OpenValue, fold
 from bridge.frontend.onnx.reading import needed_nodes, spent_weights, standard_opset
+from bridge.frontend.onnx.state import IS_LATER, NO_TIES, Ties
 from bridge.passes.fold_constants import constant_value
 from bridge.refusals import Refusal, reason_for, refuse_all
 from bridge.relay_ops import qnn
 from bridge.relay_ops.conditions import Condition
-from bridge.relay_ops.dtypes import DTYPES
+from bridge.relay_ops.dtypes import DTYPES, HALF_DTYPES
 from bridge.relay_ops.errors import UnsupportedModelError
-from bridge.relay_ops.ir.attributes import AXES
+from bridge.relay_ops.ir.attributes import AXES, OUTPUTS
 from bridge.relay_ops.ir.axes import with_allowed_examples
 from bridge.relay_ops.ir.graph import Graph, Node
 from bridge.relay_ops.ir.rewriting import Builder, empty_module
+from bridge.relay_ops.ir.state import State
 from bridge.relay_ops.sizes import is_open
 
 _NEVER_FOLDED = (
@@ -67,9 +69,12 @@ class Imported:
     """The variable that holds each computed ONNX tensor. That of a 16-bit float may be float32."""
 
 
-def import_model(model: onnx.ModelProto, input_shapes: Shapes | None) -> Imported:
+def import_model(
+    model: onnx.ModelProto, input_shapes: Shapes | None, ties: Ties = NO_TIES, stage: int = 0
+) -> Imported:
+    """With `ties`, it is one phase of the model."""
     with IMPORTING:
-        importer = Importer(input_types(model.graph, input_shapes), len(model.graph.output))
+        importer = Importer(model.graph, input_types(model.graph, input_shapes), ties, stage)
         mod = with_allowed_examples(importer.from_onnx(model.graph, standard_opset(model)))
     graph = Graph(mod)
     live = {node.expr for node in (*graph.parameters, *graph.nodes)}
@@ -106,18 +111,30 @@ def _require_plain(node: Node, _builder: Builder) -> None:
 
 
 class Importer(onnx_frontend.ONNXGraphImporter):
-    def __init__(self, inputs: dict[str, qnn.Type], outputs: int) -> None:
+    def __init__(self, graph: onnx.GraphProto, declared: dict[str, qnn.Type], ties: Ties, stage: int) -> None:
         super().__init__({}, {}, sanitize=False)
-        parameters = [relax.Var(name, relax.TensorType(*input_type)) for name, input_type in inputs.items()]
-        mod = empty_module(parameters, returns_tuple=outputs != 1)
-        if examples := example_axes(inputs):
+        inputs, known = ties.split(declared, stage)
+        halves = {name: inputs[name].dtype for name in ties.outputs if inputs[name].dtype in HALF_DTYPES}
+        parameters = [
+            relax.Var(name, relax.TensorType(shape, "float32" if name in halves else dtype))
+            for name, (shape, dtype) in inputs.items()
+        ]
+        self._ties, self._state = ties, {var.name: var for var in parameters if var.name in ties.outputs}
+        self._returned = [output for output in graph.output if output.name not in ties.outputs.values()]
+        mod = empty_module(parameters, returns_tuple=len(self._returned) + len(self._state) != 1)
+        if examples := example_axes(inputs, ties.outputs):
             AXES.set(mod, examples)
+        if self._state:
+            State(len(self._state), tuple(self._state), stage).attach(mod)
+            if len(self._returned) == 1:
+                OUTPUTS.set(mod, 0)
         self._builder = Builder(Graph(mod), [_require_plain])
         self.bb = _Emitter(self._builder)
         self.scope: Scope = {name: self._as_value(var) for name, var in zip(inputs, parameters, strict=True)}
         self._constants: dict[int, relax.Expr] = {}
         self._refusals: list[Refusal] = []
         self.halves = Halves(self)
+        self.scope |= known | {name: self.halves.narrowed(self.scope[name], halves[name]) for name in halves}
 
     def require(self, condition: Condition) -> None:
         self._builder.require(condition)
@@ -154,10 +171,11 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         self.scope |= _weights(graph)
         nodes = needed_nodes(graph)
         for node, spent in zip(nodes, spent_weights(graph, nodes), strict=True):
-            self._run([node], self.scope, opset)
+            self._run([self._ties.replaced.get(node.output[0], node)], self.scope, opset, _layer_of(node))
             for name in spent:  # The module has its own copy by now.
                 del self.scope[name]
-        outputs = [self._output(output) for output in graph.output if not self._refusals]
+        outputs = [self._output(output) for output in self._returned if not self._refusals]
+        outputs += [self._next_state(name) for name in self._state if not self._refusals]
         refuse_all(self._refusals)
         return self._builder.finish(list(map(self._builder.emit, outputs)))
 
@@ -174,10 +192,31 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             return self.emit(value)
         return None
 
+    def _next_state(self, name: str) -> relax.Expr | None:
+        old, output = self._state[name], self._ties.outputs[name]
+        self._builder.layer = output
+        try:
+            new = self.scope.get(output)
+            require(new is not None, "nothing computes it; export the model again")
+            if self._ties.is_merged and isinstance(new, np.ndarray) and not new.size:
+                return old  # So a merged decoder says that a cache stays as it was.
+            (shape, dtype), found = type_of(old), type_of(new := self.emit(self.halves.widened(new)))
+            pairs = list(zip(shape, found.shape, strict=False))
+            fits = (len(shape), dtype) == (len(found.shape), found.dtype)
+            require(
+                fits and all(is_open(own) or own == extent for own, extent in pairs),
+                f"it is {found.dtype} {list(found.shape)}, and so cannot be the next {name!r}, which is {dtype} "
+                f"{list(shape)}; leave an axis that grows open",
+            )
+        except UnsupportedModelError as error:
+            self._refuse(output, "state", reason_for(error))
+            return None
+        return new
+
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: Scope, opset: int, layer: str = "") -> None:
         """Convert the nodes. After a refusal go on, so that the error can list every one."""
         for node in nodes:
-            name = layer or node.name or node.output[0]
+            name = layer or _layer_of(node)
             op_type = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
             missing = [input_name for input_name in node.input if input_name and input_name not in scope]
             if missing:
@@ -218,6 +257,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             sizes = (
                 ", or on an open size; use Where, or fix the size" if self._builder.is_open else "; use Where"
             )
+            if node.input[0] == IS_LATER:
+                sizes = ", as a merged decoder does; import it with state=True, or --state"
             require(isinstance(inputs[0], np.ndarray), f"it branches on an input's values{sizes}")
             branch = attrs["then_branch" if inputs[0].item() else "else_branch"]
             inner = scope | _weights(branch)
@@ -276,6 +317,10 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         ):
             return np.empty(*type_of(value))  # An empty tensor is a constant.
         return value.value.numpy() if isinstance(value, tvm.ir.GenericConst) else value
+
+
+def _layer_of(node: onnx.NodeProto) -> str:
+    return str(node.name or node.output[0])
 
 
 def _has_shape(ty: tvm.ir.Type) -> bool:

@@ -1,7 +1,7 @@
 """The type of each of a model's inputs."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
 import onnx
@@ -65,14 +65,16 @@ def input_types(graph: onnx.GraphProto, input_shapes: Shapes | None) -> dict[str
     return types
 
 
-def example_axes(inputs: Mapping[str, Type]) -> dict[str, int]:
-    """A file has no example. An axis that is a batch in any input is one in all."""
+def example_axes(inputs: Mapping[str, Type], state: Collection[str]) -> dict[str, int]:
+    """A file has no example. An axis that is a batch in any input is one in all, and the state's own start at 0."""
     found: dict[str, list[int]] = {}
-    for shape, _ in inputs.values():
+    for name, (shape, _) in inputs.items():
         for at, extent in enumerate(shape):
             if is_open(extent):
-                found.setdefault(str(extent), []).append(usual_size(at, len(shape)))
-    return {name: min(each) for name, each in found.items()}
+                found.setdefault(str(extent), []).extend(
+                    [] if name in state else [usual_size(at, len(shape))]
+                )
+    return {name: min(each, default=0) for name, each in found.items()}
 
 
 def restate_shapes(graph: onnx.GraphProto, shapes: Shapes) -> None:

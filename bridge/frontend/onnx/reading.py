@@ -113,7 +113,7 @@ def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
 
     def sources(node: onnx.NodeProto) -> list[int]:
-        return [producers[name] for name in _names_read(node) if name in producers]
+        return [producers[name] for name in names_read(node) if name in producers]
 
     order, seen = [], set()
     pending = [
@@ -134,7 +134,7 @@ def spent_weights(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> li
     """For each node, the initializers that nothing reads after it."""
     weights = {tensor.name for tensor in graph.initializer} - {output.name for output in graph.output}
     last_readers = {
-        name: index for index, node in enumerate(nodes) for name in _names_read(node) if name in weights
+        name: index for index, node in enumerate(nodes) for name in names_read(node) if name in weights
     }
     spent: list[list[str]] = [[] for _ in nodes]
     for name, index in last_readers.items():
@@ -142,12 +142,12 @@ def spent_weights(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> li
     return spent
 
 
-def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
     for part in _subgraphs(node):
         yield from (output.name for output in part.output)
         for inner in part.node:
-            yield from _names_read(inner)
+            yield from names_read(inner)
 
 
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

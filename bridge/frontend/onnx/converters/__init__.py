@@ -1,15 +1,18 @@
 """Every op that has a converter. Any other standard op is expanded by its definition, if it has one."""
 
 from bridge.frontend.onnx.converters import (  # noqa: F401
+    attention,
     blocked,
     corrections,
     fused,
+    grouped_attention,
     indexing,
     integer,
     quantized,
     recurrent,
     reductions,
     resize,
+    rotary,
     shapes,
     windows,
 )

@@ -1,0 +1,78 @@
+"""Decoders from transformers, unedited, against their sources step by step."""
+
+import pytest
+import torch
+import transformers as hf
+from torch.export import Dim
+
+import bridge
+from tests.harness import updates_in_place
+from tests.pytorch.configs import DYNAMIC_INTX, INT8
+from tests.pytorch.decoders import WORDS, cache_for, decoder, open_axes, stream
+
+
+def imported(model, *, has_mask):
+    example = next(stream(model, [5, 3], [], has_mask=has_mask))
+    given = example | {"past_key_values": cache_for(model)}
+    return bridge.from_pytorch_quantized(model, given, dynamic_shapes=open_axes(example))
+
+
+def assert_follows(session, model, cache, calls, tolerance=2e-5):
+    for call in calls:
+        found, expected = session(**call)["logits"], model(**call, past_key_values=cache).logits
+        mask = next((each for name, each in call.items() if "mask" in name), torch.ones(expected.shape[:2]))
+        is_real = mask[:, -expected.shape[1] :].bool()
+        assert found.shape == expected.shape
+        assert (found - expected)[is_real].norm() < tolerance * expected[is_real].norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen", "gpt2", "t5", "whisper"])
+def test_prompts_of_several_lengths_and_a_padded_batch(family):
+    model = decoder(family)
+    mod = imported(model, has_mask=True)
+    assert updates_in_place(mod)[-1] == (4 if family == "llama" else 2)
+    session = bridge.compile(mod).session()
+    for lengths in ([1], [2], [19], [7, 3, 5]):
+        session.reset()
+        assert_follows(session, model, cache_for(model), stream(model, lengths, [1, 1, 3, 1], has_mask=True))
+
+
+@pytest.mark.parametrize("quantization", [INT8["rows"], DYNAMIC_INTX["int4"]], ids=["8 bits", "4 bits"])
+def test_quantized_activations(quantization):
+    """One code that rounds the other way moves what follows it."""
+    model = decoder("llama", quantization)
+    compiled = bridge.compile(imported(model, has_mask=False))
+    assert compiled.manifest.phases == 1
+    assert_follows(
+        compiled.session(), model, cache_for(model), stream(model, [9], [1] * 4, has_mask=False), 0.02
+    )
+
+
+def test_a_sliding_window():
+    model = decoder("mistral")
+    session = bridge.compile(imported(model, has_mask=False)).session()
+    for lengths in ([2], [9, 9]):
+        session.reset()
+        assert_follows(session, model, cache_for(model), stream(model, lengths, [1] * 8, has_mask=False))
+
+
+def test_a_static_cache_is_written_in_place_and_refuses_to_overflow():
+    model = decoder("llama")
+    example = {
+        "input_ids": torch.ones(1, 3, dtype=torch.long),
+        "past_key_values": hf.StaticCache(model.config, 12),
+    }
+    mod = bridge.from_pytorch_quantized(model, example, dynamic_shapes={"input_ids": {1: Dim("tokens")}})
+    assert updates_in_place(mod)[-1] == 4
+    session, cache = bridge.compile(mod).session(), hf.StaticCache(model.config, 12)
+    calls = list(stream(model, [6], [1, 2, 1, 2], has_mask=False))
+    assert_follows(session, model, cache, calls[:3])
+    for ids in (torch.ones(1, 4, dtype=torch.long), torch.tensor([[1, WORDS]])):
+        with pytest.raises(bridge.InputError):
+            session(input_ids=ids)
+    assert_follows(session, model, cache, calls[3:])
+
+
+def test_a_cache_that_the_model_makes_itself_is_refused_with_the_remedy():
+    with pytest.raises(bridge.UnsupportedModelError, match="pass its cache in"):
+        bridge.from_pytorch_quantized(decoder("gpt2"), torch.ones(1, 3, dtype=torch.long))
