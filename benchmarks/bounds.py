@@ -18,14 +18,20 @@ class Row(NamedTuple):
     ours: str
     other: str
     ratio: float
-    bound: float
+    bound: float | None = None
     is_floor: bool = False
 
     @property
     def cells(self) -> list[str]:
+        figures = [self.what, self.ours, self.other, f"{self.ratio:.2f}"]
+        if self.bound is None:
+            return [*figures, "", ""]
         holds = self.ratio >= self.bound if self.is_floor else self.ratio <= self.bound
-        bound = f"{'at least' if self.is_floor else 'at most'} {self.bound:g}"
-        return [self.what, self.ours, self.other, f"{self.ratio:.2f}", bound, "yes" if holds else "NO"]
+        return [
+            *figures,
+            f"{'at least' if self.is_floor else 'at most'} {self.bound:g}",
+            "yes" if holds else "NO",
+        ]
 
 
 def check_answer(calls: Sequence[Callable[[], Any]], exact: np.ndarray) -> None:
@@ -58,4 +64,4 @@ def report(parts: Mapping[str, Callable[[float], Iterable[Row]]], name: str, abo
     silence()
     cells = [row.cells for part in args.only for row in parts[part](args.seconds)]
     print(format_table(["", ours, "other", "ratio", "bound", "holds"], cells, (1, 2, 3)))
-    return int(any(row[-1] != "yes" for row in cells))
+    return int(any(row[-1] == "NO" for row in cells))

@@ -18,6 +18,7 @@ import bridge
 from benchmarks import networks, workloads
 from benchmarks.bounds import Row, milliseconds, ms, report
 from benchmarks.contest import openvino_model
+from benchmarks.fresh import measure
 from benchmarks.serving import probes
 from bridge import cli, peers
 
@@ -132,7 +133,7 @@ def unet(seconds: float) -> Iterator[Row]:
 def memory(_seconds: float) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         onnx_minilm()[1].save(path := Path(folder, "model.tar"))
-        found = probes.measure(probes.random_shapes, path, CALLS)
+        found = measure(probes.random_shapes, path, CALLS)
     for what, name, bound in (("one call at 1x9", "short", 0.5), (f"{CALLS:,} random calls", "peak", 1.1)):
         own, other = found[name], found["largest"]
         yield Row(

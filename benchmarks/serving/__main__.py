@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.fresh import Figures, measure
 from benchmarks.serving import models, probes
-from benchmarks.serving.probes import Figures, measure
 from bridge.tables import format_table
 
 LAYERS = 60

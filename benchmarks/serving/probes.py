@@ -1,10 +1,9 @@
-"""One measurement, in a process of its own: python -m benchmarks.serving.probes NAME FILE [COUNT]
+"""Measurements that each need a process of their own.
 
-A .tar file is run by us and an .onnx file by ONNX Runtime, each with its default settings. It prints JSON.
+A .tar file is run by us and an .onnx file by ONNX Runtime, each with its default settings.
 """
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -15,8 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.fresh import Figures, megabytes
+
 Call = Callable[[], Any]
-Figures = dict[str, Any]
 
 _HANG_SECONDS, _ENOUGH_FAILURES = 5, 10
 
@@ -40,17 +40,11 @@ def _open(path: str, threads: int | None = None) -> Call:
     return lambda: session.run(None, feed)[0]
 
 
-def _megabytes(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(field))
-
-
 def memory(path: str) -> Figures:
-    """The whole process's peak. Mapped weights count."""
     call = _open(path)
     for _ in range(3):
         call()
-    return {"peak": _megabytes("VmHWM")}
+    return {"peak": megabytes("VmHWM")}
 
 
 def random_shapes(path: str, calls: int) -> Figures:
@@ -63,7 +57,7 @@ def random_shapes(path: str, calls: int) -> Figures:
 
     def call(batch: int, length: int) -> float:
         model(*[np.ones((min(batch, 4), min(length, 512)), spec.dtype) for spec in model.inputs])
-        return _megabytes("VmHWM")
+        return megabytes("VmHWM")
 
     figures = {"short": call(1, 9), "largest": call(4, 512)}
     for _ in range(calls):
@@ -75,7 +69,7 @@ def reloading(path: str, loads: int) -> Figures:
     def held() -> Figures:
         mappings = len(Path("/proc/self/maps").read_text().splitlines())
         files, threads = (len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task"))
-        return {"megabytes": _megabytes("VmRSS"), "mappings": mappings, "files": files, "threads": threads}
+        return {"megabytes": megabytes("VmRSS"), "mappings": mappings, "files": files, "threads": threads}
 
     for _ in range(5):
         _open(path)()
@@ -105,7 +99,7 @@ def compiling(path: str, pytorch_layers: int = 0) -> Figures:
     else:
         mod = bridge.from_onnx_quantized(path)
     bridge.compile(mod).save(Path(path).with_suffix(".tar"))
-    return {"peak": _megabytes("VmHWM")}
+    return {"peak": megabytes("VmHWM")}
 
 
 def contention(path: str, seconds: int) -> Figures:
@@ -157,15 +151,3 @@ def forking(path: str, forks: int) -> Figures:
     done.set()
     caller.join()
     return {"forks": made, "failures": failures}
-
-
-def measure(probe: Callable[..., Figures], path: Path, *counts: int) -> Figures:
-    command = [sys.executable, "-m", __name__, probe.__name__, str(path), *map(str, counts)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RuntimeError(f"{probe.__name__} ended with status {done.returncode}: {done.stderr[-2000:]}")
-    return dict(json.loads(done.stdout))
-
-
-if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](sys.argv[2], *map(int, sys.argv[3:]))), flush=True)

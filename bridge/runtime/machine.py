@@ -53,6 +53,10 @@ class Machine:
     def load(self, artifact: Artifact, values: Sequence[Any]) -> int:
         """Put a model and its inputs in place. Returns its number."""
         manifest, session = artifact.manifest, self._session
+        if manifest.phases:
+            raise TargetError(
+                "A model that keeps state does not run over RPC. Run tvmc on that machine itself."
+            )
         arrays = [Port(spec).as_numpy(value) for spec, value in zip(manifest.inputs, values, strict=True)]
         with self._reporting():
             device = (session or tvm).cuda() if manifest.cuda_arch else (session or tvm).cpu()

@@ -8,6 +8,7 @@ from torchao import quantization as ao
 from tests.pytorch.configs import KEEP
 
 WORDS = 61
+WEIGHTS_ONLY = ao.Int8WeightOnlyConfig(**KEEP)
 _LLAMA = {
     "vocab_size": WORDS,
     "hidden_size": 64,
@@ -36,13 +37,15 @@ CONFIGS = {
 }
 
 
-def decoder(family, quantization=None):
+def decoder(family, quantization=WEIGHTS_ONLY):
     """With weights large enough that every token, and its position, shows in the logits."""
+    torch.manual_seed(0)
     config = CONFIGS[family]()
     config.initializer_range = config.init_std = 0.2
     kinds = {"t5": hf.AutoModelForSeq2SeqLM, "whisper": hf.AutoModelForSpeechSeq2Seq}
     model = kinds.get(family, hf.AutoModelForCausalLM).from_config(config).eval()
-    ao.quantize_(model, quantization or ao.Int8WeightOnlyConfig(**KEEP))
+    if quantization:
+        ao.quantize_(model, quantization)
     return model
 
 

@@ -13,17 +13,17 @@ from tests.pytorch.decoders import WORDS, cache_for, decoder, open_axes, stream
 
 def imported(model, *, has_mask):
     example = next(stream(model, [5, 3], [], has_mask=has_mask))
-    given = example | {"past_key_values": cache_for(model)}
+    given = example | {"cache": cache_for(model)}
     return bridge.from_pytorch_quantized(model, given, dynamic_shapes=open_axes(example))
 
 
-def assert_follows(session, model, cache, calls, tolerance=2e-5):
+def assert_follows(session, model, cache, calls):
     for call in calls:
-        found, expected = session(**call)["logits"], model(**call, past_key_values=cache).logits
+        found, expected = session(**call)["logits"], model(**call, cache=cache).logits
         mask = next((each for name, each in call.items() if "mask" in name), torch.ones(expected.shape[:2]))
         is_real = mask[:, -expected.shape[1] :].bool()
         assert found.shape == expected.shape
-        assert (found - expected)[is_real].norm() < tolerance * expected[is_real].norm()
+        assert (found - expected)[is_real].norm() < 2e-5 * expected[is_real].norm()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen", "gpt2", "t5", "whisper"])
@@ -39,13 +39,17 @@ def test_prompts_of_several_lengths_and_a_padded_batch(family):
 
 @pytest.mark.parametrize("quantization", [INT8["rows"], DYNAMIC_INTX["int4"]], ids=["8 bits", "4 bits"])
 def test_quantized_activations(quantization):
-    """One code that rounds the other way moves what follows it."""
-    model = decoder("llama", quantization)
+    """One code that rounds the other way moves what follows it, so both are held against the float model."""
+    exact, model = decoder("llama", None), decoder("llama", quantization)
     compiled = bridge.compile(imported(model, has_mask=False))
     assert compiled.manifest.phases == 1
-    assert_follows(
-        compiled.session(), model, cache_for(model), stream(model, [9], [1] * 4, has_mask=False), 0.02
-    )
+    session, calls = compiled.session(), list(stream(model, [9] * 4, [1] * 8, has_mask=False))
+    found = torch.cat([session(**call)["logits"] for call in calls], 1)
+    ids = torch.cat([call["input_ids"] for call in calls], 1)
+    truth = exact(ids).logits
+    for part in (slice(9), slice(9, None)):
+        assert (found - truth)[:, part].norm() < 1.2 * (model(ids).logits - truth)[:, part].norm()
+        assert (found - model(ids).logits)[:, part].norm() < 0.04 * truth[:, part].norm()
 
 
 def test_a_sliding_window():
@@ -60,7 +64,7 @@ def test_a_static_cache_is_written_in_place_and_refuses_to_overflow():
     model = decoder("llama")
     example = {
         "input_ids": torch.ones(1, 3, dtype=torch.long),
-        "past_key_values": hf.StaticCache(model.config, 12),
+        "past_key_values": hf.StaticCache(model.config, 12),  # The argument's older name.
     }
     mod = bridge.from_pytorch_quantized(model, example, dynamic_shapes={"input_ids": {1: Dim("tokens")}})
     assert updates_in_place(mod)[-1] == 4

@@ -75,5 +75,21 @@ def test_an_open_size_that_is_added_to_a_constant_in_place():
 
 
 def test_calibration_takes_no_state():
-    with pytest.raises(bridge.BridgeError, match="state"):
-        bridge.from_pytorch_quantized(after_a_layer(patterns.starts_as_none, s=None), X, calibration=[X])
+    """The softmax's result has no scale."""
+    layer = flows.Fn(lambda m, y: patterns.only_the_first_time(m, y).softmax(-1), s=None)
+    model = flows.eager(nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 4)), (X,))
+    model[1][1].s = None
+    with pytest.raises(bridge.InputError, match="keeps state takes no calibration"):
+        bridge.from_pytorch_quantized(model, X, calibration=[X])
+
+
+def test_an_input_inside_an_argument_is_no_state():
+    class Model(Streaming):
+        def forward(self, pair):
+            return super().forward(pair[0]) + pair[1]
+
+    model = torch.ao.quantization.quantize_dynamic(Model().eval())
+    pairs = [(torch.randn(1, 2, 8), torch.randn(4)) for _ in range(3)]
+    session = bridge.compile(bridge.from_pytorch_quantized(model, {"pair": pairs[0]})).session()
+    for pair in pairs:
+        torch.testing.assert_close(session(pair), model(pair), rtol=0, atol=0.01)

@@ -1,8 +1,13 @@
 """Each tutorial runs, and its own checks hold."""
 
 import runpy
+import shutil
+import subprocess
+import sys
+import wave
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
@@ -46,6 +51,37 @@ def test_custom_op_tutorial(capsys):
 def test_pretrained_tutorial(name, package, expected, capsys):
     pytest.importorskip(package)
     assert expected in output_of(name, capsys)
+
+
+def printed_by(name, *arguments):
+    command = [sys.executable, TUTORIALS / f"{name}.py", *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+def test_generating_text(tmp_path):
+    printed_by("generate", "export", tmp_path / "smol.tar")
+    assert "Paris" in printed_by("generate", "ask", tmp_path / "smol.tar", "What is the capital of France?")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng makes the recording")
+def test_transcribing(tmp_path):
+    speak = [
+        "espeak-ng",
+        "-v",
+        "en-us",
+        "-s",
+        "140",
+        "--stdout",
+        "My name is Peter, and I like to play football.",
+    ]
+    samples = np.frombuffer(subprocess.run(speak, capture_output=True, check=True).stdout[44:], "<i2")
+    resampled = np.interp(np.arange(0, len(samples), 22050 / 16000), np.arange(len(samples)), samples)
+    with wave.open(str(tmp_path / "speech.wav"), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes(resampled.astype("<i2").tobytes())
+    assert "I like to play football" in printed_by("transcribe", tmp_path / "speech.wav")
 
 
 def test_the_readme_example(tmp_path, monkeypatch):

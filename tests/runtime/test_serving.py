@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import bridge
+from benchmarks.fresh import measure
 from benchmarks.serving import probes
 from bridge.targets import host
 from tests.runtime.modules import ROWS, dense, large, large_answer
@@ -32,19 +33,19 @@ def python(program, *arguments):
 
 
 def test_loading_imports_neither_torch_nor_tvm(path):
-    assert probes.measure(probes.loading, path)["imports"] == []
+    assert measure(probes.loading, path)["imports"] == []
 
 
 def test_loading_and_dropping_leaks_nothing(path):
     loads = 100
-    growth = probes.measure(probes.reloading, path, loads)
+    growth = measure(probes.reloading, path, loads)
     assert (growth["files"], growth["threads"]) == (0, 0) and growth["mappings"] < loads / 10
     assert growth["megabytes"] < 0.1 * loads * path.stat().st_size / 1e6
 
 
 @pytest.mark.skipif(host.architecture() != "x86_64", reason="needs an x86 CPU")
 def test_nor_does_format_1():
-    growth = probes.measure(probes.reloading, Path(__file__).with_name("format-1.tar"), 40)
+    growth = measure(probes.reloading, Path(__file__).with_name("format-1.tar"), 40)
     assert growth["files"] == 0 and growth["mappings"] < 10
 
 
@@ -54,7 +55,7 @@ def test_a_result_outlives_its_model(path):
 
 
 def test_children_that_are_forked_in_mid_call_call_and_exit(path):
-    assert probes.measure(probes.forking, path, 40) == {"forks": 40, "failures": 0}
+    assert measure(probes.forking, path, 40) == {"forks": 40, "failures": 0}
 
 
 EXIT_IN_MID_CALL = """

@@ -125,7 +125,8 @@ class StatefulCall:
             self.left = left
         else:
             pairs, others = self.left.changes(left)
-            self.left.unsteady += [new for _, new in pairs if new.path not in left.kept] + others
+            known = {*left.kept, *self.recording.input_paths}
+            self.left.unsteady += [new for _, new in pairs if new.path not in known] + others
         return self.with_state(outputs, left)
 
     def with_state(self, outputs: Outputs, left: Left) -> Outputs:
