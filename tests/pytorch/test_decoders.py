@@ -1,5 +1,7 @@
 """Decoders from transformers, unedited, against their sources step by step."""
 
+import copy
+
 import pytest
 import torch
 import transformers as hf
@@ -80,3 +82,17 @@ def test_a_static_cache_is_written_in_place_and_refuses_to_overflow():
 def test_a_cache_that_the_model_makes_itself_is_refused_with_the_remedy():
     with pytest.raises(bridge.UnsupportedModelError, match="pass its cache in"):
         bridge.from_pytorch_quantized(decoder("gpt2"), torch.ones(1, 3, dtype=torch.long))
+
+
+def test_each_stream_starts_after_what_the_cache_held_at_import():
+    model = decoder("gpt2")
+    (opening, *calls), cache = stream(model, [4], [3, 1, 1], has_mask=False), cache_for(model)
+    with torch.no_grad():
+        model(**opening, cache=cache)
+    axes = {"input_ids": {1: Dim("tokens")}}
+    session = bridge.compile(
+        bridge.from_pytorch_quantized(model, calls[0] | {"cache": cache}, dynamic_shapes=axes)
+    ).session()
+    for _ in range(2):
+        assert_follows(session, model, copy.deepcopy(cache), calls)
+        session.reset()
