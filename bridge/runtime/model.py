@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from bridge.runtime.formats.manifest import Manifest, TensorSpec
 from bridge.runtime.formats.structure import assembler
 from bridge.runtime.library import best_build
 from bridge.runtime.native import NativeEngine, NativeSession
-from bridge.runtime.session import Session
 from bridge.runtime.signature import Signature, call_problem
 from bridge.runtime.threads import thread_count
 
@@ -75,7 +74,7 @@ class CompiledModel:
             flat = self._in_tvm().run(values, self._threads, main)
         return self._like(values, flat)
 
-    def session(self) -> Session:
+    def session(self) -> "Session":
         """A stream of calls with state of its own, which starts as the source's was at import."""
         if not self.manifest.phases:
             return Session(self, None)
@@ -164,6 +163,34 @@ class CompiledModel:
         if problem := call_problem(names, names, len(args), named, "input"):
             raise InputError(f"{problem}. The model takes {', '.join(map(str, self.inputs)) or 'none'}.")
         return (*args, *[named[name] for name in names[len(args) :]])
+
+
+class Session:
+    """Call it as the source model was called, without the arguments that held its state.
+
+    Sessions share their model's weights and nothing else, so each can run on a thread of its own.
+    """
+
+    def __init__(self, model: CompiledModel, state: NativeSession | None) -> None:
+        self._model, self._state = model, state
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        """If the call fails, the state stays as it was."""
+        return self._model._assemble(self.run_flat(self._model._in_order(args, named)))
+
+    def run_flat(self, values: Sequence[Any]) -> list[Any]:
+        """One array for each of the model's `outputs`, from one for each of its `inputs`."""
+        if self._state is None:
+            return self._model.run_flat(values)
+        return self._model._like(values, self._state.run(values, self._model.threads))
+
+    def reset(self) -> None:
+        """Go back to the state that the model was imported with. The memory is kept for the next stream."""
+        if self._state is not None:
+            self._state.reset()
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("A session cannot be copied or pickled. Keep its model, and make its calls again.")
 
 
 def _unpickle(members: dict[str, bytes], threads: int) -> CompiledModel:

@@ -56,7 +56,7 @@ def ends_of(phase: Graph) -> tuple[list[Node], list[Node], list[Node], list[Node
 
 def phases_of(mod: tvm.IRModule) -> list[tvm.IRModule]:
     """Each as the `main` of a module of its own. A model with no state is its own one phase."""
-    phases = []
+    phases: list[tvm.IRModule] = []
     while (name := _name(len(phases))) in mod:
         phases.append(tvm.IRModule({"main": mod[name].with_attr("global_symbol", "main")}))
     return phases if len(phases) > 1 else [mod]

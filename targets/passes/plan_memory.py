@@ -116,9 +116,9 @@ def plan_memory(mod: tvm.IRModule, weights: WeightStore) -> MemoryPlan:
         elif (offset := stored_at(node)) is not None:
             buffers[node] = [Buffer(Memory.WEIGHTS, offset)]
         elif is_appended(node):
-            state, more = map(buffer_of, node.inputs)
-            more.memory, more.offset = state.memory, node.inputs[0].size * size_of(node.dtype)
-            buffers[node] = [state]
+            held, more = map(buffer_of, node.inputs)
+            more.memory, more.offset = held.memory, node.inputs[0].size * size_of(node.dtype)
+            buffers[node] = [held]
         elif node.op == "item":
             buffers[node] = [buffers[node.inputs[0]][node.call.index]]
         elif is_view(node):

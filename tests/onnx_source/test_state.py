@@ -7,7 +7,7 @@ from onnx import helper
 
 import bridge
 from bridge.cli import main
-from tests.harness import updates_in_place
+from tests.harness import can_run, updates_in_place
 from tests.onnx_source.graphs import MICROSOFT, model_of, node, theirs
 from tests.onnx_source.test_decoder_ops import GROUPS, HEADS, WIDTH, normal, tables
 
@@ -183,3 +183,12 @@ def test_named_state_starts_as_zeros_in_the_batch_of_the_first_call(tmp_path):
 def test_ties_that_cannot_be(state, message):
     with pytest.raises(bridge.BridgeError, match=message):
         bridge.from_onnx_quantized(recurrent((2, 16)), state=state)
+
+
+@pytest.mark.skipif(not can_run("avx2"), reason="needs an x86 CPU")
+def test_tuning_takes_the_first_call(capsys):
+    mod = bridge.from_onnx_quantized(recurrent(), state={"h": "next"})
+    result = bridge.tune(mod, trials=1, number=1, repeat=1)
+    assert result.trials == 1
+    bridge.compile(mod, tuning_records=result)
+    assert "1 of 1" in capsys.readouterr().err

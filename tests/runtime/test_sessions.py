@@ -14,6 +14,7 @@ import pytest
 
 import bridge
 from bridge.cli import main
+from bridge.runtime.machine import Machine
 from tests.harness import can_run, updates_in_place
 from tests.onnx_source.graphs import model_of, node
 from tests.runtime.modules import X, dense, dense_answer
@@ -131,6 +132,11 @@ def test_the_commands_make_a_first_call(tmp_path, monkeypatch, capsys):
     assert "state      'past'" in capsys.readouterr().out
     assert main(["compile", "model.onnx", "--state", "past"]) == 4
     assert "--state h=next_h" in capsys.readouterr().err
+
+
+def test_a_pool_takes_no_state():
+    with pytest.raises(bridge.TargetError, match="keeps state"):
+        Machine(None, 1).load(growing()._artifact, [])
 
 
 def test_relay_takes_no_state():

@@ -116,7 +116,7 @@ def _with_state(
         each for phase in phases for each in recording.start.changes(phase.left.snapshot, lambda *_: False)
     )
     paths = [*(each.path for each in changes), *(path for phase in phases for path in phase.left.kept)]
-    arguments = frozenset(path[0][1] for path in paths)
+    arguments = frozenset(str(path[0][1]) for path in paths)
     captures = []
     for phase, (reads, leaves) in live_state(stages).items():
         inputs = phase.inputs[: len(call.inputs)] + reads

@@ -11,6 +11,7 @@ import torch
 from bridge.frontend.pytorch.axes import OpenAxes
 from bridge.frontend.pytorch.inputs import Call
 from bridge.relay_ops import sizes
+from bridge.relay_ops.sizes import Shape
 
 _MOST_LOOSE_AXES = 4
 
@@ -45,7 +46,7 @@ class Example:
         inputs = [self._resized(x, asked.shapes.get(name, ())) for name, x in first.inputs.items()]
         return replace(first, arguments=first.on(inputs)), axes
 
-    def _resized(self, x: torch.Tensor, shape: sizes.Shape) -> torch.Tensor:
+    def _resized(self, x: torch.Tensor, shape: Shape) -> torch.Tensor:
         for at, extent in enumerate(shape):
             if (size := sizes.substitute(extent, self.sizes)) != x.shape[at]:
                 x = x.index_select(at, torch.arange(size) % x.shape[at])

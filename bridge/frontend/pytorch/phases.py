@@ -19,14 +19,13 @@ from bridge.frontend.pytorch.repetition import is_repeated, verified_conditions
 from bridge.frontend.pytorch.slots import (
     COUNT,
     Kept,
-    Path,
     Slot,
     are_filled,
     is_count,
     sharing_memory,
     slots_for,
 )
-from bridge.frontend.pytorch.snapshot import Location
+from bridge.frontend.pytorch.snapshot import Location, Path
 from bridge.frontend.pytorch.stages import Phase, Stage, untaken_calls
 from bridge.frontend.pytorch.stateful import Left, StatefulCall, is_within
 from bridge.frontend.pytorch.values import Value
@@ -137,7 +136,7 @@ class _Search:
         inputs = [self._input(slot, kept, axes) for slot, kept in zip(stage.slots, entry, strict=True)]
         locations = {path: seen[0].location for path, seen in stage.history.items()}
         made = StatefulCall(
-            self._recording, stage.before and stage.before.left, stage.slots, inputs, locations
+            self._recording, stage.before.left if stage.before else None, stage.slots, inputs, locations
         )
         made.sealed, made.leaving = list(stage.sealed), {*locations, *leaving}
         made.shared = sharing_memory(seen[0] for seen in stage.history.values())

@@ -80,7 +80,7 @@ def _key(tape: Tape, call: tuple[Any, Any]) -> Hashable:
     """None if an argument is of a kind that cannot be compared."""
     unknown: list[Any] = []
 
-    def of(argument: Any) -> Hashable:
+    def of(argument: Any) -> Any:
         if isinstance(argument, tuple | list):
             return type(argument), *map(of, argument)
         if isinstance(argument, dict):
@@ -101,7 +101,8 @@ def _key(tape: Tape, call: tuple[Any, Any]) -> Hashable:
         ):
             options = [value for value in vars(argument).values() if not isinstance(value, torch.Tensor)]
             return type(argument), repr(options), argument.shape, argument.dtype, *map(of, parts_of(argument))
-        return unknown.append(argument)
+        unknown.append(argument)
+        return None
 
     with torch._C.DisableTorchFunction():
         key = call[0], of(call[1])

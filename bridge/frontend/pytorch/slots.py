@@ -13,15 +13,13 @@ import torch
 
 from bridge.frontend.pytorch.open_tensors import OpenTensor, root_of
 from bridge.frontend.pytorch.rules.quantization import quantize_as, to_float
-from bridge.frontend.pytorch.snapshot import Location
+from bridge.frontend.pytorch.snapshot import Location, Path
 from bridge.frontend.pytorch.subclasses import is_wrapper
 from bridge.frontend.pytorch.tape import Tape
 from bridge.frontend.pytorch.values import Value, quantization_of, widened
 from bridge.relay_ops import sizes
 from bridge.relay_ops.quantization import Quantization
 from bridge.relay_ops.sizes import Shape
-
-Path = Hashable
 
 
 def is_count(held: Any) -> bool:

@@ -16,6 +16,8 @@ _COPIED_AT_ONCE = 2**20
 """Bytes. A larger storage is copied only when `keep` is told that it will be written."""
 _TABLES = ("._modules", "._buffers", "._parameters")
 
+Path = tuple[tuple[int, Hashable], ...]
+
 
 class _Held(NamedTuple):
     owner: Location | None
@@ -43,7 +45,7 @@ class Location(NamedTuple):
         return steps[::-1]
 
     @property
-    def path(self) -> Hashable:
+    def path(self) -> Path:
         """Identifies the location across snapshots. Its name cannot: two closures may use the same one."""
         return tuple((held.number, key) for held, key in self._from_root)
 

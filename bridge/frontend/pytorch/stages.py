@@ -11,8 +11,8 @@ from bridge.frontend.pytorch.axes import OpenAxes
 from bridge.frontend.pytorch.examples import Example
 from bridge.frontend.pytorch.recording import Outputs
 from bridge.frontend.pytorch.repetition import EMPTY_STATE
-from bridge.frontend.pytorch.slots import Kept, Path, Slot
-from bridge.frontend.pytorch.snapshot import Location
+from bridge.frontend.pytorch.slots import Kept, Slot
+from bridge.frontend.pytorch.snapshot import Location, Path
 from bridge.frontend.pytorch.stateful import Left
 from bridge.frontend.pytorch.tape import Recorded
 from bridge.relay_ops import sizes
@@ -95,7 +95,7 @@ def _stream(
         number = min(made, len(stages) - 1)
         stage, now = (
             stages[number],
-            usual | changed | {name: (made + 1) * step for name, step in steps.items()} | state,
+            {**usual, **changed, **{name: (made + 1) * step for name, step in steps.items()}, **state},
         )
         if max(now.values(), default=0) > FORESEEN or not all(
             each.holds_at(now) for each in asked.conditions

@@ -13,8 +13,8 @@ from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS
 from bridge.frontend.pytorch.recording import Outputs, Recording
 from bridge.frontend.pytorch.refusals import WRITES_SHARED_STATE, Origin
 from bridge.frontend.pytorch.sealed import Sealed
-from bridge.frontend.pytorch.slots import Kept, Path, Slot, is_count, is_tensor
-from bridge.frontend.pytorch.snapshot import Location, Snapshot, replace_all
+from bridge.frontend.pytorch.slots import Kept, Slot, is_count, is_tensor
+from bridge.frontend.pytorch.snapshot import Location, Path, Snapshot, replace_all
 from bridge.frontend.pytorch.state import seal
 from bridge.frontend.pytorch.values import Value
 
@@ -35,7 +35,7 @@ class Left:
     def after(recording: Recording, paths: Collection[Path] = (), *, copies: bool = True) -> Left:
         """What depends on the call is kept, and whatever is at `paths`."""
         tape, snapshot = recording.tape, recording.snapshot(copies=copies)
-        kept, constants, keys = {}, [], {path[-1] for path in paths}  # type: ignore[index]
+        kept, constants, keys = {}, [], {path[-1] for path in paths}
         for location in snapshot.find(lambda held: is_tensor(held) or is_count(held)):
             held = location.value
             varies = isinstance(held, torch.SymInt) or (is_tensor(held) and tape.memory.is_traced(held))
@@ -138,12 +138,12 @@ class StatefulCall:
             [*outputs.values, *values], (outputs.structure, [kept.location.path for kept in state])
         )
 
-    def is_sealed(self, path: Any) -> bool:
+    def is_sealed(self, path: Path) -> bool:
         return any(is_within(path, location.path) for location in self.sealed)
 
 
-def is_within(path: Any, outer: Any) -> bool:
-    return bool(path[: len(outer)] == outer)
+def is_within(path: Path, outer: Path) -> bool:
+    return path[: len(outer)] == outer
 
 
 def _is_other_symbol(held: Any) -> bool:
