@@ -206,6 +206,8 @@ CASES = {
             x.gather(2, ints(x[:1, :3]).abs().clamp(max=6)),
             x.take(ROWS),
             x.index_select(-1, ROWS[:2]),
+            x.index_copy(-1, x.flatten()[:2].argmax(0, keepdim=True), 2 * x[..., :1]),
+            x.transpose(0, -1).index_put([x.flatten()[:2].argmin(0, keepdim=True) - 2], torch.tensor(7.0)),
         ),
         lambda x: F.embedding(ints(x).abs().clamp(max=6).int(), X[0, 0]),
         lambda x: (assign(x, x > 0, 2), assign(x, (0, ROWS), x[1, :3]), assign(x, (..., 0), ints(x[..., 1]))),

@@ -116,43 +116,14 @@ class Listing(nn.Module):
         return x * values[0]
 
 
-class Remembering(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.last = torch.zeros(())
-
-    def forward(self, x):
-        self.last = self.last + x
-        return self.last
-
-
 @pytest.mark.parametrize(
     ("layer", "message"),
-    [(Branching(), "culprit .* branches"), (Listing(), "tolist"), (Remembering(), "keeps state")],
+    [(Branching(), "culprit .* branches"), (Listing(), "tolist")],
 )
 def test_scripts_are_refused_alike(layer, message):
     script = flows.script_function("script")(after_a_layer(culprit=layer))
     with pytest.raises(UnsupportedModelError, match=message):
         bridge.from_pytorch_quantized(script, X)
-
-
-def count_in_place(self, x):
-    self.total += 1
-    return x + self.total
-
-
-def accumulate(self, x):
-    self.total = self.total + x
-    return self.total
-
-
-@pytest.mark.parametrize("forward", [count_in_place, accumulate])
-def test_a_model_with_state_is_refused_and_unchanged(forward):
-    layer = Fn(forward)
-    layer.register_buffer("total", torch.zeros(()))
-    model = after_a_layer(memory=layer)
-    assert "keeps state" in refusal(model)
-    assert model.memory.total == 0
 
 
 def test_a_bad_scale_names_its_layer():

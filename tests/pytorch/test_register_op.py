@@ -268,8 +268,10 @@ def test_a_write_to_a_buffer_is_state_and_is_undone(mine):
     inner = on_floats(lambda x: x)
     model = Fn(lambda self, x: (double(self.gain), inner(x) * self.gain)[1])
     model.register_buffer("gain", torch.ones(16))
-    assert "keeps state" in refusal(model)
+    session = bridge.compile(bridge.from_pytorch_quantized(model, X)).session()
     assert model.gain.eq(1).all()
+    for _ in range(3):
+        torch.testing.assert_close(session(X), model(X))
 
 
 def test_in_place_and_out_forms_need_definitions_of_their_own(mine):

@@ -60,8 +60,19 @@ def test_state_that_no_tensors_can_hold_is_refused(forward, initial):
     assert repr(model.culprit.s) == repr(initial)
 
 
-def test_state_in_a_script():
-    model = flows.dynamic(nn.Sequential(nn.Linear(4, 4), patterns.Summing()))
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(()))
+
+    def forward(self, x):
+        self.last = self.last + x
+        return self.last
+
+
+@pytest.mark.parametrize("layer", [patterns.Summing, Remembering])
+def test_state_in_a_script(layer):
+    model = flows.dynamic(nn.Sequential(nn.Linear(4, 4), layer()))
     session = bridge.compile(
         bridge.from_pytorch_quantized(flows.script_function("script")(model), X)
     ).session()
