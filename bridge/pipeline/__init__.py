@@ -50,6 +50,7 @@ from bridge.targets.passes.plan_memory import plan_memory
 from bridge.targets.passes.put_channels_last import put_channels_last
 from bridge.targets.passes.share_kernels import share_kernels
 from bridge.targets.passes.shorten_gates import shorten_gates
+from bridge.targets.passes.skip_rows import skip_rows
 from bridge.targets.passes.update_in_place import update_in_place
 from bridge.targets.passes.write_kernels import write_kernels
 from bridge.targets.weights import WeightStore
@@ -98,6 +99,7 @@ TO_QNN = (
 )
 # For one backend: from qnn ops to a library.
 UPDATE_IN_PLACE = Stage("update_in_place", update_in_place, rules.updates_of_state)
+SKIP_ROWS = Stage("skip_rows", skip_rows, rules.canonical)
 UNROLL = Stage("unroll", _unroll, rules.no_recurrence)
 PUT_CHANNELS_LAST = Stage("put_channels_last", put_channels_last, rules.channels_last)
 FLATTEN_CONV3D = Stage("flatten_conv3d", _flatten_conv3d, rules.no_conv3d)
@@ -164,6 +166,7 @@ def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None
         if backend.takes_open_axes
         else fixed(mod, f"A {backend.target.kind.name} target")
     )
+    mod = SKIP_ROWS(mod)
     if not backend.runs_loops:
         mod = UNROLL(mod)
     if backend.wants_channels_last:

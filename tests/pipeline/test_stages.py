@@ -32,7 +32,7 @@ IMPORTING = [
     "form_epilogues",
     "fold_weights",
 ]
-ON_X86 = ["put_channels_last", "flatten_conv3d", "fuse", "fuse_attention", "shorten_gates"]
+ON_X86 = ["skip_rows", "put_channels_last", "flatten_conv3d", "fuse", "fuse_attention", "shorten_gates"]
 COMPILING = ["plan_kernels", "write_kernels", "legalize", "plan_memory", "generate_code", "link"]
 IMAGE = np.zeros((1, 4, 6, 6), "float32")
 HASWELL = backend_for(parse_target("llvm -mcpu=haswell"))
@@ -48,8 +48,8 @@ def names(timings):
     ("target", "own"),
     [
         ("llvm -mcpu=haswell", ON_X86),
-        ("cuda -arch=sm_80", ["unroll", "put_channels_last", "fuse"]),
-        ("llvm -mcpu=x86-64", ["fuse"]),
+        ("cuda -arch=sm_80", ["skip_rows", "unroll", "put_channels_last", "fuse"]),
+        ("llvm -mcpu=x86-64", ["skip_rows", "fuse"]),
     ],
 )
 def test_the_api_runs_the_stages_in_order(tvmc, target, own):
@@ -73,7 +73,7 @@ def test_tvmc_dumps_each_stage_under_its_name(tvmc, tmp_path):
     assert list(dumps) == [*(f"{at:02}-{name}" for at, name in enumerate(stages, 1)), "timings"]
     assert [line.split()[0] for line in dumps["timings"].splitlines()[1:]] == stages
     assert "qnn.dense" not in dumps["04-sink_dequantize"] and "qnn.dense" in dumps["05-form_products"]
-    assert "'body.0'" in dumps["10-fuse"] and "microkernel=" in dumps["13-plan_kernels"]
+    assert "'body.0'" in dumps["11-fuse"] and "microkernel=" in dumps["14-plan_kernels"]
     assert "Cannot make the folder" in tvmc("compile model.pt2 --dump-stages model.pt2", 4)
 
 

@@ -115,18 +115,22 @@ class DirectAttention(Attention):
             yield _Task(number, outer, inner, first, end, steps)
 
     @contextmanager
-    def _steps(self, task: _Task) -> Iterator[tuple[Index, list[Index]]]:
+    def _steps(self, task: _Task, term: Term, shape: Shape) -> Iterator[tuple[Index, list[Index]]]:
         """Loops over a group's first head, and a key from each stream. The last streams may pass the end."""
         code = self.code
         with code.loop(task.end - task.first, "step") as number:
             start = code.let(self.attending.start + task.first + number)
             keys = [code.let(start + stream * task.steps) for stream in range(_STREAMS)]
             with code.loop(task.inner, "group") as group:
-                yield code.let((task.outer + group) * self.heads), keys
+                head = code.let((task.outer + group) * self.heads)
+                if ahead := int(__import__("os").environ.get("AH", 0)):
+                  for key in keys:
+                    self.writer.prefetch(term, Span(shape, (head, key + ahead, 0), shape[2]))
+                yield head, keys
 
     def _multiply_keys(self, term: Term) -> None:
         writer, code, lanes = self.writer, self.code, self.isa.lanes
-        with self._tasks(term, self.key_shape) as task, self._steps(task) as (first, keys):
+        with self._tasks(term, self.key_shape) as task, self._steps(task, term, self.key_shape) as (first, keys):
             rows = [code.let(least(key, self.attending.end - 1)) for key in keys]
             with code.loop(writer.opaque_count(self.heads), "head") as number:
                 head, totals = (
@@ -159,7 +163,7 @@ class DirectAttention(Attention):
         with self._tasks(term, self.value_shape) as task:
             sums = (self.mixing.results + task.part * self.shape[0] * pitch).pinned()
             self.mixing.clear(sums + task.outer * self.heads * pitch, task.inner * self.heads * pitch)
-            with self._steps(task) as (first, (start, *_)):
+            with self._steps(task, term, self.value_shape) as (first, (start, *_)):
                 streams = code.let(divide(index(self.attending.end - start + (task.steps - 1)), task.steps))
                 for span in writer.spans(self.value_shape, (first, 0), vectors * lanes):
                     corner = (sums + (first * pitch + 4 * span.position[-1])).pinned()

@@ -120,6 +120,8 @@ def write_product(writer: CpuWriter, product: Node, shape: ProductShape, tiling:
     unit = " on AMX" if shape.microkernel.tile_rows else ""
     if shape.microkernel.splits_weights:
         unit = ", split weights"
+    if shape.microkernel.has_signed_lhs:
+        unit = ", signed activations"
     if (streams := streams_of(shape, tiling)) > 1:
         unit += f", {streams} at once"
     return f"{_DESCRIPTIONS[shape.algorithm]} in {shape.dot.element}{blocks}, {tiles}{unit}{sums}"
@@ -130,9 +132,10 @@ def _write_dense(
 ) -> None:
     (_, m, n, k), term = matrix_sizes(problem), as_matrix(problem, writer.group.operands[0])
     assert term is not None
+    element = "int8" if shape.microkernel.has_signed_lhs else shape.dot.element
     weights, left = (
         prepare_weights(product, shape.dot),
-        Operand(writer, term, input_zero_point(product), shape.dot.element),
+        Operand(writer, term, input_zero_point(product), element),
     )
     if shape.microkernel.tile_rows:
         TileKernel(shape, TileRows(left, (m, k)), TilePanels(left, weights), tiling).write()

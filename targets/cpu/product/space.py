@@ -86,7 +86,8 @@ class CpuSearchSpace(SearchSpace[Tiling]):
 
     def format_1_shapes(self) -> Iterator[tuple[Fields, Fields]]:
         for (algorithm, microkernel), shape in self.shapes.items():
-            if shape == shape.typical and shape.is_plain and not shape.microkernel.splits_weights:
+            is_newer = shape.microkernel.splits_weights or shape.microkernel.has_signed_lhs
+            if shape == shape.typical and shape.is_plain and not is_newer:
                 yield _format_1(shape), {"algorithm": algorithm, "microkernel": microkernel}
 
 

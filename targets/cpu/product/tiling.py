@@ -84,7 +84,8 @@ class ProductShape:
     @property
     def may_stream(self) -> bool:
         """Whether its microkernel can take several panels at once, and its weights are worth that."""
-        is_dense = self.algorithm is Algorithm.DENSE and self.is_plain and not self.microkernel.sum_length
+        sums_panels = self.microkernel.sum_length and not self.microkernel.has_signed_lhs
+        is_dense = self.algorithm is Algorithm.DENSE and self.is_plain and not sums_panels
         return is_dense and self.weight_size >= _LEAST_STREAMED
 
     @property

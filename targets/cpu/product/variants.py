@@ -21,7 +21,8 @@ from bridge.targets.cpu.product.microkernels.base import (
     TileDot,
 )
 from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs, GuardedBytes, may_have_small_pairs
-from bridge.targets.cpu.product.microkernels.short_sums import SHORT_SUMS, mostly_fit
+from bridge.targets.cpu.product.microkernels.short_sums import FEWEST_USES, SHORT_SUMS, mostly_fit
+from bridge.targets.cpu.product.microkernels.signed_sums import SignedSums, lies_around_zero
 from bridge.targets.cpu.product.microkernels.split_weights import SplitWeights, share_in_excess
 from bridge.targets.cpu.product.operands import prepare_weights
 from bridge.targets.cpu.product.tiling import FEW_ROWS, Algorithm
@@ -160,7 +161,8 @@ def _without_byte_dot(isa: Isa, product: Node, has_weights: bool, is_dense: bool
     is_worth_checks = may_have_small_pairs(product) and not is_tiny
     if not has_weights or (isinstance(problem, Convolution) and problem.groups > 1):
         return _with_first([BytePairs, Int16Dot], BytePairs if is_worth_checks else Int16Dot)
-    values = prepare_weights(product, dot).values
+    weights = prepare_weights(product, dot)
+    values = weights.values
     share = share_in_excess(dot, values) if is_dense else 1
     guards: list[type[GuardedBytes]] = (
         [BytePairs, SplitWeights] if share <= _MOST_TUNED_EXCESS else [BytePairs]
@@ -177,6 +179,11 @@ def _without_byte_dot(isa: Isa, product: Node, has_weights: bool, is_dense: bool
     # Layers that share their weights must pack them alike, whatever their rows.
     waits_for_weights = typical(rows) <= FEW_ROWS and product.inputs[1].uses == 1
     splits = share <= (_SLIGHT_EXCESS if may_have_small_pairs(product) or waits_for_weights else _MOST_EXCESS)
+    if is_dense and weights.zero_points is None and values.shape[1] % (4 * SignedSums.sum_length) == 0:
+        options.append(SignedSums)
+        is_wide = len(values) >= FEWEST_USES and not waits_for_weights
+        if is_wide and share > _SLIGHT_EXCESS and lies_around_zero(product):
+            return _with_first(options, SignedSums)
     if not (splits or is_worth_checks):
         return _with_first(options, Int16Dot)
     guard = SplitWeights if splits else BytePairs

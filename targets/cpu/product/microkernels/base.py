@@ -49,6 +49,8 @@ class Microkernel:
     """Whether it changes a block of the left side, which must then be a copy."""
     splits_weights: ClassVar[bool] = False
     """Whether it keeps a part of a dense layer's weights out of the panels."""
+    has_signed_lhs: ClassVar[bool] = False
+    """Whether the activations are the signed side of its dot on bytes."""
     sum_length: ClassVar[int] = 0
     """The words that it adds up in 16 bits, if any. It then needs constant weights and runs of whole sums."""
     word_granule: ClassVar[int] = 1
@@ -103,15 +105,16 @@ class Microkernel:
     def pieces(self, run: Run, length: int) -> Iterator[tuple[Index, int]]:
         """Loop over a run, `length` words at a time."""
         for first, count in self.code.pieces(run.words, length, "word"):
-            step = run.prefetch_step
-            lines = (
-                range(0, count * step, CACHE_LINE)
-                if isinstance(step, int)
-                else [i * step for i in range(count)]
-            )
-            for stream, line in itertools.product(range(run.streams), lines):
-                (run.upcoming + (stream * self._panel_size + first * step + line)).prefetch()
+            self.prefetch(run, first, count)
             yield first, count
+
+    def prefetch(self, run: Run, first: Index, count: int) -> None:
+        step = run.prefetch_step
+        lines = (
+            range(0, count * step, CACHE_LINE) if isinstance(step, int) else [i * step for i in range(count)]
+        )
+        for stream, line in itertools.product(range(run.streams), lines):
+            (run.upcoming + (stream * self._panel_size + first * step + line)).prefetch()
 
     def add_word(self, accumulators: Accumulators, run: Run, word: Index) -> None:
         weights = self.load_weights(run, word, len(accumulators[0]))

@@ -31,8 +31,8 @@ from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, intrins
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Expr, Index, Register, ceil_div, divide, index
 
-_LARGEST = 2**15 - 1
-_FEWEST_ROWS, _FEWEST_USES = 24, 128
+LARGEST_SUM = 2**15 - 1
+_FEWEST_ROWS, FEWEST_USES = 24, 128
 """A block costs one more row, and measuring a code costs about as much as using it eight times."""
 _SAMPLED_FILTERS = 24
 _FULL_RANGE_SPREAD = 26
@@ -42,11 +42,11 @@ _HEADROOM = 1.35
 
 def mostly_fit(product: Node, values: np.ndarray, rows: int, length: int) -> bool:
     """Whether sums of this many words will pass often enough to pay. A guess, on which only speed depends."""
-    if rows < _FEWEST_ROWS or values.size < _FEWEST_USES * values.shape[1]:
+    if rows < _FEWEST_ROWS or values.size < FEWEST_USES * values.shape[1]:
         return False
     sample = np.moveaxis(values[:: ceil_div(len(values), _SAMPLED_FILTERS)], 1, -1)
     usual_norm = length * (_HEADROOM * _usual_spread(product)) ** 2
-    return bool(np.median(_limits(sample, length, len(sample))) >= usual_norm)
+    return bool(np.median(norm_limits(sample, length, len(sample))) >= usual_norm)
 
 
 def _usual_spread(product: Node) -> float:
@@ -61,12 +61,18 @@ def _usual_spread(product: Node) -> float:
     return max(float(source.table[32:96].std()), spread) if isinstance(source, qnn.Lookup) else spread
 
 
-def _limits(filters: np.ndarray, words: int, width: int) -> np.ndarray:
+def norm_limits(filters: np.ndarray, words: int, width: int) -> np.ndarray:
     """By (panel, segment, half of a word): the largest norm(a - c) ** 2 / 2 that is safe for every column."""
     half_of = np.tile(np.repeat(np.eye(2, dtype="float32"), 2, 0), (words, 1))
     squares = np.square(filters, dtype="float32").reshape(-1, 4 * words) @ half_of  # Whole, and below 2**24.
     norms = np.maximum.reduceat(squares.reshape(len(filters), -1, 2), range(0, len(filters), width))
-    return np.minimum(_LARGEST**2 // np.maximum(2 * norms.astype("int64"), 1), _LARGEST - 1)
+    return np.minimum(LARGEST_SUM**2 // np.maximum(2 * norms.astype("int64"), 1), LARGEST_SUM - 1)
+
+
+def half_squares(distances: Expr) -> Expr:
+    """For each pair of 32 bytes, rounded up."""
+    halves = AVX2.call("average_bytes", distances, like(distances, 0))
+    return AVX2.call("multiply_byte_pairs", distances, bits_as("int8", halves))
 
 
 class ShortSums(GuardedBytes):
@@ -86,9 +92,9 @@ class ShortSums(GuardedBytes):
         super().__init__(lhs, rhs, vectors, unroll)
         assert isinstance(rhs, ConstantPanels)
         writer, self.width, self.staged = self.writer, vectors * self.isa.lanes, lhs.block[0]
-        limits = _limits(rhs.runs[0], self.sum_length, self.width)
+        limits = norm_limits(rhs.runs[0], self.sum_length, self.width)
         self.columns, self.segments = rhs.runs.shape[1], limits.shape[1]
-        self._margins = writer.constant((_LARGEST - limits).astype("int16"))
+        self._margins = writer.constant((LARGEST_SUM - limits).astype("int16"))
         """Added to a norm, these carry it into the top bit if it is too large."""
         sums = [
             self.in_panels(tap_set.values.reshape(self.columns, -1)).sum(1, "int32")
@@ -136,9 +142,7 @@ class ShortSums(GuardedBytes):
 
         def squares(place: Pointer) -> Expr:
             codes = place.load("uint8", piece)
-            distance = code.let(tirx.Max(codes, center) - tirx.Min(codes, center))
-            half = AVX2.call("average_bytes", distance, like(distance, 0))  # Rounded up.
-            return AVX2.call("multiply_byte_pairs", distance, bits_as("int8", half))
+            return half_squares(code.let(tirx.Max(codes, center) - tirx.Min(codes, center)))
 
         def add(a: Expr, b: Expr) -> Expr:
             return code.let(intrinsic(str(a.ty), "sadd.sat", a, bits_as("int16", b)))
