@@ -1,7 +1,6 @@
 """Time SmolLM2-135M-Instruct's prompt and steps beside llama.cpp, and compare its perplexity with torchao's."""
 
 import functools
-import math
 import statistics
 import sys
 import tempfile
@@ -10,19 +9,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, logging
 
 from benchmarks.bounds import Row, ms, report
 from benchmarks.contest import WrongAnswerError
 from benchmarks.fresh import measure
-from benchmarks.generation import MODEL, models
+from benchmarks.generation import MODEL, models, perplexity
 from benchmarks.generation.engines import Stream, open_stream, peak_memory
 from bridge.runtime.timing import wait_for_idle_threads
 
-PROMPT, STEPS, LONG, SCORED = 128, 32, 2048, 1024
+PROMPT, STEPS, LONG, PASSAGE = 128, 32, 2048, 512
 """Tokens."""
-_TEXT = Path(__file__).parents[2] / "LICENSE"
+PASSAGES = 32
+"""Rounding alone moves the perplexity of a thousand tokens by 1%, in torchao too."""
 _BOUNDS = {8: (3.0, 1.6), 4: (1.8, 1.4)}
 """llama.cpp's time over ours on one thread, for the prompt and for a step."""
 
@@ -55,23 +54,6 @@ def late_steps(streams: Sequence[Stream], tokens: Sequence[int]) -> np.ndarray:
     return np.median(times, axis=(0, 2))
 
 
-def perplexity(logits: torch.Tensor, tokens: Sequence[int]) -> float:
-    return math.exp(torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[PROMPT:SCORED])))
-
-
-def perplexity_of_stream(stream: Stream, tokens: Sequence[int]) -> float:
-    """Of the tokens after the prompt, which it is given one at a time."""
-    stream.reset()
-    calls = [tokens[:PROMPT], *([token] for token in tokens[PROMPT : SCORED - 1])]
-    return perplexity(torch.stack([torch.tensor(stream.feed(call)) for call in calls]), tokens)
-
-
-def perplexity_of_source(bits: int | None, tokens: Sequence[int]) -> float:
-    with torch.no_grad():
-        logits = models.language_model(bits)(torch.tensor([tokens[: SCORED - 1]])).logits
-    return perplexity(logits[0, PROMPT - 1 :], tokens)
-
-
 def _speeds(name: str, paths: Sequence[str], bits: int, tokens: list[int], turns: int) -> Iterator[Row]:
     for threads, count in ((1, "1 thread"), (2, "2 threads")):
         streams = [open_stream(path, threads) for path in paths]
@@ -84,8 +66,11 @@ def _speeds(name: str, paths: Sequence[str], bits: int, tokens: list[int], turns
 
 
 def _answers(name: str, paths: Sequence[str], bits: int, tokens: list[int]) -> Iterator[Row]:
-    ours, other = (perplexity_of_stream(open_stream(path, 2), tokens) for path in paths)
-    exact, source = (perplexity_of_source(each, tokens) for each in (None, bits))
+    passages = np.reshape(tokens[: PASSAGES * PASSAGE], (PASSAGES, PASSAGE)).tolist()
+    exact, source = (
+        perplexity.of_source(models.language_model(each), passages, PROMPT) for each in (None, bits)
+    )
+    ours, other = (perplexity.of_stream(open_stream(path, 2), passages, PROMPT) for path in paths)
     print(f"Perplexity in float {exact:.3f}, and in llama.cpp at {bits} bits {other:.3f}", file=sys.stderr)
     if not other < 1.5 * source:
         raise WrongAnswerError("llama.cpp's file does not hold the same model")
@@ -95,8 +80,7 @@ def _answers(name: str, paths: Sequence[str], bits: int, tokens: list[int]) -> I
 
 def rows(bits: int, seconds: float) -> Iterator[Row]:
     name, kind = f"{bits} bits", f"Q{bits}_0"
-    tokens = AutoTokenizer.from_pretrained(MODEL)(" ".join(_TEXT.read_text().split())).input_ids
-    tokens = (tokens * 2)[:LONG]
+    tokens = AutoTokenizer.from_pretrained(MODEL)(perplexity.TEXT, verbose=False).input_ids
     with tempfile.TemporaryDirectory() as folder:
         paths = [f"{folder}/model.tar", f"{folder}/model.gguf"]
         cost = measure(models.write_artifact, bits, paths[0])
@@ -112,6 +96,7 @@ def rows(bits: int, seconds: float) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
+    logging.disable_progress_bar()
     sys.exit(
         report({str(bits): functools.partial(rows, bits) for bits in _BOUNDS}, "generation", __doc__, "ours")
     )

@@ -27,7 +27,8 @@ from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, index, lea
 from bridge.targets.kernel.terms import Term, is_gathered, loads, permuted
 from bridge.targets.kernel.writer import Span
 
-_STREAMS = 8
+_STREAMS, _AHEAD = 8, 2
+"""Each is prefetched so many keys ahead."""
 _MOST_HEADS = 8
 _FEWEST_KEYS, _MOST_PARTS = 64, 16
 """For one task. The parts do not depend on the threads, and so neither do the results."""
@@ -123,14 +124,16 @@ class DirectAttention(Attention):
             keys = [code.let(start + stream * task.steps) for stream in range(_STREAMS)]
             with code.loop(task.inner, "group") as group:
                 head = code.let((task.outer + group) * self.heads)
-                if ahead := int(__import__("os").environ.get("AH", 0)):
-                  for key in keys:
-                    self.writer.prefetch(term, Span(shape, (head, key + ahead, 0), shape[2]))
+                for key in keys:
+                    self.writer.prefetch(term, Span(shape, (head, key + _AHEAD, 0), shape[2]))
                 yield head, keys
 
     def _multiply_keys(self, term: Term) -> None:
         writer, code, lanes = self.writer, self.code, self.isa.lanes
-        with self._tasks(term, self.key_shape) as task, self._steps(task, term, self.key_shape) as (first, keys):
+        with (
+            self._tasks(term, self.key_shape) as task,
+            self._steps(task, term, self.key_shape) as (first, keys),
+        ):
             rows = [code.let(least(key, self.attending.end - 1)) for key in keys]
             with code.loop(writer.opaque_count(self.heads), "head") as number:
                 head, totals = (
