@@ -99,7 +99,7 @@ TO_QNN = (
 )
 # For one backend: from qnn ops to a library.
 UPDATE_IN_PLACE = Stage("update_in_place", update_in_place, rules.updates_of_state)
-SKIP_ROWS = Stage("skip_rows", skip_rows, rules.canonical)
+SKIP_ROWS = Stage("skip_rows", skip_rows, rules.known_shapes)
 UNROLL = Stage("unroll", _unroll, rules.no_recurrence)
 PUT_CHANNELS_LAST = Stage("put_channels_last", put_channels_last, rules.channels_last)
 FLATTEN_CONV3D = Stage("flatten_conv3d", _flatten_conv3d, rules.no_conv3d)
