@@ -67,21 +67,14 @@ def test_generating_text(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng makes the recording")
 def test_transcribing(tmp_path):
-    speak = [
-        "espeak-ng",
-        "-v",
-        "en-us",
-        "-s",
-        "140",
-        "--stdout",
-        "My name is Peter, and I like to play football.",
-    ]
+    sentence = "My name is Peter, and I like to listen to music."
+    speak = ["espeak-ng", "-v", "en-us", "-s", "140", "--stdout", sentence]
     samples = np.frombuffer(subprocess.run(speak, capture_output=True, check=True).stdout[44:], "<i2")
     resampled = np.interp(np.arange(0, len(samples), 22050 / 16000), np.arange(len(samples)), samples)
     with wave.open(str(tmp_path / "speech.wav"), "wb") as file:
         file.setparams((1, 2, 16000, 0, "NONE", ""))
         file.writeframes(resampled.astype("<i2").tobytes())
-    assert "I like to play football" in printed_by("transcribe", tmp_path / "speech.wav")
+    assert sentence[:-1] in printed_by("transcribe", tmp_path / "speech.wav")
 
 
 def test_the_readme_example(tmp_path, monkeypatch):
