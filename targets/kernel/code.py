@@ -109,14 +109,15 @@ class Code:
         """Compute a value here, once. TIR expressions are trees, so every use would repeat it."""
         if isinstance(value, int | Size | tirx.Var):
             return value
+        dtype = str(value.ty)
         # TVM simplifies whatever a variable is bound to, and fails on some comparisons of vectors.
-        if str(value.ty).startswith("boolx"):
-            stored = Register(self, tirx.Cast(str(value.ty).replace("bool", "int8"), value))
-            return tirx.Cast(str(value.ty), stored.value)
+        if dtype.startswith("boolx"):
+            stored = Register(self, tirx.Cast(dtype.replace("bool", "int8"), value))
+            return tirx.Cast(dtype, stored.value)
         if isinstance(value, tirx.Select):
             return Register(self, value).value
         # It also expands the variables in a value. A register hides them, or open sizes would take it seconds.
-        if str(value.ty) == "int64":
+        if dtype == "int64":
             value = Register(self, value).value
         variable = tirx.Var("v", value.ty)
         self.add(tirx.Bind(variable, value))

@@ -8,6 +8,7 @@ import operator
 from typing import Any
 
 from torch import fx, nn
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from bridge.frontend.pytorch.arguments import signature_of
 from bridge.frontend.pytorch.axes import OpenAxes
@@ -142,7 +143,7 @@ def _finished(
     graph.eliminate_dead_code(lambda node: node.op == "output" or node in kept)
     live = set(graph.nodes)
     missing_scales = [missing for missing in recorded.missing_scales if missing.dequantize in live]
-    module = fx.GraphModule(recorded.constants, graph)
+    module = _LazyGraphModule(recorded.constants, graph)  # Its Python code takes long to write.
     return Capture(module, call, outputs.structure, overwritten, missing_scales, recorded.axes)
 
 

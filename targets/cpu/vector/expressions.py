@@ -10,6 +10,14 @@ from tvm import tirx
 from bridge.relay_ops.dtypes import size_of
 from bridge.targets.kernel.code import Code, Expr
 
+_REINTERPRET, _INTRINSIC = map(tvm.ir.Op.get, ("tirx.reinterpret", "tirx.call_llvm_pure_intrin"))
+_make_call, _type = tvm_ffi.get_global_func("ir.Call"), functools.cache(tvm.ir.PrimType)
+
+
+def _call(dtype: str, op: tvm.ir.Op, *operands: Expr) -> Expr:
+    """`tvm.ir.Call` takes nine times as long, and kernels consist mostly of calls."""
+    return _make_call(_type(dtype), op, operands, None, (), None)
+
 
 def kind_of(value: Expr) -> tuple[str, int]:
     """The dtype of the elements, and how many there are."""
@@ -42,9 +50,7 @@ def bits_as(dtype: str, value: Expr) -> Expr:
     old, lanes = kind_of(value)
     if old == dtype:
         return value
-    return tvm.ir.Call(
-        "tirx.reinterpret", [value], ret_ty=vector_type(dtype, lanes * size_of(old) // size_of(dtype))
-    )
+    return _call(vector_type(dtype, lanes * size_of(old) // size_of(dtype)), _REINTERPRET, value)
 
 
 @functools.cache
@@ -53,7 +59,7 @@ def _intrinsic_id(name: str) -> Expr:
 
 
 def intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
-    return tvm.ir.Call("tirx.call_llvm_pure_intrin", [_intrinsic_id(name), *operands], ret_ty=dtype)
+    return _call(dtype, _INTRINSIC, _intrinsic_id(name), *operands)
 
 
 def library_call(scalar: Expr) -> Expr:
