@@ -10,13 +10,10 @@ from tvm import tirx
 from bridge.relay_ops.dtypes import size_of
 from bridge.targets.kernel.code import Code, Expr
 
-_REINTERPRET, _INTRINSIC = map(tvm.ir.Op.get, ("tirx.reinterpret", "tirx.call_llvm_pure_intrin"))
-_make_call, _type = tvm_ffi.get_global_func("ir.Call"), functools.cache(tvm.ir.PrimType)
-
-
-def _call(dtype: str, op: tvm.ir.Op, *operands: Expr) -> Expr:
-    """`tvm.ir.Call` takes nine times as long, and kernels consist mostly of calls."""
-    return _make_call(_type(dtype), op, operands, None, (), None)
+_type = functools.cache(tvm.ir.PrimType)
+_make_call = tvm_ffi.get_global_func("ir.Call")
+"""`tvm.ir.Call` takes several times as long, and kernels consist mostly of calls."""
+_INTRINSIC = tvm.ir.Op.get("tirx.call_llvm_pure_intrin")
 
 
 def kind_of(value: Expr) -> tuple[str, int]:
@@ -50,7 +47,7 @@ def bits_as(dtype: str, value: Expr) -> Expr:
     old, lanes = kind_of(value)
     if old == dtype:
         return value
-    return _call(vector_type(dtype, lanes * size_of(old) // size_of(dtype)), _REINTERPRET, value)
+    return tirx.reinterpret(_type(vector_type(dtype, lanes * size_of(old) // size_of(dtype))), value)
 
 
 @functools.cache
@@ -59,7 +56,7 @@ def _intrinsic_id(name: str) -> Expr:
 
 
 def intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
-    return _call(dtype, _INTRINSIC, _intrinsic_id(name), *operands)
+    return _make_call(_type(dtype), _INTRINSIC, (_intrinsic_id(name), *operands), None, (), None)
 
 
 def library_call(scalar: Expr) -> Expr:
