@@ -39,8 +39,8 @@ def compile(
 ) -> CompiledModel:
     """Compile a module from `from_pytorch_quantized` or `from_onnx_quantized`.
 
-    The target need not be this machine: that is checked at the first call. With a list of CPUs, each machine takes
-    the best that it can run. `tuning_records` is the file that `tune` wrote, or its result.
+    The target need not be this machine: that is checked at the first call. With a list of CPUs or of cards, each
+    machine takes the best that it can run. `tuning_records` is the file that `tune` wrote, or its result.
     """
     check_module(mod, "compile")
     targets = spec.parse_targets(target)
@@ -104,7 +104,8 @@ def _describe(mod: tvm.IRModule, builds: Sequence[Build]) -> Manifest:
         outputs=tuple(_spec(f"output_{index}", node, examples) for index, node in enumerate(outputs)),
         structure=attributes.OUTPUTS.get(mod, flat),
         architecture=spec.architecture(target.host or target),
-        cuda_arch=int(target.attrs["arch"].removeprefix("sm_")) if target.kind.name == "cuda" else 0,
+        cuda_arch=min(spec.cuda_arch(build.target) for build in builds),
+        cuda_code=next(("machine" if code.cubin else "source" for code in builds[0].code.device), ""),
         tvm_version=tvm.__version__,
         arguments=attributes.ARGUMENTS.get(mod),
         format_version=FORMAT_VERSION,

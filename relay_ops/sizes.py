@@ -12,6 +12,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -28,6 +29,8 @@ Shape: TypeAlias = tuple[Extent, ...]
 
 _TYPICAL = 256
 """What rules about speed take an open axis to be."""
+SPELLING: ContextVar[Callable[[Size], tirx.Expr] | None] = ContextVar("spelling", default=None)
+"""What a size is in TIR, where that is not its formula in int64."""
 
 
 class OpenSizeError(UnsupportedModelError):
@@ -106,7 +109,7 @@ class Size(tvm_ffi.ObjectConvertible):
     __index__ = __int__ = __float__ = __truediv__ = __rtruediv__ = refuse
 
     def asobject(self) -> tirx.Expr:
-        return _to_tir(self)
+        return (SPELLING.get() or to_tir)(self)
 
     def __str__(self) -> str:
         text = ""
@@ -266,7 +269,7 @@ def from_tir(expr: tirx.Expr) -> Extent:
 
 
 @functools.lru_cache(2**12)
-def _to_tir(size: Size) -> tirx.Expr:
+def to_tir(size: Size) -> tirx.Expr:
     number = functools.partial(tirx.IntImm, "int64")
     return interpret(size, variable, tirx.FloorDiv, lambda part: tirx.Max(part, number(0)), number)
 

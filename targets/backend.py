@@ -36,15 +36,32 @@ class Plan:
         return f"{self.group}; {self.pattern.name.lower()}{choices}"
 
 
+@dataclass(frozen=True)
+class DeviceCode:
+    """Some kernels for a card. Only the source is there if it could not be compiled."""
+
+    source: str
+    kernels: tuple[str, ...]
+    options: tuple[str, ...]
+    """What the source must be compiled with."""
+    cubin: bytes = b""
+    ptx: bytes = b""
+    log: str = ""
+    """The assembler's, with each kernel's registers and spills."""
+
+
+Assemble = Callable[[str, Sequence[str]], DeviceCode]
+"""Takes generated source, and the names of its kernels."""
+
+
 class Backend(ABC):
     """An op that a backend neither anchors nor inlines is lowered by TVM, and then given to `schedule`."""
 
     wants_channels_last: ClassVar[bool] = False
     wants_2d_convolutions: ClassVar[bool] = False
     wants_short_gates: ClassVar[bool] = False
+    wants_half_products = False
     is_tunable: ClassVar[bool] = False
-    takes_open_axes: ClassVar[bool] = True
-    keeps_state: ClassVar[bool] = True
     runs_loops: ClassVar[bool] = True
     """Whether a recurrent layer may stay one op. If not, its steps are unrolled."""
     rank: tuple[int, ...] = ()
@@ -81,18 +98,18 @@ class Backend(ABC):
 
     @abstractmethod
     def index_check(self, indices: Node, check: Check) -> tirx.PrimFunc:
-        """A function that copies indices, and raises if one is out of range."""
+        """A function that copies indices. If one is out of range the call fails, and nothing reads it."""
 
+    @abstractmethod
     def put(self, operands: Sequence[Node], axis: int) -> tirx.PrimFunc:
-        """The function for `qnn.PutInPlace`, on a backend that `keeps_state`."""
-        raise NotImplementedError
+        """The function for `qnn.PutInPlace`."""
 
-    def sort(self, node: Node) -> tirx.PrimFunc | None:
-        """A function for `sort`, `argsort` or `topk`, or None to take TVM's."""
-        return None
+    @abstractmethod
+    def sort(self, node: Node) -> tirx.PrimFunc:
+        """The function for `sort`, `argsort` or `topk`."""
 
-    def generating_code(self) -> AbstractContextManager[None]:
-        """What must hold while TVM's code generator runs."""
+    def generating_code(self) -> AbstractContextManager[Assemble | None]:
+        """Holds while TVM's code generator runs. A backend for a device gives its assembler."""
         return nullcontext()
 
 
@@ -147,11 +164,12 @@ class KernelBackend(Backend, Generic[AnyWriter]):
         return Plan(group, pattern, space, space.default if space else None)
 
     def write(self, plan: Plan) -> Kernel:
-        writer, anchor = self.writer(plan.group), plan.group.anchor
-        if anchor is None:
-            description = self.write_elementwise(writer)
-        elif plan.pattern is Pattern.PRODUCT:
-            description = self.write_product(writer, anchor, plan)
-        else:
-            description = self.kernels[plan.pattern](writer, anchor)
-        return writer.finish(description)
+        writer = self.writer(plan.group)
+        return writer.finish(self.write_body(writer, plan))
+
+    def write_body(self, writer: AnyWriter, plan: Plan) -> str:
+        if (anchor := plan.group.anchor) is None:
+            return self.write_elementwise(writer)
+        if plan.pattern is Pattern.PRODUCT:
+            return self.write_product(writer, anchor, plan)
+        return self.kernels[plan.pattern](writer, anchor)

@@ -1,4 +1,4 @@
-"""What this machine's CPU can do, as Linux reports it. Nothing here needs TVM."""
+"""What this machine's CPU can do, as Linux reports it, and which card it has. Nothing here needs TVM."""
 
 import contextlib
 import ctypes
@@ -134,3 +134,14 @@ def _read(path: str) -> str:
         return Path(path).read_text(errors="surrogateescape").strip()
     except OSError:
         return ""
+
+
+def first_card() -> int:
+    """The architecture of the first CUDA card, as 90 for sm_90. It is 0 if there is no card or no driver."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuInit(0)
+        for part, attribute in ((major, 75), (minor, 76)):  # The compute capability's.
+            driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, 0)
+    return 10 * major.value + minor.value

@@ -61,16 +61,19 @@ def parse_target(target: TargetLike, overrides: Mapping[str, str] = {}) -> Targe
 def parse_targets(
     targets: TargetLike | Sequence[TargetLike], overrides: Mapping[str, str] = {}
 ) -> list[Target]:
-    """One target, or the several CPUs that one artifact is to run on. Each comes once."""
+    """One target, or the several CPUs or cards that one artifact is to run on. Each comes once."""
     given = targets if isinstance(targets, list | tuple) else [targets]
     if not 1 <= len(given) <= MAX_TARGETS:
         raise TargetError(f"An artifact takes from 1 to {MAX_TARGETS} targets, not {len(given)}.")
     parsed = {describe(target): target for target in (parse_target(each, overrides) for each in given)}
-    kinds = {architecture(each) if each.kind.name == "llvm" else name for name, each in parsed.items()}
+    kinds = {
+        architecture(each) if each.kind.name == "llvm" else f'cards with the host "{describe(each.host)}"'
+        for each in parsed.values()
+    }
     if len(kinds) > 1:
         raise TargetError(
-            f"The targets of one artifact must be CPUs of one architecture, not {' and '.join(sorted(kinds))}. "
-            "Compile an artifact for each."
+            f"The targets of one artifact must be CPUs of one architecture, or cards with one host, not "
+            f"{' and '.join(sorted(kinds))}. Compile an artifact for each."
         )
     return list(parsed.values())
 
@@ -83,6 +86,11 @@ def cpu_features(target: Target) -> frozenset[str]:
 def architecture(target: Target) -> str:
     """The architecture of an llvm target, such as "x86_64"."""
     return host.architecture(str(target.attrs.get("mtriple", "")).partition("-")[0])
+
+
+def cuda_arch(target: Target) -> int:
+    """90 for sm_90, or 0 for a CPU."""
+    return int(target.attrs["arch"].removeprefix("sm_")) if target.kind.name == "cuda" else 0
 
 
 def required_features(target: Target) -> list[str]:
@@ -191,11 +199,11 @@ def _cpu(options: dict[str, Any]) -> Target:
 
 def _cuda(options: dict[str, Any], host_target: Target) -> Target:
     if "arch" not in options:
-        if not tvm.cuda().exist:
+        if not (found := host.first_card()):
             raise TargetError(
                 'No CUDA card was found to detect. Name the one to compile for, as in "cuda -arch=sm_90".'
             )
-        options["arch"] = "sm_" + tvm.cuda().compute_version.replace(".", "")
+        options["arch"] = f"sm_{found}"
     match = re.fullmatch(r"sm_([0-9]+)", options["arch"])
     if not match or match[1] not in map(str, CUDA_ARCHS):
         known = ", ".join(f"sm_{arch}" for arch in CUDA_ARCHS)

@@ -29,7 +29,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        import tvm
+        from bridge.targets import host
 
-        if not tvm.cuda().exist:
+        if not host.first_card():
             pytest.skip("this machine has no CUDA card, or no NVIDIA driver")

@@ -102,9 +102,7 @@ def _generated(builds: list["Build"], name: str) -> str:
         return "\n".join(lowered.script() for build in builds for lowered, _ in build.phases)
     from bridge.targets.passes.generate_code import generated_source
 
-    return "\n".join(
-        generated_source(build.code, "cuda" if name == "cuda" else "llvm", name) for build in builds
-    )
+    return "\n".join(generated_source(build.code, name) for build in builds)
 
 
 def _write_text(path: str, text: str) -> None:

@@ -41,10 +41,12 @@ def link(manifest: Manifest, builds: Sequence[Build], linker: Sequence[str], opt
         source, runner, library = (Path(folder, name) for name in ("tables.c", "runner.o", "library.so"))
         source.write_text(tables(manifest, builds))
         # Each has TVM's helper functions, and the first one's are kept. Those must suit the oldest CPU.
-        first, *modules = (module for build in reversed(builds) for module in build.code)
+        first, *modules = (module for build in reversed(builds) for module in build.code.modules)
         kernels = [str(Path(folder, f"kernels{number}.o")) for number in range(len(modules))]
         jobs: list[Callable[[], object]] = [
-            lambda: runner.write_bytes(_runner(tuple(linker), tuple(options))),
+            lambda: runner.write_bytes(
+                _runner("cuda" if manifest.cuda_arch else "cpu", tuple(linker), tuple(options))
+            ),
             *(
                 functools.partial(module.write_to_file, path)
                 for module, path in zip(modules, kernels, strict=True)
@@ -65,11 +67,12 @@ def link(manifest: Manifest, builds: Sequence[Build], linker: Sequence[str], opt
 
 
 @functools.cache
-def _runner(linker: tuple[str, ...], options: tuple[str, ...]) -> bytes:
-    """The object code that is the same in every library."""
+def _runner(device: str, linker: tuple[str, ...], options: tuple[str, ...]) -> bytes:
+    """The object code that is the same in every library for a kind of device."""
     with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
         source, compiled = Path(folder, "runner.c"), Path(folder, "runner.o")
-        source.write_text("".join(f'#include "{path.name}"\n' for path in sorted(_SOURCES.glob("*.c"))))
+        paths = sorted([*_SOURCES.glob("*.c"), *_SOURCES.glob(f"{device}/*.c")])
+        source.write_text("".join(f'#include "{path.relative_to(_SOURCES)}"\n' for path in paths))
         toolchain.run(linker, [*_compiling(source), "-O2", "-c", "-o", str(compiled), *options, _STANDARD])
         return compiled.read_bytes()
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm.target import Target
 
-from bridge.targets.passes.generate_code import Modules
+from bridge.targets.passes.generate_code import Generated
 from bridge.targets.passes.legalize import Lowered
 from bridge.targets.passes.plan_memory import MemoryPlan
 
@@ -14,7 +14,7 @@ class Build:
     target: Target
     lowered: Lowered
     memory: MemoryPlan
-    code: Modules
+    code: Generated
     prefix: str
     """What the symbols in `code` have before the names that `memory` calls."""
     later: tuple[tuple[Lowered, MemoryPlan], ...] = ()

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+_ESCAPES = {byte: f"\\{byte:03o}" for byte in range(256) if not (bytes([byte]).isalnum() or byte == ord(" "))}
+
 
 def array(kind: str, items: Iterable[str]) -> str:
     """With an entry of zeros at its end. The names of structs have a capital."""
@@ -9,6 +11,7 @@ def array(kind: str, items: Iterable[str]) -> str:
     return f"(const {kind}[]){{{', '.join([*items, zeros])}}}"
 
 
-def text(value: str) -> str:
-    """Every byte is an escape, so that no name can end its literal."""
-    return '"' + "".join(f"\\{byte:03o}" for byte in value.encode(errors="backslashreplace")) + '"'
+def text(value: str | bytes) -> str:
+    """Only letters, digits and spaces are not escapes, so that no name can end its literal."""
+    data = value.encode(errors="backslashreplace") if isinstance(value, str) else value
+    return '"' + data.decode("latin-1").translate(_ESCAPES) + '"'

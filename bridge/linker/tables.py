@@ -1,7 +1,8 @@
 """The model as C tables, for the code in bridge/runtime/c/library to run."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 import tvm_ffi
 
@@ -16,6 +17,7 @@ from bridge.relay_ops.sizes import Extent
 from bridge.runtime.formats.manifest import Manifest, TargetBuild
 from bridge.targets.passes.legalize import Lowered
 from bridge.targets.passes.plan_memory import Argument, Buffer, Call, Memory, MemoryPlan, ports_of
+from bridge.targets.spec import CUDA_ARCHS, cuda_arch
 
 
 def tables(manifest: Manifest, builds: Sequence[Build]) -> str:
@@ -34,8 +36,12 @@ def tables(manifest: Manifest, builds: Sequence[Build]) -> str:
             "const Phase phases[] = {",
             *map(_phase, zip(*(build.phases for build in builds), strict=True)),
             "{0}};",
+            *(line for build in builds for line in _cubins(build)),
             "const TargetBuild builds[] = {",
-            *map(_build, manifest.builds, builds),
+            *(
+                _build(described, build, builds)
+                for described, build in zip(manifest.builds, builds, strict=True)
+            ),
             "{0}};\n",
         ]
     )
@@ -66,7 +72,7 @@ def _phase(for_targets: Sequence[tuple[Lowered, MemoryPlan]]) -> str:
         for each in found.values()
     ]
     names, stays = (
-        array("char* const", map(text, axes)),
+        _texts(axes),
         array("bool", (str(int(each)) for each in plan.stays)),
     )
     assert all(other.stays == plan.stays for _, other in for_targets)
@@ -75,10 +81,31 @@ def _phase(for_targets: Sequence[tuple[Lowered, MemoryPlan]]) -> str:
     return f"{{{array('Port', ports)}, {flow}, {{{open_axes}}}}},"
 
 
-def _build(described: TargetBuild, build: Build) -> str:
-    features = array("char* const", map(text, described.cpu_features))
+def _build(described: TargetBuild, build: Build, every: Sequence[Build]) -> str:
     schedules = (_schedule(plan, build, list(example_sizes(lowered.mod))) for lowered, plan in build.phases)
-    return f"{{{text(described.target)}, {features}, {array('Schedule', schedules)}}},"
+    arch, archs = cuda_arch(build.target), [cuda_arch(each.target) for each in every]
+    # A card takes the newest build that is not newer than itself, and the PTX unless they are of one generation.
+    until = min((other for other in archs if other > arch), default=math.inf)
+    needs_ptx = until == math.inf or any(arch // 10 < card // 10 and card < until for card in CUDA_ARCHS)
+    codes = []
+    for number, code in enumerate(build.code.device):
+        cubin = f"{build.prefix}cubin{number}" if code.cubin else 0
+        ptx = text(code.ptx) if code.ptx and needs_ptx else 0
+        codes.append(
+            f"{{{text(code.source)}, {_texts(code.options)}, {cubin}, {ptx}, {_texts(code.kernels)}}}"
+        )
+    names = f"{text(described.target)}, {_texts(described.cpu_features)}"
+    return f"{{{names}, {array('Schedule', schedules)}, {arch}, {array('DeviceCode', codes)}}},"
+
+
+def _cubins(build: Build) -> Iterator[str]:
+    for number, code in enumerate(build.code.device):
+        if code.cubin:
+            yield f"static _Alignas(64) const char {build.prefix}cubin{number}[] = {text(code.cubin)};"
+
+
+def _texts(values: Iterable[str]) -> str:
+    return array("char* const", map(text, values))
 
 
 def _schedule(plan: MemoryPlan, build: Build, axes: list[str]) -> str:

@@ -12,7 +12,7 @@ from bridge.runtime.formats.manifest import Manifest, TensorSpec
 def wrapper(manifest: Manifest, builds: Sequence[Build], code: tvm.runtime.Module) -> tvm.runtime.Executable:
     """It calls runtime/c/library/tvm_host.c. With fixed shapes, it first allocates the outputs and the arena.
 
-    It imports `code`, with any device code in that. TVM packs an executable only if it imports something.
+    It imports `code`: TVM packs an executable only if it imports something.
     """
     inputs = [relax.Var(spec.name, _type(spec)) for spec in manifest.inputs]
     builder = relax.BlockBuilder()
@@ -27,7 +27,10 @@ def wrapper(manifest: Manifest, builds: Sequence[Build], code: tvm.runtime.Modul
             outputs = [builder.emit(results[number]) for number in range(len(manifest.outputs))]
         else:
             outputs = [allocate(spec.shape, spec.dtype) for spec in manifest.outputs]
-            arena = allocate([max(1, *(build.memory.arena_size for build in builds))], "uint8")
+            sizes = [
+                build.memory.arena_size for build in builds if not manifest.cuda_arch
+            ]  # A card's is the library's.
+            arena = allocate([max([1, *sizes])], "uint8")
             arguments = [*inputs, *outputs, arena]
             builder.emit(relax.Call(relax.ExternFunc("bridge_run"), arguments, ty_args=[relax.TupleType([])]))
         returns_tuple = isinstance(builds[0].lowered.mod["main"].ret_ty, relax.TupleType)

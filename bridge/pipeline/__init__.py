@@ -25,6 +25,7 @@ from bridge.passes.sink_dequantize import sink_dequantize
 from bridge.passes.unroll import unroll_recurrence
 from bridge.pipeline import rules
 from bridge.pipeline.stage import Stage
+from bridge.relay_ops import qnn
 from bridge.relay_ops.errors import UnsupportedModelError
 from bridge.relay_ops.ir.axes import (
     conditions_of,
@@ -35,8 +36,9 @@ from bridge.relay_ops.ir.axes import (
 )
 from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.rewriting import Rule, rewrite
-from bridge.relay_ops.ir.state import State, on_each_phase, phases_of, require_stateless
+from bridge.relay_ops.ir.state import State, on_each_phase, phases_of
 from bridge.relay_ops.ir.views import simplify_views
+from bridge.relay_ops.sizes import is_open
 from bridge.targets.backend import Backend, Plan
 from bridge.targets.kernel.group import Partition
 from bridge.targets.kernel.patterns import Pattern
@@ -45,6 +47,7 @@ from bridge.targets.passes.fuse import fuse
 from bridge.targets.passes.fuse_attention import fuse_attention
 from bridge.targets.passes.generate_code import generate_code, generated_source
 from bridge.targets.passes.legalize import Lowered, legalize
+from bridge.targets.passes.narrow_products import narrow_products
 from bridge.targets.passes.plan_kernels import ChooseTiling, plan_kernels
 from bridge.targets.passes.plan_memory import plan_memory
 from bridge.targets.passes.put_channels_last import put_channels_last
@@ -103,6 +106,7 @@ SKIP_ROWS = Stage("skip_rows", skip_rows, rules.known_shapes)
 UNROLL = Stage("unroll", _unroll, rules.no_recurrence)
 PUT_CHANNELS_LAST = Stage("put_channels_last", put_channels_last, rules.channels_last)
 FLATTEN_CONV3D = Stage("flatten_conv3d", _flatten_conv3d, rules.no_conv3d)
+NARROW_PRODUCTS = Stage("narrow_products", narrow_products, rules.known_shapes)
 FUSE = Stage("fuse", fuse, rules.ordered_groups)
 FUSE_ATTENTION = Stage("fuse_attention", fuse_attention, rules.ordered_groups)
 SHORTEN_GATES = Stage("shorten_gates", shorten_gates, rules.ordered_groups)
@@ -153,26 +157,23 @@ def fixed(mod: tvm.IRModule, task: str) -> tvm.IRModule:
 
 def phases(mod: tvm.IRModule, backend: Backend) -> list[tvm.IRModule]:
     """The functions to lower. A model with no state is one."""
-    if not backend.keeps_state:
-        require_stateless(mod, f"A {backend.target.kind.name} target")
     if State.of(mod) is None:
         return [mod]
     return phases_of(UPDATE_IN_PLACE(on_each_phase(with_own_variables, mod)))
 
 
 def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None) -> Partition[Plan]:
-    mod = (
-        with_own_variables(mod)
-        if backend.takes_open_axes
-        else fixed(mod, f"A {backend.target.kind.name} target")
-    )
-    mod = SKIP_ROWS(mod)
+    mod = SKIP_ROWS(with_own_variables(mod))
     if not backend.runs_loops:
+        if any(isinstance(node.qnn, qnn.Recurrence) and is_open(node.shape[0]) for node in Graph(mod).nodes):
+            mod = fixed(mod, f"A recurrent layer on a {backend.target.kind.name} target")
         mod = UNROLL(mod)
     if backend.wants_channels_last:
         mod = PUT_CHANNELS_LAST(mod, backend.writes(Pattern.GRID_SAMPLE))
     if backend.wants_2d_convolutions:
         mod = FLATTEN_CONV3D(mod)
+    if backend.wants_half_products:
+        mod = NARROW_PRODUCTS(mod, backend)
     fused = FUSE(mod, backend)
     if backend.writes(Pattern.ATTENTION):
         fused = FUSE_ATTENTION(fused)

@@ -18,9 +18,9 @@ from bridge.targets.backend import Plan
 from bridge.targets.kernel.group import Group, Partition
 from bridge.targets.passes.flatten_conv3d import is_conv3d
 from bridge.targets.passes.fuse import MAX_FUSED
-from bridge.targets.passes.generate_code import Modules
+from bridge.targets.passes.generate_code import Generated
 from bridge.targets.passes.legalize import Lowered
-from bridge.targets.passes.plan_memory import Buffer, Memory, MemoryPlan, is_view
+from bridge.targets.passes.plan_memory import Buffer, Memory, MemoryPlan
 from bridge.targets.passes.write_kernels import Written, is_appended, stored_at
 
 GraphRule = Callable[[tvm.IRModule], Iterator[str]]
@@ -118,8 +118,8 @@ def traceable_calls(written: Written) -> Iterator[str]:
 
 def only_calls(lowered: Lowered) -> Iterator[str]:
     def has_no_kernel(node: Node) -> bool:
-        is_placed = is_view(node) or is_appended(node) or stored_at(node) is not None
-        return node.op not in ("call_tir", "tuple", "item") and not is_placed
+        is_placed = is_appended(node) or stored_at(node) is not None
+        return node.op not in ("call_tir", "reshape", "tuple", "item") and not is_placed
 
     return _forbidding("an op with no kernel", has_no_kernel)(lowered.mod)
 
@@ -137,8 +137,8 @@ def disjoint_buffers(plan: MemoryPlan) -> Iterator[str]:
             live.append(new)
 
 
-def machine_code(code: Modules) -> Iterator[str]:
-    for module in code:
+def machine_code(code: Generated) -> Iterator[str]:
+    for module in code.modules:
         if not module.is_compilation_exportable():
             yield f"a module of the kind {module.kind}, which cannot be linked"
 

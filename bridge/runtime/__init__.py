@@ -1,4 +1,4 @@
-"""Load and run compiled models. This package needs only NumPy, and TVM's runtime for a card or for format 1."""
+"""Load and run compiled models. This package needs only NumPy, and TVM's runtime for RPC and for older artifacts."""
 
 from bridge.runtime.formats import old_pickles
 

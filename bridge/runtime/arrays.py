@@ -8,10 +8,8 @@ import numpy as np
 
 from bridge.relay_ops.dtypes import numpy_dtype
 from bridge.relay_ops.errors import InputError
-from bridge.runtime.dlpack import exportable, from_dlpack
+from bridge.runtime.dlpack import CUDA, CardArray, exportable, from_dlpack
 from bridge.runtime.formats.manifest import TensorSpec
-
-_CUDA = 2  # DLPack's device type
 
 
 class _AnySize:
@@ -96,7 +94,11 @@ class Port:
 def is_on_card(value: Any) -> bool:
     if is_torch(value):
         return bool(value.is_cuda)
-    return hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] == _CUDA
+    return (
+        not isinstance(value, np.ndarray)
+        and hasattr(value, "__dlpack__")
+        and value.__dlpack_device__()[0] == CUDA
+    )
 
 
 def converter(given: Any) -> Callable[[Any], Any]:
@@ -106,7 +108,9 @@ def converter(given: Any) -> Callable[[Any], Any]:
     if is_torch(given):
         return to_torch
     importer = _importer(given)
-    return to_numpy if importer is None else lambda tensor: importer(exportable(tensor))
+    if importer is None:
+        return (lambda tensor: tensor) if is_on_card(given) else to_numpy
+    return lambda tensor: importer(exportable(tensor))
 
 
 def _importer(given: Any) -> Callable[[Any], Any] | None:
@@ -114,7 +118,7 @@ def _importer(given: Any) -> Callable[[Any], Any] | None:
     tvm_ffi = sys.modules.get("tvm_ffi")
     if tvm_ffi is not None and isinstance(given, tvm_ffi.Tensor):
         return tvm_ffi.from_dlpack
-    if isinstance(given, np.ndarray | np.generic):
+    if isinstance(given, np.ndarray | np.generic | CardArray):
         return None
     if hasattr(given, "__array_namespace__"):
         return given.__array_namespace__().from_dlpack

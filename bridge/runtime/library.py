@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import tempfile
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_void_p
@@ -84,6 +85,8 @@ class Library:
 
     def __init__(self, path: str) -> None:
         library = ctypes.CDLL(path)
+        self.clock: Callable[[], float] = time.perf_counter
+        """For an observer. On a card it runs only during launches."""
 
         def function(name: str, result: type | None, *arguments: type) -> Callable[..., Any]:
             return ctypes.CFUNCTYPE(result, *arguments)((f"bridge_library_{name}", library))
@@ -105,6 +108,13 @@ class Library:
             self.session_run = function("session_run", c_int, c_void_p, c_int, c_char_p, c_void_p)
             self.session_reset = function("session_reset", c_int, c_void_p)
             self.session_close = function("session_close", None, c_void_p)
+        if hasattr(library, "bridge_library_choose_card"):
+            self.choose_card = function("choose_card", c_int, c_void_p)
+            self.use_card = function("use_card", None, c_int, c_void_p, c_int)
+            self.card_allocate = function("card_allocate", c_void_p, c_void_p, c_int64)
+            self.card_free = function("card_free", None, c_void_p, c_int, c_void_p)
+            self.card_copy = function("card_copy", c_int, c_void_p, c_void_p, c_void_p, c_int64)
+            self.clock = function("card_clock", ctypes.c_double)
         self._close = function("close", None, c_void_p)
         self._error = function("error", c_char_p)
         self._observe = function("observe", None, c_void_p)

@@ -9,6 +9,7 @@ import numpy as np
 
 from bridge.relay_ops.errors import ArtifactError, InputError
 from bridge.runtime import arrays, timing
+from bridge.runtime.card import CardEngine
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import Manifest, TensorSpec
 from bridge.runtime.formats.structure import assembler
@@ -83,14 +84,21 @@ class CompiledModel:
         return Session(self, NativeSession(engine, self.outputs))
 
     def _first_call(self, values: Sequence[Any]) -> Callable[[], Any]:
-        """A call with flat inputs that can be timed again and again. With state, it is the first of a session."""
-        if not self.manifest.phases:
-            return functools.partial(self, *values)
+        """A call with flat inputs that can be timed again and again. With state, it is the first of a session.
+
+        On a card, it ends when the card has finished.
+        """
         session = self.session()
+        engine = self._load() if self.manifest.cuda_code else None
+        if not self.manifest.phases and engine is None:
+            return functools.partial(self, *values)
 
         def call() -> Any:
             session.reset()
-            return session(*values)
+            result = session(*values)
+            if isinstance(engine, CardEngine):
+                engine.finish()
+            return result
 
         return call
 
@@ -129,7 +137,7 @@ class CompiledModel:
 
     def resident(self, values: Sequence[np.ndarray]) -> Sequence[Any]:
         """The inputs where the model computes, so that timing a call leaves out copies to a card."""
-        return self._in_tvm().resident(values) if self.manifest.cuda_arch else values
+        return self._load().resident(values) if self.manifest.cuda_arch else values
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
@@ -140,8 +148,14 @@ class CompiledModel:
 
     def _load(self) -> "NativeEngine | VmEngine":
         if self._engine is None:
-            needs_tvm = self.manifest.cuda_arch or self.manifest.format_version == 1
-            self._engine = self._in_tvm() if needs_tvm else NativeEngine(self._artifact)
+            manifest = self._artifact.manifest
+            if manifest.cuda_code:
+                self._engine = engine = CardEngine(self._artifact)
+                self.manifest = manifest.led_by(engine.build)
+            elif manifest.cuda_arch or manifest.format_version == 1:
+                self._engine = self._in_tvm()
+            else:
+                self._engine = NativeEngine(self._artifact)
         return self._engine
 
     def _in_tvm(self) -> "VmEngine":
@@ -151,7 +165,7 @@ class CompiledModel:
             except ImportError as error:
                 raise ArtifactError(
                     f"This needs TVM {self.manifest.tvm_version}, which cannot be imported ({error}). Install it. "
-                    "Only a model that is compiled for a CPU, in format 2, runs without it."
+                    "A model that this release compiles runs without it."
                 ) from error
             self._vm = VmEngine(self._artifact)
         return self._vm

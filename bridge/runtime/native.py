@@ -1,4 +1,4 @@
-"""Run a CPU artifact of format 2 by its own library, on the process's one pool of threads."""
+"""Run an artifact of format 2 by its own library: on a CPU, with the process's one pool of threads."""
 
 import enum
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from bridge.relay_ops.dtypes import numpy_dtype
-from bridge.relay_ops.errors import ArtifactError, InputError
+from bridge.relay_ops.errors import ArtifactError, InputError, TargetError
 from bridge.runtime.arrays import Port
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import TensorSpec
@@ -33,23 +33,28 @@ class _Status(enum.IntEnum):
     FAILED = 2
     FILE_CHANGED = 3
     NO_MEMORY = 4
+    NO_CARD = 5
 
 
-_ERRORS = {_Status.BAD_VALUE: InputError, _Status.NO_MEMORY: MemoryError}
+_ERRORS: dict[int, type[Exception]] = {
+    _Status.BAD_VALUE: InputError,
+    _Status.NO_MEMORY: MemoryError,
+    _Status.NO_CARD: TargetError,
+}
 
 
-_Layout = tuple[tuple[int, ...], np.dtype, int]
+Layout = tuple[tuple[int, ...], np.dtype, int]
 """An output's shape, its dtype, and the bytes to allocate for it."""
 
 
-def _layouts(outputs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> list[_Layout]:
+def _layouts(outputs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> list[Layout]:
     pairs = zip(shapes, (numpy_dtype(spec.dtype) for spec in outputs), strict=True)
     return [(shape, dtype, math.prod(shape) * dtype.itemsize + _CACHE_LINE) for shape, dtype in pairs]
 
 
 def _shaped(
     library: Library, complete: Callable[[Any], int], outputs: Sequence[TensorSpec], *given: Sequence[int]
-) -> tuple[list[_Layout], Any]:
+) -> tuple[list[Layout], Any]:
     """The outputs for inputs of these shapes, and the extents of them all."""
     known = list(itertools.chain(*given))
     extents = (c_int64 * (len(known) + sum(len(spec.shape) for spec in outputs)))(*known)
@@ -57,6 +62,22 @@ def _shaped(
         raise InputError(f"{library.error()}.")
     found = iter(extents[len(known) :])
     return _layouts(outputs, [tuple(itertools.islice(found, len(spec.shape))) for spec in outputs]), extents
+
+
+def host_array(layout: Layout) -> tuple[np.ndarray, int]:
+    """An output at the start of a cache line, and its address."""
+    shape, dtype, size = layout
+    memory = np.empty(size, np.uint8)
+    skipped = -(start := addressof(_start_of(memory))) % _CACHE_LINE
+    return np.ndarray(shape, dtype, memory, skipped), start + skipped
+
+
+class _Owner:
+    """Closes an instance once nothing holds it."""
+
+    def __init__(self, library: Library, instance: int) -> None:
+        self.library, self.instance = library, instance
+        weakref.finalize(self, library.close, instance).atexit = False
 
 
 class NativeEngine:
@@ -69,34 +90,44 @@ class NativeEngine:
         with extracted([artifact.library]) as path:
             self.library = Library(path)
         self._artifact, self._file = artifact, weights.file.descriptor
-        self._instance = self.library.open(
+        self.instance = self.library.open(
             build, self._file, weights.offset, weights.size, self.library.pool, host.physical_cores()
         )
-        if not self._instance:
+        if not self.instance:
             raise ArtifactError(
                 f"{self.library.error()}. Free some memory, or copy the artifact to a local disk."
             )
-        weakref.finalize(self, self.library.close, self._instance).atexit = False
+        self._owner = _Owner(self.library, self.instance)
         if artifact.checksum:
-            self.library.watch(self._instance, self._file, *weights.file.first_stamp)
-        self._inputs = [Port(spec) for spec in manifest.inputs]
+            self.library.watch(self.instance, self._file, *weights.file.first_stamp)
+        self.inputs = [Port(spec) for spec in manifest.inputs]
         self._outputs = _layouts(manifest.outputs, [spec.shape for spec in manifest.outputs])
         self._shaped = None
         if manifest.has_open_axes:
             self._shaped = functools.lru_cache(_SHAPES_KEPT)(
                 functools.partial(_shaped, self.library, self.library.shapes, manifest.outputs)
             )
-        self._pack = struct.Struct(f"{len(self._inputs) + len(self._outputs)}P").pack
+        self._pack = struct.Struct(f"{len(self.inputs) + len(self._outputs)}P").pack
 
     def run(self, values: Sequence[Any], threads: int, session: "NativeSession | None" = None) -> list[Any]:
-        inputs, outputs, addresses = [], [], []  # The inputs may be copies, which must last the call.
-        for port, value in zip(self._inputs, values, strict=True):
+        inputs, addresses = [], []  # The inputs may be copies, which must last the call.
+        for port, value in zip(self.inputs, values, strict=True):
             inputs.append(given := port.on_host(value))
             if type(given) is not np.ndarray:
                 addresses.append(given.data_ptr())
             else:  # Python's buffers have no bfloat16.
                 addresses.append(given.ctypes.data if port.is_bfloat16 else addressof(_start_of(given)))
-        run, handle, layouts = self.library.run, self._instance, self._outputs
+        return self.call(inputs, addresses, host_array, threads, session)
+
+    def call(
+        self,
+        inputs: Sequence[Any],
+        addresses: list[int],
+        allocate: Callable[[Layout], tuple[Any, int]],
+        threads: int,
+        session: "NativeSession | None",
+    ) -> list[Any]:
+        run, handle, layouts = self.library.run, self.instance, self._outputs
         extents: Sequence[Any] = ()
         if session is not None:
             run, handle = self.library.session_run, session.handle
@@ -106,23 +137,33 @@ class NativeEngine:
                 self.library.run_shaped,
                 self._shaped(*[given.shape for given in inputs]),
             )
-        for shape, dtype, size in layouts:
-            memory = np.empty(size, np.uint8)
-            skipped = -(start := addressof(_start_of(memory))) % _CACHE_LINE
-            outputs.append(np.ndarray(shape, dtype, memory, skipped))
-            addresses.append(start + skipped)
+        outputs = []
+        for layout in layouts:
+            output, address = allocate(layout)
+            outputs.append(output)
+            addresses.append(address)
         while status := run(handle, threads, self._pack(*addresses), *extents):
-            if status != _Status.FILE_CHANGED:
-                raise _ERRORS.get(status, RuntimeError)(self.library.error())
-            # The file may only have been touched.
-            self.library.watch(self._instance, self._file, *self._artifact.verify())
+            self._recover(status)
         return outputs
+
+    def resident(self, values: Sequence[Any]) -> list[Any]:
+        return list(values)
+
+    def require(self, attempt: Callable[[], int]) -> None:
+        while status := attempt():
+            self._recover(status)
+
+    def _recover(self, status: int) -> None:
+        """Raises, unless the model's file has only been touched."""
+        if status != _Status.FILE_CHANGED:
+            raise _ERRORS.get(status, RuntimeError)(self.library.error())
+        self.library.watch(self.instance, self._file, *self._artifact.verify())
 
 
 class NativeSession:
     def __init__(self, engine: NativeEngine, outputs: Sequence[TensorSpec]) -> None:
         self._engine, library = engine, engine.library
-        self.handle = library.session_open(engine._instance)
+        self.handle = library.session_open(engine.instance)
         if not self.handle:
             raise MemoryError(library.error())
         weakref.finalize(self, _close, engine, self.handle).atexit = False

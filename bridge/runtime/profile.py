@@ -23,10 +23,11 @@ def profile(model: CompiledModel, values: Sequence[Any], seconds: float = 0.5) -
     if engine.library is None:
         return _profile_format_1(model, values, seconds, finish)
     marks: list[float] = []
+    clock = engine.library.clock
 
     def mark(*_: object) -> None:
         finish()
-        marks.append(time.perf_counter())
+        marks.append(clock())
 
     with engine.library.observed(mark):
         timing.sample(model._first_call(values), seconds, _MIN_RUNS)

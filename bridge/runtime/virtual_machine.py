@@ -1,4 +1,4 @@
-"""Run an artifact in TVM's virtual machine, as one for a card and one of format 1 must be run."""
+"""Run an artifact in TVM's virtual machine, as one of format 1 must be run, and one for a card with no `cuda_code`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +35,9 @@ class VmEngine:
             _check_card(manifest.cuda_arch)
             if not tvm.runtime.enabled("llvm"):
                 tvm.register_global_func("tvm_callback_cuda_compile", _assemble, override=True)
-        with extracted(artifact.library_chunks(), _CUDA_NEEDS * bool(manifest.cuda_arch)) as path:
+        with extracted(
+            artifact.library_chunks(), _CUDA_NEEDS * bool(manifest.cuda_arch and not manifest.cuda_code)
+        ) as path:
             self._module = tvm_ffi.load_module(path, keep_module_alive=False)
             self.library = Library(path) if manifest.format_version > 1 else None
         self._inputs = [Port(spec) for spec in manifest.inputs]

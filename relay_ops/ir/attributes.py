@@ -35,3 +35,5 @@ DECLINED = Attribute("bridge.declined")
 """By layer, why a product in it stays float."""
 STATE = Attribute("bridge.state")
 """For a phase of a model that keeps state: the fields of `state.State`."""
+HALF_PRODUCTS = Attribute("bridge.half_products")
+"""By layer, the 16-bit float that all of the source's float products there took, or "" if there is no such one."""

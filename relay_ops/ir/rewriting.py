@@ -205,6 +205,13 @@ class Builder:
         return node
 
 
+def with_attrs(node: Node, inputs: list[relax.Expr], **changes: Any) -> relax.Call:
+    call, attrs = node.on(*inputs), node.attrs
+    fields = {field.name: getattr(attrs, field.name) for field in type(attrs).__tvm_ffi_type_info__.fields}
+    key = type(attrs).__tvm_ffi_type_info__.type_key
+    return relax.Call(call.op, call.args, tvm.ir.make_node(key, **fields | changes))
+
+
 def empty_module(parameters: Sequence[relax.Var], *, returns_tuple: bool, attrs: Any = None) -> tvm.IRModule:
     """What a `Builder` starts from, where there is no module to rewrite."""
     body = relax.BlockBuilder().normalize(relax.Tuple([]) if returns_tuple else qnn.constant(np.float32(0)))

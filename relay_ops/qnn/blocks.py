@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import te, tirx
 
+from bridge.relay_ops.dtypes import HALF_DTYPES
 from bridge.relay_ops.qnn.accumulation import exact_fma, exact_matmul
 from bridge.relay_ops.qnn.base import QnnOp, Type, broadcast_load, register
 from bridge.relay_ops.qnn.quantize import Dequantize
@@ -66,7 +67,8 @@ def dequantize_op(parameters: Quantization) -> Dequantize | BlockDequantize:
 class BlockDense(QnnOp):
     """(rows, depth) floats or int8 codes times the transpose of (units, depth) codes in blocks, in float32.
 
-    Codes on the left may have a third operand: their own scales, (rows, blocks).
+    Codes on the left may have a third operand: their own scales, (rows, blocks). Only a backend makes one of
+    16-bit floats, and then gives up the order of the sums and may round each weight to that type.
     """
 
     name = "qnn.block_dense"
@@ -86,8 +88,8 @@ class BlockDense(QnnOp):
         )
         self.require(self.block_size <= LONGEST_BLOCK, f"blocks of at most {LONGEST_BLOCK}")
         self.require(weight.dtype in ("int8", "uint8"), "weights of at most 8 bits")
-        if data.dtype != "float32" or scales:
-            self.require(data.dtype == "int8", "float32 data, or int8 codes")
+        if data.dtype not in ("float32", *HALF_DTYPES) or scales:
+            self.require(data.dtype == "int8", "float data, or int8 codes")
             self.require(self.kernel.zero_point.dtype == "int32", "codes only with whole zero points")
         wanted = Type((data.shape[0], self.kernel.scale.shape[1]), "float32")
         self.require(scales in (None, wanted), "one float32 scale for each block of its data")
@@ -110,7 +112,7 @@ class BlockDense(QnnOp):
             else:
                 total = np.zeros_like(result)
                 for column, row in zip(left.T, right, strict=True):
-                    total = exact_fma(column[:, None], row, total)
+                    total = exact_fma(column[:, None].astype("float32"), row, total)
             result = exact_fma(total, scale if scales is None else scales[:, number, None] * scale, result)
         return result
 

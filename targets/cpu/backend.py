@@ -8,6 +8,7 @@ from tvm.target import Target
 
 from bridge.relay_ops.ir.elementwise import divides_integers
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.traits import Trait
 from bridge.targets.backend import KernelBackend, Plan
 from bridge.targets.cpu.attention import write_attention
 from bridge.targets.cpu.kernels import elementwise, grid_sample, normalize, pool, resize
@@ -23,7 +24,7 @@ from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.writer import CpuWriter, reads_vectors
 from bridge.targets.kernel.checks import Check
 from bridge.targets.kernel.group import Group
-from bridge.targets.kernel.patterns import Pattern
+from bridge.targets.kernel.patterns import Pattern, half_of
 from bridge.targets.kernel.problems import Convolution, problem_of
 from bridge.targets.kernel.terms import Term
 from bridge.targets.portable.loops import index_check, put, schedule_for_cpu
@@ -55,6 +56,13 @@ class CpuBackend(KernelBackend[CpuWriter]):
         super().__init__(target)
         self.processor = Processor.of(target, isa)
         self.rank = (isa.has_byte_dot, isa.lanes, isa.has_byte_permutes, isa.has_tiles)
+
+    def anchors(self, node: Node) -> bool:
+        return (
+            super().anchors(node)
+            and not half_of(node)
+            and (node.dtype == "float32" or not node.has(Trait.REDUCTION))
+        )
 
     def inlines(self, node: Node) -> bool:
         # An unused lane holds zero, which an integer division would trap on.

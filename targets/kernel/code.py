@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from bridge.relay_ops.sizes import Shape, Size, gcd
@@ -68,11 +69,11 @@ def row_major(shape: Shape, position: Sequence[Index]) -> Index:
 
 
 def least(a: Index, b: Index) -> Index:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Min(index(a), index(b))
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(index(a), index(b))
 
 
 def most(a: Index, b: Index) -> Index:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Max(index(a), index(b))
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(index(a), index(b))
 
 
 def ceil_div(count: Index, size: Index) -> Any:
@@ -174,7 +175,7 @@ class Code:
 
     @contextmanager
     def claimed(self, tasks: Index) -> Iterator[Index]:
-        """A loop over the tasks that this thread claims, a run at a time. See runtime/c/library/team.c."""
+        """A loop over the tasks that this thread claims, a run at a time. See runtime/c/library/cpu/team.c."""
         claim = tirx.call_extern("int64", "bridge_claim_tasks", index(tasks))
         run = self.register(claim)
         with self.as_long_as(run.value >= 0):
@@ -222,3 +223,14 @@ class Code:
 def axes_of(function: tirx.PrimFunc) -> list[tirx.Var]:
     """A function names the sizes that it takes by the axes' own variables."""
     return [each for each in function.params if not isinstance(each.ty, tirx.BufferType)]
+
+
+def truncating(code: Expr) -> Expr:
+    """Code about sizes, with the only division that LLVM has. No size is negative."""
+
+    def truncated(division: Expr) -> Expr:
+        # Only a size that goes unused is divided by zero.
+        divisor = division.b if isinstance(division.b, tirx.IntImm) else most(division.b, 1)
+        return (tirx.Div if isinstance(division, tirx.FloorDiv) else tirx.Mod)(division.a, divisor)
+
+    return tvm_ffi.structural_map(code, ((tirx.FloorDiv, tirx.FloorMod), truncated), order="post")

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable
 
 from bridge.relay_ops import qnn
-from bridge.relay_ops.dtypes import stored_as
+from bridge.relay_ops.dtypes import HALF_DTYPES, stored_as
 from bridge.relay_ops.ir.elementwise import may_trap, relax_formula
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.views import axes_of
@@ -52,16 +52,26 @@ def is_elementwise(node: Node) -> bool:
     )
 
 
+def half_of(node: Node) -> str:
+    """The type of its operands, if it is a product of 16-bit floats that sums in float32."""
+    is_product = node.has(Trait.PRODUCT) and node.dtype == "float32"
+    return node.inputs[0].dtype if is_product and node.inputs[0].dtype in HALF_DTYPES else ""
+
+
 def pattern_of(node: Node) -> Pattern | None:
     """The kernel that can take this op as its anchor."""
-    if not all(value.is_tensor and value.size and value.dtype in DTYPES for value in (node, *node.inputs)):
+    dtypes = (*DTYPES, *HALF_DTYPES) if half_of(node) else DTYPES
+    if not all(value.is_tensor and value.size and value.dtype in dtypes for value in (node, *node.inputs)):
         return None
     return next((pattern for pattern, matches in _MATCHERS if matches(node)), None)
 
 
 def _is_matmul(node: Node) -> bool:
     if node.op == "matmul":
-        return all(len(side.shape) >= 2 and side.dtype == node.dtype == "float32" for side in node.inputs)
+        dtype = half_of(node) or "float32"
+        return node.dtype == "float32" and all(
+            len(side.shape) >= 2 and side.dtype == dtype for side in node.inputs
+        )
     takes_weights = node.op in ("qnn.dense", "qnn.block_dense")
     return node.op == "qnn.batch_matmul" or (takes_weights and node.inputs[1].is_constant)
 
@@ -70,7 +80,9 @@ def is_convolution(node: Node) -> bool:
     """Over two axes or three, with channels last and constant weights."""
     if node.op in ("nn.conv2d", "nn.conv3d"):
         layouts = (node.attrs.data_layout, node.attrs.kernel_layout)
-        fits = layouts in (("NHWC", "OIHW"), ("NDHWC", "OIDHW")) and node.inputs[0].dtype == "float32"
+        fits = layouts in (("NHWC", "OIHW"), ("NDHWC", "OIDHW")) and node.inputs[0].dtype == (
+            half_of(node) or "float32"
+        )
     else:
         fits = isinstance(node.qnn, qnn.Conv) and node.qnn.channels_last
     return fits and node.inputs[1].is_constant
@@ -116,7 +128,7 @@ def _is_recurrence(node: Node) -> bool:
 
 
 def _is_scan(node: Node) -> bool:
-    return node.op == "cumsum" and node.dtype != "bool"
+    return node.op in ("cumsum", "cumprod") and node.dtype != "bool"
 
 
 def _is_pool(node: Node) -> bool:
@@ -127,7 +139,7 @@ def _is_pool(node: Node) -> bool:
 
 def _is_reduction(node: Node) -> bool:
     """Over one run of neighbouring axes."""
-    if not node.has(Trait.REDUCTION) or node.dtype != "float32":
+    if not node.has(Trait.REDUCTION) or node.dtype == "bool" or (node.op == "mean" and "int" in node.dtype):
         return False
     axes = axes_of(node)
     return bool(axes) and axes[-1] - axes[0] == len(axes) - 1

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import tvm_ffi
 from tvm import tirx
 
 from bridge.relay_ops import sizes
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Extent, Shape
-from bridge.targets.kernel.code import Code, Expr, Index, index, most, round_up, row_major
+from bridge.targets.kernel.code import Code, Expr, Index, index, round_up, row_major, truncating
 from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Load
@@ -144,12 +143,16 @@ class KernelWriter(ABC, Generic[AnyCode, AnyPointer]):
             inputs.append(self._parameter((size,), "uint8", f"constants{number}"))
             views = [tirx.DeclBuffer(view, data=inputs[-1].data) for view in pool.views.values()]
             body = tirx.SeqStmt([*views, body])
-        if axes := list(map(sizes.variable, self.group.axes)):
-            body = tvm_ffi.structural_map(body, ((tirx.FloorDiv, tirx.FloorMod), _truncating), order="post")
+        body, names = self.with_axes(body)
+        axes = map(sizes.variable, names)
         function = tirx.PrimFunc([*inputs, *axes, output], body).with_attr(
             {"tirx.noalias": True, FINISHED: True}
         )
         return Kernel(function, constants, description)
+
+    def with_axes(self, body: tirx.Stmt) -> tuple[tirx.Stmt, list[str]]:
+        """The body as the code generator needs it, and the open axes that it takes."""
+        return (truncating(body), axes) if (axes := self.group.axes) else (body, [])
 
     def _parameter(self, shape: Sequence[Extent | None], dtype: str, name: str) -> tirx.Var:
         return tirx.decl_buffer(any_size(shape), dtype, name, data_alignment=self.alignment, layout=None)
@@ -167,9 +170,3 @@ def any_size(shape: Sequence[Extent | None]) -> list[Expr]:
         tirx.Var("extent", "int64") if extent is None or sizes.is_open(extent) else index(extent)
         for extent in shape
     ]
-
-
-def _truncating(division: Expr) -> Expr:
-    """LLVM has no other division. No size is negative, and only one that goes unused is divided by zero."""
-    divisor = division.b if isinstance(division.b, tirx.IntImm) else most(division.b, 1)
-    return (tirx.Div if isinstance(division, tirx.FloorDiv) else tirx.Mod)(division.a, divisor)

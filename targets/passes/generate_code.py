@@ -1,7 +1,8 @@
-"""From TIR to machine code for the host, and to source for a device."""
+"""From TIR to machine code for the host, and for a device."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import tvm
@@ -10,8 +11,9 @@ from tvm import tirx
 from tvm.tirx import compilation_pipeline
 
 from bridge.targets import host
-from bridge.targets.backend import Backend
+from bridge.targets.backend import Assemble, Backend, DeviceCode
 from bridge.targets.kernel.writer import FINISHED
+from bridge.targets.passes.record_launches import record_launches
 
 TIR_PIPELINE = "tvm-qnn-bridge"
 MOST_MODULES = 16
@@ -22,7 +24,13 @@ _ARGUMENT_ERRORS = ("TypeError", "ValueError")
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Modules = tuple[tvm.runtime.Module, ...]
+
+
+@dataclass(frozen=True)
+class Generated:
+    modules: tuple[tvm.runtime.Module, ...]
+    """For the host."""
+    device: tuple[DeviceCode, ...] = ()
 
 
 def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -34,26 +42,50 @@ def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> l
         pool.shutdown(cancel_futures=True)
 
 
-def generate_code(mod: tvm.IRModule, backend: Backend, prefix: str) -> Modules:
+def generate_code(mod: tvm.IRModule, backend: Backend, prefix: str) -> Generated:
     """Each kernel's symbol begins with `prefix`, so that one library can hold it for several targets."""
     kernels = [
         (prefix + name.name_hint, function.with_attr("global_symbol", prefix + name.name_hint))
         for name, function in mod.functions_items()
         if isinstance(function, tirx.PrimFunc)
     ]
-    count = min(max(len(kernels) // 2, 1), MOST_MODULES) if backend.target.kind.name == "llvm" else 1
-    parts = [tvm.IRModule(dict(kernels[first::count])) for first in range(count)]
     target = backend.target
+    count = min(max(len(kernels) // (2 if target.kind.name == "llvm" else 6), 1), MOST_MODULES)
+    parts = [tvm.IRModule(dict(kernels[first::count])) for first in range(count)]
     if (cpu := _COMPILED_AS.get(str(target.attrs.get("mcpu")))) is not None:
         target = tvm.target.Target({**target.export(), "mcpu": cpu})
-    with backend.generating_code():
-        return tuple(on_all_cores(lambda part: tirx.build(part, target, TIR_PIPELINE), parts))
+    with backend.generating_code() as assemble:
+        if assemble is None:
+            return Generated(tuple(on_all_cores(lambda part: tirx.build(part, target, TIR_PIPELINE), parts)))
+        halves = on_all_cores(lambda each: _build_halves(*each, target, assemble), enumerate(parts))
+    return Generated(*zip(*halves, strict=True))
 
 
-def generated_source(code: Modules, kind: str = "llvm", form: str = "ll") -> str:
-    """The source of the host's modules, or of the device's."""
-    modules = (module for part in code for module in (part, *part.imports))
-    return "\n".join(module.inspect_source(form) for module in modules if module.kind == kind)
+def generated_source(code: Generated, form: str = "ll") -> str:
+    """The source of the host's modules, or for "cuda" that of the device's."""
+    if form == "cuda":
+        return "\n".join(each.source for each in code.device)
+    return "\n".join(module.inspect_source(form) for module in code.modules)
+
+
+def _build_halves(
+    number: int, part: tvm.IRModule, target: tvm.target.Target, assemble: Assemble
+) -> tuple[tvm.runtime.Module, DeviceCode]:
+    """As `tirx.build`, whose host would need TVM's runtime to launch the device's kernels."""
+    lower, finalize_host, finalize_device = _tir_pipeline()
+    mod = lower(tirx.transform.BindTarget(target)(part))
+    host_part, device_part = (
+        tirx.transform.Filter(lambda each, kind=side.kind.name: each.attrs["target"].kind.name == kind)(mod)
+        for side in (target.host, target)
+    )
+    kernels = sorted(name.name_hint for name in device_part.functions)
+    host_part = finalize_host()(record_launches(host_part, number, kernels))
+    generated = tvm.get_global_func(f"target.build.{target.kind.name}")(
+        finalize_device()(device_part), target
+    )
+    return tvm.get_global_func("target.build.llvm")(host_part, target.host), assemble(
+        generated.inspect_source(), kernels
+    )
 
 
 @tirx.transform.prim_func_pass(opt_level=0)

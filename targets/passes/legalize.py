@@ -29,8 +29,7 @@ class Lowered:
 
 def legalize(written: Written, backend: Backend) -> Lowered:
     with backend.target:
-        mod = relax.backend.DispatchSortScan()(written.mod)
-        mod = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(mod)
+        mod = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(written.mod)
         mod = relax.transform.DeadCodeElimination()(mod)
         for name, function in mod.functions_items():
             if isinstance(function, tirx.PrimFunc) and FINISHED not in function.attrs:

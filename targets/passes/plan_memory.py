@@ -121,7 +121,7 @@ def plan_memory(mod: tvm.IRModule, weights: WeightStore) -> MemoryPlan:
             buffers[node] = [held]
         elif node.op == "item":
             buffers[node] = [buffers[node.inputs[0]][node.call.index]]
-        elif is_view(node):
+        elif node.op == "reshape":
             buffers[node] = [buffer_of(node.inputs[0])]
         elif node.op != "tuple":
             raise NotImplementedError(f"{node.op} has no kernel")
@@ -138,12 +138,6 @@ def plan_memory(mod: tvm.IRModule, weights: WeightStore) -> MemoryPlan:
     return MemoryPlan(
         tuple(calls), _pack([buffer for buffer in results if buffer.memory == Memory.ARENA]), stays
     )
-
-
-def is_view(node: Node) -> bool:
-    """TVM's scans on a card reshape by the virtual machine's function."""
-    is_builtin = node.op == "call_pure_packed" and node.call.args[0].global_symbol == "vm.builtin.reshape"
-    return node.op == "reshape" or is_builtin
 
 
 def _results(call: Node, number: int) -> tuple[Argument, ...]:

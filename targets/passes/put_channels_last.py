@@ -14,7 +14,7 @@ from tvm import relax
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.elementwise import is_pointwise
 from bridge.relay_ops.ir.graph import Graph, Node, ancestors
-from bridge.relay_ops.ir.rewriting import Builder, rewrite
+from bridge.relay_ops.ir.rewriting import Builder, rewrite, with_attrs
 from bridge.relay_ops.ir.views import (
     axes_of,
     inverse,
@@ -42,13 +42,6 @@ def put_channels_last(mod: tvm.IRModule, samples_grids: bool = False) -> tvm.IRM
         and typical(node.size) > typical(node.inputs[0].size)
     ]
     return rewrite(mod, simplify_views, widen_runs, _ChannelsLast(last_resizes, samples_grids))
-
-
-def _with_attrs(node: Node, inputs: list[relax.Expr], **changes: Any) -> relax.Call:
-    call, attrs = node.on(*inputs), node.attrs
-    fields = {field.name: getattr(attrs, field.name) for field in type(attrs).__tvm_ffi_type_info__.fields}
-    key = type(attrs).__tvm_ffi_type_info__.type_key
-    return relax.Call(call.op, call.args, tvm.ir.make_node(key, **fields | changes))
 
 
 class _ChannelsLast:
@@ -98,16 +91,16 @@ class _ChannelsLast:
         if isinstance(node.qnn, qnn.Conv) and not node.qnn.channels_last:
             return replace(node.qnn, channels_last=True)(data(), *others), inverse(order)
         if node.op in ("nn.conv2d", "nn.conv3d") and node.attrs.data_layout[1] == "C":
-            return _with_attrs(node, [data(), *others], data_layout=layout, out_layout=layout), inverse(order)
+            return with_attrs(node, [data(), *others], data_layout=layout, out_layout=layout), inverse(order)
         if node.has(Trait.POOL) and node.attrs.layout[1] == "C":
-            return _with_attrs(node, [data()], layout=layout, out_layout=layout), inverse(order)
+            return with_attrs(node, [data()], layout=layout, out_layout=layout), inverse(order)
         if node.op == "image.resize2d" and node.attrs.layout == "NCHW" and self._is_sinking(node.inputs[0]):
             is_last = any(node.attrs.same_as(attrs) for attrs in self.last_resizes)
-            return None if is_last else (_with_attrs(node, [data()], layout=layout), inverse(order))
+            return None if is_last else (with_attrs(node, [data()], layout=layout), inverse(order))
         if self.samples_grids and node.op == "image.grid_sample" and _samples_many_channels(node):
-            return _with_attrs(node, [data(), *others], layout=layout), inverse(order)
+            return with_attrs(node, [data(), *others], layout=layout), inverse(order)
         if node.has(Trait.SOFTMAX) and axis != rank - 1:
-            return _with_attrs(node, [data()], axis=-1), inverse(order)
+            return with_attrs(node, [data()], axis=-1), inverse(order)
         return None
 
     def _is_sinking(self, node: Node) -> bool:
@@ -140,15 +133,15 @@ class _ChannelsLast:
             return (
                 None
                 if node.attrs.axis is None
-                else (_with_attrs(node, inputs, axis=order[node.attrs.axis]), order)
+                else (with_attrs(node, inputs, axis=order[node.attrs.axis]), order)
             )
         if node.op == "nn.pad":
             widths = np.reshape([int(width) for width in node.attrs.pad_width], (-1, 2))[list(back)]
-            return _with_attrs(node, [source.expr], pad_width=widths.ravel().tolist()), order
+            return with_attrs(node, [source.expr], pad_width=widths.ravel().tolist()), order
         if node.has(Trait.REDUCTION):
             axes = [order[axis] for axis in axes_of(node)]
             kept = order if node.attrs.keepdims else inverse(inverse([a for a in order if a not in axes]))
-            return _with_attrs(node, [source.expr], axis=sorted(axes)), kept
+            return with_attrs(node, [source.expr], axis=sorted(axes)), kept
         if is_pointwise(node):
             operation = node.qnn.permuted(back) if isinstance(node.qnn, qnn.PointwiseOp) else node.on
             if operation is not None:

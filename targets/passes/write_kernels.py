@@ -155,11 +155,11 @@ class _ModuleWriter:
         return self.builder.emit(relax.call_pure_packed(_STORED, offset, ty_args=kind), "constants").expr
 
     def _sorted(self, node: Node) -> Node | None:
-        if node.op not in ("sort", "argsort", "topk") or (function := self.backend.sort(node)) is None:
+        if node.op not in ("sort", "argsort", "topk"):
             return None
         types = node.expr.ty if node.is_tensor else list(node.expr.ty.fields)
-        call = self._call(function, node.op, [self._value(node.inputs[0])], types)
-        return self._emit(call, [node], "heap sort")
+        call = self._call(self.backend.sort(node), node.op, [self._value(node.inputs[0])], types)
+        return self._emit(call, [node], "sort")
 
     def _by_tvm(self, node: Node) -> relax.Expr:
         inputs = [self._value(operand) for operand in node.inputs]
@@ -200,7 +200,10 @@ class _ModuleWriter:
         """Zero is an error, and -1 becomes 1, with the sign on the dividend."""
         op, one = relax.op, qnn.constant(np.ones((), node.dtype))
         is_zero = op.equal(divisor, qnn.constant(np.zeros((), node.dtype)))
-        is_replaced = op.astype(self._checked(node, op.astype(is_zero, "int32"), NO_ZERO_DIVISOR), "bool")
+        checked = self._checked(node, op.astype(is_zero, "int32"), NO_ZERO_DIVISOR)
+        is_replaced = op.logical_or(
+            is_zero, op.astype(checked, "bool")
+        )  # A card goes on after a failed check.
         if not node.dtype.startswith("u"):
             is_minus_one = self.builder.emit(op.equal(divisor, qnn.constant(np.array(-1, node.dtype)))).expr
             is_replaced = op.logical_or(is_replaced, is_minus_one)

@@ -11,11 +11,8 @@ from bridge.relay_ops import sizes
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Extent
 from bridge.targets.kernel.code import Code, Expr, Index, index
-from bridge.targets.kernel.writer import any_size
+from bridge.targets.kernel.sorting import Sorting, rank
 from bridge.targets.portable.loops import WORTH_THREADS
-
-_INFINITY = 0x7FF << 52
-"""As the bits of a float64."""
 
 
 class _Heap:
@@ -41,7 +38,7 @@ class _Heap:
 
     def precedes(self, first: Index, second: Index) -> Expr:
         """Equal elements keep their order."""
-        a, b = (self.code.let(_rank(self.element(position))) for position in (first, second))
+        a, b = (self.code.let(rank(self.element(position))) for position in (first, second))
         return tirx.any(
             a > b if self.descending else a < b, tirx.all(tirx.EQ(a, b), index(first) < index(second))
         )
@@ -77,36 +74,23 @@ class _Heap:
             self.sink(position, 0, last)
 
 
-def _rank(element: Expr) -> Expr:
-    """An integer in the same order, with NaN the largest. TVM rewrites comparisons as if there were no NaN."""
-    if not str(element.ty).startswith("float"):
-        return element.astype("int8") if str(element.ty) == "bool" else element
-    bits = tirx.reinterpret("int64", element.astype("float64"))
-    size = bits & index(2**63 - 1)
-    return tirx.Select(size > index(_INFINITY), index(_INFINITY + 1), tirx.Select(bits < 0, -size, size))
-
-
 def sort(node: Node) -> tirx.PrimFunc:
     """For `sort`, `argsort` and `topk`."""
-    given, attrs = node.inputs[0], node.attrs
-    axis = int(attrs.axis) % len(given.shape)
-    wanted = {"sort": "values", "argsort": "indices"}.get(node.op) or str(attrs.ret_type)
-    kinds = ["values", "indices"] if wanted == "both" else [wanted]
-    types = node.expr.ty.fields if wanted == "both" else [node.expr.ty]
-    shape = tuple(map(sizes.from_tir, types[0].shape))
-    data = tirx.decl_buffer(any_size(given.shape), given.dtype, "data")
-    results = {
-        kind: tirx.decl_buffer(any_size(shape), str(each.dtype), kind)
-        for kind, each in zip(kinds, types, strict=True)
-    }
+    sorting = Sorting(node)
+    given, axis, shape, data, results = (
+        sorting.given,
+        sorting.axis,
+        sorting.shape,
+        sorting.data,
+        sorting.results,
+    )
     code, others = Code(), [*shape[:axis], *shape[axis + 1 :]]
     if math.prod(shape):
         with code.loop(
             math.prod(others), "row", parallel=4 * sizes.typical(given.size) >= WORTH_THREADS
         ) as number:
             row = code.digits(number, *others) if others else []
-            descending = bool(attrs.largest if node.op == "topk" else attrs.descending)
-            heap = _Heap(code, data, (row[:axis], row[axis:]), descending, shape[axis])
+            heap = _Heap(code, data, (row[:axis], row[axis:]), sorting.descending, shape[axis])
             heap.sort(shape[axis], given.shape[axis])
             with code.loop(shape[axis], "place") as place:
                 for kind, result in results.items():
@@ -116,5 +100,4 @@ def sort(node: Node) -> tirx.PrimFunc:
                         else heap[place].astype(str(result.dtype))
                     )
                     code.add(tirx.BufferStore(result, value, heap.at(place)))
-    axes = map(sizes.variable, sorted(sizes.axes_in(*given.shape)))
-    return tirx.PrimFunc([data, *axes, *results.values()], code.close())
+    return sorting.function(code.close())

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-import tvm
 
 from bridge.runtime.model import CompiledModel
+from bridge.targets import host
 from bridge.targets.cuda.backend import CudaBackend
+from bridge.targets.passes.generate_code import generated_source
 from bridge.targets.spec import parse_target
 from tests import harness
 from tests.cuda.shim.card import Run
@@ -16,9 +17,13 @@ each_arch = pytest.mark.parametrize("arch", [75, 80])
 
 class RealCard:
     def run(self, artifact, inputs):
-        if int(tvm.cuda().compute_version.replace(".", "")) < artifact.manifest.cuda_arch:
+        return self.session(artifact, [inputs])[0]
+
+    def session(self, artifact, calls):
+        if host.first_card() < artifact.manifest.cuda_arch:
             pytest.skip(f"this card is older than sm_{artifact.manifest.cuda_arch}")
-        return Run(CompiledModel(artifact).run_flat(inputs), 0)
+        session = CompiledModel(artifact).session()
+        return [Run(session.run_flat(inputs), 0) for inputs in calls]
 
 
 def build(mod, arch=80, choose=None):
@@ -26,7 +31,7 @@ def build(mod, arch=80, choose=None):
 
 
 def source_of(built):
-    return built.code[0].imports[0].inspect_source()
+    return generated_source(built.code, "cuda")
 
 
 def artifact(mod, arch=80, **options):

@@ -4,7 +4,8 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
-from bridge.targets.cuda.product.tiling import ProductShape, Tiling, candidates, default_tiling, fits
+from bridge.targets.cuda.product.costs import default_tiling
+from bridge.targets.cuda.product.tiling import ProductShape, Tiling, fits, tilings
 from tests import blocks
 from tests.cuda.harness import check_exact, each_arch, run
 from tests.harness import epilogue, random_codes, random_parameters
@@ -89,7 +90,7 @@ def test_tilings_give_the_same_bits_without_bank_conflicts(card, arch, tiling):
 @each_arch
 def test_every_candidate(card, arch):
     data, apply = layer(np.random.default_rng(4), 131, 400, 80)
-    for tiling in candidates(ProductShape(arch, DOT[arch], 1, 131, 80, 400, 16)):
+    for tiling in tilings(ProductShape(arch, DOT[arch], 1, 131, 80, 400, 16)):
         check_exact(card, apply, data, arch=arch, choose=lambda space, tiling=tiling: tiling)
 
 
@@ -98,8 +99,8 @@ def test_every_shape_has_a_tiling_that_fits():
     for arch, dot in [(75, "dp4a"), (75, "fma"), (80, "mma"), (90, "fma")] * 100:
         sizes = (int(2 ** rng.uniform(0, most)) for most in (8, 20, 12, 13))
         shape = ProductShape(arch, dot, *sizes, int(rng.choice([4, 8, 16])))
-        assert candidates(shape)[0] == default_tiling(shape)
-        assert all(fits(shape, option) and option.threads <= 256 for option in candidates(shape))
+        assert default_tiling(shape) in tilings(shape)
+        assert all(fits(shape, option) and option.threads <= 256 for option in tilings(shape))
 
 
 @each_arch

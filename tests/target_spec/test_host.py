@@ -19,7 +19,7 @@ int main(void) {
 }
 """
 FEATURES = """
-#include "library/cpu.c"
+#include "library/features.c"
 const TargetBuild builds[1];
 int main(void) {
   for (size_t i = 0; i < sizeof FEATURES / sizeof *FEATURES; ++i)

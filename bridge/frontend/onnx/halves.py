@@ -54,5 +54,11 @@ class Halves:
         return narrow
 
 
+def half_among(inputs: Sequence[Value]) -> str:
+    """The type of the first float, if that has 16 bits."""
+    dtype = next((dtype for dtype in map(_dtype, inputs) if is_float(dtype)), "")
+    return dtype if dtype in HALF_DTYPES else ""
+
+
 def _dtype(value: Value) -> str:
     return "" if value is None else type_of(value).dtype

@@ -14,10 +14,11 @@ from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from bridge.frontend import IMPORTING
+from bridge.frontend.half_products import HalfProducts
 from bridge.frontend.onnx import schemas
 from bridge.frontend.onnx.context import Attributes, NodeContext, Value, require, type_of
 from bridge.frontend.onnx.converters import CONVERTERS, FROM_TVM
-from bridge.frontend.onnx.halves import Halves
+from bridge.frontend.onnx.halves import Halves, half_among
 from bridge.frontend.onnx.inputs import Shapes, dtype_name, example_axes, input_types
 from bridge.frontend.onnx.open_values import OpenValue, fold
 from bridge.frontend.onnx.reading import needed_nodes, spent_weights, standard_opset
@@ -128,7 +129,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             State(len(self._state), tuple(self._state), stage).attach(mod)
             if len(self._returned) == 1:
                 OUTPUTS.set(mod, 0)
-        self._builder = Builder(Graph(mod), [_require_plain])
+        self._half_products = HalfProducts()
+        self._builder = Builder(Graph(mod), [_require_plain, self._half_products])
         self.bb = _Emitter(self._builder)
         self.scope: Scope = {name: self._as_value(var) for name, var in zip(inputs, parameters, strict=True)}
         self._constants: dict[int, relax.Expr] = {}
@@ -177,7 +179,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         outputs = [self._output(output) for output in self._returned if not self._refusals]
         outputs += [self._next_state(name) for name in self._state if not self._refusals]
         refuse_all(self._refusals)
-        return self._builder.finish(list(map(self._builder.emit, outputs)))
+        return self._half_products.attached(self._builder.finish(list(map(self._builder.emit, outputs))))
 
     def _refuse(self, layer: str, op_type: str, reason: str) -> None:
         self._refusals.append(Refusal(layer, op_type, reason))
@@ -275,6 +277,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         if is_constant and schema and not op_type.startswith(_NEVER_FOLDED):
             return schemas.evaluate(node, inputs, opset)
         require(self._can_convert(op_type, opset), "no converter")
+        self._half_products.dtype = half_among(inputs)
         results = self._computed(node, op_type, self.halves.operands(op_type, inputs), attrs, opset, layer)
         return self.halves.results(op_type, attrs, inputs, results)
 

@@ -5,8 +5,10 @@ So an op gets float32 handles for the same values, and its results get the dtype
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -44,6 +46,15 @@ def result_dtype(op: OpOverload, arguments: dict[str, Any]) -> torch.dtype:
             torch.promote_types, (x.dtype for x in [x for x in floats if x.ndim] or floats)
         )
     return tensors[0].dtype
+
+
+@contextlib.contextmanager
+def computing_in(tape: Tape, dtype: torch.dtype) -> Iterator[None]:
+    outer, tape.half = tape.half, str(dtype).removeprefix("torch.") if dtype in HALVES else ""
+    try:
+        yield
+    finally:
+        tape.half = outer
 
 
 def widened(tape: Tape, op: OpOverload, arguments: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

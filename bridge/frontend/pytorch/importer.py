@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
+from bridge.frontend.half_products import HalfProducts
 from bridge.frontend.pytorch.capture import Capture
 from bridge.frontend.pytorch.open_shapes import pool_window
 from bridge.frontend.pytorch.primitives import aten, decomposed
@@ -95,7 +96,8 @@ class _Importer(ExportedProgramImporter):
         if captured.axes.examples:
             attributes.AXES.set(mod, captured.axes.examples)
             attributes.MAY_FIX_AXES.set(mod, captured.axes.may_fix)
-        self._builder, self._examples = Builder(Graph(mod)), captured.axes.examples
+        self._halves = HalfProducts()
+        self._builder, self._examples = Builder(Graph(mod), [self._halves]), captured.axes.examples
         for condition in captured.axes.conditions:
             self._builder.require(condition)
         self.block_builder = _Emitter(self._builder)
@@ -142,7 +144,7 @@ class _Importer(ExportedProgramImporter):
             if dtype_name(tensor.dtype) not in _DTYPES and not is_cast:
                 raise UnsupportedModelError(f"{tensor.dtype} is not supported; use float32")
         self._load_constants(node.all_input_nodes)
-        self._builder.layer = node.meta["layer"]
+        self._builder.layer, self._halves.dtype = node.meta["layer"], node.meta.get("half", "")
         result = self._with_open_axes(node) if self._examples else None
         if result is None:
             result = self.convert_map[node.target.__name__](node)
@@ -194,7 +196,8 @@ class _Importer(ExportedProgramImporter):
 
     def finish(self) -> tvm.IRModule:
         self._load_constants(self._outputs)
-        return self._builder.finish([self._builder.emit(self.env[node]) for node in self._outputs])
+        outputs = [self._builder.emit(self.env[node]) for node in self._outputs]
+        return self._halves.attached(self._builder.finish(outputs))
 
     def _load_constants(self, nodes: Iterable[fx.Node]) -> None:
         """They are capture's own copies, so the module can share their memory."""

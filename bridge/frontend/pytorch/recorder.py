@@ -136,7 +136,10 @@ class Recorder(TorchDispatchMode):
         is_recorded = keeps_codes or has_sizes or any(map(self._memory.is_traced, tensors))
         if is_recorded and halves.are_among(arguments) and _computes(op):
             dtype = halves.result_dtype(op, arguments)
-            result = self._dispatch(op, *schemas.split(op, halves.widened(self._tape, op, arguments, dtype)))
+            with halves.computing_in(self._tape, dtype):
+                result = self._dispatch(
+                    op, *schemas.split(op, halves.widened(self._tape, op, arguments, dtype))
+                )
             return halves.narrowed(self._tape, result, dtype)
         if has_sizes or any(isinstance(tensor, OpenTensor) for tensor in tensors):
             if (result := self._on_open_axes(op, arguments)) is not NotImplemented:

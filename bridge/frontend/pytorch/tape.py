@@ -110,6 +110,8 @@ class Tape:
         """The frame that calls the model."""
         self.layer = ""
         """The path of the module that is running."""
+        self.half = ""
+        """The 16-bit float that the running op computes in, if it does."""
         self.line = ""
         self.source_op: SourceOp = ("", 0)
         self.unpacked: dict[Hashable, Any] = {}
@@ -315,7 +317,9 @@ class Tape:
         nodes, options = map_each(Value, lambda value: value.node, (tuple(args), kwargs))
         node = self.graph.call_function(op, nodes, options)
         shapes = map_each(torch.Tensor, _like, result)
-        node.meta.update(val=shapes, layer=self.label, source_op=self.source_op, origin=self.origin)
+        node.meta.update(
+            val=shapes, layer=self.label, source_op=self.source_op, origin=self.origin, half=self.half
+        )
         return node
 
     def item(self, node: fx.Node, index: int) -> fx.Node:

@@ -13,7 +13,7 @@ typedef struct {
   char magic[8];
 } Footer;
 
-typedef enum { RUN_DONE, RUN_BAD_VALUE, RUN_FAILED, RUN_FILE_CHANGED, RUN_NO_MEMORY } RunStatus;
+typedef enum { RUN_DONE, RUN_BAD_VALUE, RUN_FAILED, RUN_FILE_CHANGED, RUN_NO_MEMORY, RUN_NO_CARD } RunStatus;
 
 typedef struct {
   const char* name;
@@ -83,6 +83,19 @@ RunStatus bridge_library_session_shapes(Session* session, int64_t* extents);
 RunStatus bridge_library_session_run(Session* session, int threads, void* const* tensors, const int64_t* extents);
 RunStatus bridge_library_session_reset(Session* session);
 void bridge_library_session_close(Session* session);
+
+// Only libraries that drive a card by themselves export these. A tensor may then be the host's or any card's.
+// The best build for a card, or -1. A negative `*card` becomes the thread's current card, or else the first that fits.
+int bridge_library_choose_card(int* card);
+// Where the calling thread's calls run. With a negative card, that is where the first tensor on a card is, or else as
+// above. Unless they are to wait, or have a tensor on the host, they return once their work is on the stream.
+void bridge_library_use_card(int card, void* stream, int waits);
+// For tensors on the thread's card. The first returns NULL if it cannot, and the last waits for its copy.
+void* bridge_library_card_allocate(Instance* instance, int64_t size);
+void bridge_library_card_free(Instance* instance, int card, void* data);
+RunStatus bridge_library_card_copy(Instance* instance, void* to, const void* from, int64_t size);
+// The seconds that a card has spent on the launches that the calling thread's observer was told of.
+double bridge_library_card_clock(void);
 
 // These two are the calling thread's.
 const char* bridge_library_error(void);

@@ -55,7 +55,7 @@ class Manifest:
     architecture: str
     cpu_features: tuple[str, ...]
     cuda_arch: int
-    """90 for sm_90, or 0 if the model runs on the CPU."""
+    """90 for sm_90, the oldest if there are several. 0 if the model runs on the CPU."""
     tvm_version: str
     launches: tuple[Launch, ...]
     arguments: Any = None
@@ -69,6 +69,8 @@ class Manifest:
     """How many functions a model with state has. It is 0 for one with none."""
     state: tuple[TensorSpec, ...] = ()
     """What its later calls leave for the next, for people to read."""
+    cuda_code: str = ""
+    """It is "machine" or "source", if the library drives a card by itself."""
 
     @property
     def has_open_axes(self) -> bool:

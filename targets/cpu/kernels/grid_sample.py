@@ -7,12 +7,13 @@ from tvm import tirx
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Extent
-from bridge.targets.cpu.kernels.interpolation import as_real, blend, clipped
+from bridge.targets.cpu.kernels.interpolation import blend
 from bridge.targets.cpu.vector.chunks import Vectors
 from bridge.targets.cpu.vector.expressions import cast, concat, kind_of, like, splat, unary
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, index, least
+from bridge.targets.kernel.interpolation import as_real, clipped
 from bridge.targets.kernel.writer import Span
 
 _BLOCK_POINTS = 256

@@ -2,19 +2,8 @@
 
 import functools
 
-from tvm import tirx
-
-from bridge.targets.cpu.vector.expressions import fma, like, splat
-from bridge.targets.kernel.code import Expr, Index, index
-
-
-def as_real(count: Index, lanes: int = 1) -> Expr:
-    return splat(index(count).astype("float32"), lanes)
-
-
-def clipped(x: Expr, last: Expr) -> Expr:
-    """NaN becomes 0, so that no position is ever outside the image."""
-    return tirx.Min(tirx.Max(x, like(x, 0)), last)
+from bridge.targets.cpu.vector.expressions import fma
+from bridge.targets.kernel.code import Expr
 
 
 def blend(weights: list[Expr], values: list[Expr]) -> Expr:

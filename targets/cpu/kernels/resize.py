@@ -5,37 +5,19 @@ from tvm import tirx
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Extent
 from bridge.targets.cpu.kernels.elementwise import instructions
-from bridge.targets.cpu.kernels.interpolation import as_real, blend, clipped
+from bridge.targets.cpu.kernels.interpolation import blend
 from bridge.targets.cpu.vector.chunks import Vectors
-from bridge.targets.cpu.vector.expressions import cast, concat, kind_of, like, splat, unary
+from bridge.targets.cpu.vector.expressions import cast, concat, splat, unary
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, index, least, round_up
+from bridge.targets.kernel.interpolation import as_real, taps
 
 _BLOCK_ROWS = 32
 
 
 def _taps(code: Code, resize: Node, at: Expr, old: Extent, new: Extent) -> tuple[list[Expr], list[Expr]]:
-    """The source's positions under those at `at`, as int32, and their weights. The steps are PyTorch's."""
-    mode, lanes = resize.attrs.coordinate_transformation_mode, kind_of(at)[1]
-    before, after = as_real(old, lanes), as_real(new, lanes)
-    if mode == "align_corners":
-        position = (before - 1.0) / tirx.Max(after - 1.0, like(at, 1)) * at
-    else:
-        position = before / after * at if mode == "asymmetric" else before / after * (at + 0.5) - 0.5
-    if mode == "pytorch_half_pixel":
-        position = tirx.Select(after > like(at, 1), position, like(at, 0))
-    whole = code.let(unary("floor", position := code.let(position)))
-    t = code.let(position - whole)
-    weights = [1.0 - t, t]
-    if resize.attrs.method == "cubic":
-        a = float(resize.attrs.cubic_alpha)
-        near = [((a + 2) * x - (a + 3)) * x * x + 1.0 for x in (t, 1.0 - t)]
-        far = [((a * x - 5 * a) * x + 8 * a) * x - 4 * a for x in (t + 1.0, 2.0 - t)]
-        weights = [far[0], *near, far[1]]
-    offsets = range(1 - len(weights) // 2, 1 + len(weights) // 2)
-    sources = [code.let(cast("int32", clipped(whole + float(offset), before - 1.0))) for offset in offsets]
-    return sources, list(map(code.let, weights))
+    return taps(code, resize, at, old, new, lambda x: unary("floor", x))
 
 
 def write_resize(writer: CpuWriter, anchor: Node) -> str:

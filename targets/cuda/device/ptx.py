@@ -9,6 +9,7 @@ WARP = 32
 _C_TYPES = {"float32": "float", "int32": "int", "void": "void"}
 _CONSTRAINTS = {"float32": "f", "int32": "r"}
 _BYTE_TYPES = {"uint8": "u", "int8": "s"}
+_HALF_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 _VECTORS = {4: "int", 8: "int2", 16: "int4"}
 _SHARED = '"r"((unsigned)__cvta_generic_to_shared(shared))'
 
@@ -20,7 +21,7 @@ def _call(name: str, parameters: str, body: str, *arguments: Expr, dtype: str = 
 
 
 def scalar(opcode: str, *operands: Expr) -> Expr:
-    """An instruction whose operands and result have one type. No compiler option can change what it does."""
+    """An instruction whose operands and result have one type."""
     dtype, names = str(operands[0].ty), "abc"[: len(operands)]
     kind, constraint = _C_TYPES[dtype], _CONSTRAINTS[dtype]
     places = ", ".join(f"%{number}" for number in range(len(names) + 1))
@@ -29,17 +30,25 @@ def scalar(opcode: str, *operands: Expr) -> Expr:
     return _call(opcode, ", ".join(f"{kind} {name}" for name in names), body, *operands, dtype=dtype)
 
 
-def library(function: str, *operands: Expr) -> Expr:
-    """A float32 function by its name in libdevice. Fast math swaps the usual name for an approximation."""
-    parameters = ", ".join(["float"] * len(operands))
-    source = f'extern "C" __device__ float __nv_{function}f({parameters});\n'
-    return cuda_func_call(f"__nv_{function}f", *operands, source_code=source, return_type="float32")
-
-
 def bits_as(dtype: str, value: Expr) -> Expr:
     if str(value.ty) == dtype:
         return value
     return tirx.call_pure_extern(dtype, "__int_as_float" if dtype == "float32" else "__float_as_int", value)
+
+
+def widen(dtype: str, bits: Expr) -> Expr:
+    """The 16-bit float in a word's low half, as a float32."""
+    if dtype == "bfloat16":
+        return bits_as("float32", bits << 16)
+    body = 'float d; asm("cvt.f32.f16 %0, %1;" : "=f"(d) : "h"((unsigned short)a)); return d;'
+    return _call("widen", "int a", body, bits, dtype="float32")
+
+
+def narrow_pair(dtype: str, low: Expr, high: Expr) -> Expr:
+    """Two float32 as the nearest 16-bit floats, in one word."""
+    opcode = f"cvt.rn.{_HALF_TYPES[dtype]}x2.f32"
+    body = f'int d; asm("{opcode} %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low)); return d;'
+    return _call(opcode, "float low, float high", body, low, high, dtype="int32")
 
 
 def pick_bytes(low: Expr, high: Expr, selector: Expr) -> Expr:
@@ -68,6 +77,11 @@ def shuffle_xor(value: Expr, distance: int) -> Expr:
 
 def barrier() -> Expr:
     return tirx.call_extern("void", "__syncthreads")
+
+
+def all_threads(condition: Expr) -> Expr:
+    """A barrier that tells whether the condition holds in every thread of the block."""
+    return tirx.call_extern("int32", "__syncthreads_and", condition.astype("int32")) != 0
 
 
 def copy(size: int, to: Expr, source: Expr) -> Expr:
@@ -101,13 +115,19 @@ def load_matrices(words: Expr, shared: Expr) -> Expr:
 
 
 def mma(dtypes: tuple[str, str], accumulators: Expr, left: Expr, right: Expr) -> Expr:
-    """16x8 accumulators += 16x32 bytes times 32x8 bytes, spread over a warp. They wrap, and never saturate."""
-    types = ".".join(f"{_BYTE_TYPES[dtype]}8" for dtype in dtypes)
-    text = f"mma.sync.aligned.m16n8k32.row.col.s32.{types}.s32 "
-    text += "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-    outputs = ", ".join(f'"+r"(c[{number}])' for number in range(4))
+    """16x8 accumulators += 16x32 bytes times 32x8 bytes, spread over a warp. Integers wrap, and never saturate."""
+    if half := _HALF_TYPES.get(dtypes[0]):
+        kind, opcode = "float32", f"m16n8k16.row.col.f32.{half}.{half}.f32"
+    else:
+        kind, opcode = "int32", "m16n8k32.row.col.s32.{}8.{}8.s32".format(*map(_BYTE_TYPES.get, dtypes))
+    text = (
+        f"mma.sync.aligned.{opcode} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+    )
+    outputs = ", ".join(f'"+{_CONSTRAINTS[kind]}"(c[{number}])' for number in range(4))
     inputs = ", ".join(
         f'"r"({name}[{number}])' for name, count in (("a", 4), ("b", 2)) for number in range(count)
     )
     body = f'asm volatile("{text}" : {outputs} : {inputs});'
-    return _call(f"mma.{types}", "int* c, const int* a, const int* b", body, accumulators, left, right)
+    return _call(
+        f"mma.{opcode}", f"{_C_TYPES[kind]}* c, const int* a, const int* b", body, accumulators, left, right
+    )

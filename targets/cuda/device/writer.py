@@ -1,12 +1,11 @@
 """One kernel in the making: its parameters, and the code for the terms that were fused into it."""
 
-import math
-
 import numpy as np
 from tvm import tirx
 
 from bridge.relay_ops.dtypes import size_of, stored_as
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import Extent, divides, gcd
 from bridge.targets.cuda.device import formulas as arithmetic
 from bridge.targets.cuda.device import runs
 from bridge.targets.cuda.device.formulas import lower_formula
@@ -23,16 +22,21 @@ def aligned_run(layout: Layout, most: int) -> int:
     """The longest run, up to `most`, that always lies unbroken in memory, at a multiple of its length."""
     extent, stride = layout.innermost
     outer = (stride for _, stride in layout.modes[:-1])
-    return math.gcd(most, extent, layout.start, *outer) if stride == 1 else 1
+    return gcd(most, extent, layout.start, *outer) if stride == 1 else 1
 
 
-def vector_count(extent: int, *dtypes: str) -> int:
+def vector_count(extent: Extent, *dtypes: str) -> int:
     """How many neighbours on an axis a thread takes: one whole access of the widest dtype, if that divides."""
-    return math.gcd(extent, VECTOR // max(map(size_of, dtypes)))
+    return gcd(extent, VECTOR // max(map(size_of, dtypes)))
 
 
 def _stored_as(dtype: str) -> str:
     return "int8" if dtype == "bool" else stored_as(dtype)
+
+
+def flat_pointer(code: Grid, dtype: str, name: str) -> Pointer:
+    """To a tensor of any size. Its buffer is still to be declared."""
+    return Pointer(code, flat_buffer(MAX_ELEMENTS, _stored_as(dtype), name))
 
 
 class CudaWriter(KernelWriter[Grid, Pointer]):
@@ -41,12 +45,16 @@ class CudaWriter(KernelWriter[Grid, Pointer]):
     alignment = VECTOR
     cache_line = 128
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, arch: int = 0) -> None:
         super().__init__(group, Grid())
+        self.arch = arch
 
     def flat_view(self, node: Node, name: str) -> tuple[tirx.Var, Pointer]:
-        buffer = flat_buffer(node.size, _stored_as(node.dtype), name)
-        return buffer, Pointer(self.code, buffer)
+        pointer = flat_pointer(self.code, node.dtype, name)
+        return pointer.buffer, pointer
+
+    def with_axes(self, body: tirx.Stmt) -> tuple[tirx.Stmt, list[str]]:
+        return body, self.code.axes
 
     def constant(self, array: np.ndarray) -> Pointer:
         dtype, pool = _stored_as(array.dtype.name), self.pool_for(array)
@@ -75,7 +83,7 @@ class CudaWriter(KernelWriter[Grid, Pointer]):
                 else:
                     run = loaded[part] if isinstance(part, Load) else result
                     assert run is not None
-                    values[part] = self.code.let(run(i))
+                    values[part] = self.code.let(run(i).astype(arithmetic.held_as(part.dtype)))
             return values[term]
 
         return element
@@ -87,7 +95,7 @@ class CudaWriter(KernelWriter[Grid, Pointer]):
 
     def _load(self, load: Load, span: Span) -> Run:
         extent, stride = load.layout.innermost
-        unbroken = extent % span.count == 0 or not load.layout.modes
+        unbroken = divides(span.count, extent) or not load.layout.modes
         if unbroken and stride == 1:
             multiple = aligned_run(load.layout, span.count)
             return runs.load(self.address(load, span), load.dtype, span.count, multiple)

@@ -1,21 +1,17 @@
-"""Kernels that only move and map elements: fused elementwise ops, transposes, concatenation and gathers."""
+"""Kernels that only move and map elements: fused elementwise ops, transposes, concatenation and padding."""
 
 import math
 
-from tvm import tirx
-
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import Extent, gcd
 from bridge.targets.cuda.device.formulas import held_as
-from bridge.targets.cuda.device.grid import flat_buffer, int32, within
-from bridge.targets.cuda.device.row_groups import row_groups
+from bridge.targets.cuda.device.grid import all_of, int32, within
 from bridge.targets.cuda.device.writer import CudaWriter, vector_count
-from bridge.targets.kernel.checks import Check, index_into
-from bridge.targets.kernel.code import Expr, Index
-from bridge.targets.kernel.terms import Term, is_gathered, loads
+from bridge.targets.kernel.terms import is_gathered, loads
 from bridge.targets.kernel.writer import Span
 
 
-def _count(writer: CudaWriter, extent: int) -> int:
+def _count(writer: CudaWriter, extent: Extent) -> int:
     """Neighbouring threads then touch neighbouring memory in every tensor."""
     terms = (*writer.group.operands, writer.group.result)
     moving = [load.dtype for term in terms for load in loads(term) if load.layout.innermost[1] == 1]
@@ -28,7 +24,7 @@ def write_elementwise(writer: CudaWriter) -> str:
     along = next((number for number, (_, stride) in enumerate(modes) if stride == 1), None)
     if along is None:
         count = _count(
-            writer, math.gcd(size, *(load.layout.innermost[0] for load in loads(term) if load.layout.modes))
+            writer, gcd(size, *(load.layout.innermost[0] for load in loads(term) if load.layout.modes))
         )
         with writer.code.parallel(size // count) as (run,):
             writer.emit(Span((size,), (run * count,), count))
@@ -45,13 +41,13 @@ def write_elementwise(writer: CudaWriter) -> str:
 def write_concat(writer: CudaWriter, anchor: Node) -> str:
     code, rows = writer.code, math.prod(anchor.shape[: int(anchor.attrs.axis)])
     whole, widths = (rows, anchor.size // rows), [operand.size // rows for operand in anchor.inputs]
-    count = _count(writer, math.gcd(*widths))
+    count = _count(writer, gcd(*widths))
     with code.parallel(rows, whole[1] // count) as (row, run):
         column, offset = code.let(int32(run * count)), 0
         values = code.array(count, held_as(anchor.dtype), "values")
         for width, term in zip(widths, writer.group.operands, strict=True):
-            with code.when(within(column - offset, width)):
-                found = writer.read(term, Span((rows, width), (row, column - offset), count))
+            with code.when(within(column - int32(offset), width)):
+                found = writer.read(term, Span((rows, width), (row, column - int32(offset)), count))
                 with code.unrolled(count) as i:
                     values[i] = found(i)
             offset += width
@@ -59,46 +55,23 @@ def write_concat(writer: CudaWriter, anchor: Node) -> str:
     return "concatenate"
 
 
-def write_take(writer: CudaWriter, anchor: Node) -> str:
-    (data, indices), (table, keys) = anchor.inputs, writer.group.operands
-    axis = int(anchor.attrs.axis) % len(data.shape)
-    outer, entries, inner = math.prod(data.shape[:axis]), data.shape[axis], math.prod(data.shape[axis + 1 :])
-    if anchor.attrs.mode == "fast":
-        require_indices(writer, [keys], indices.size, index_into(entries))
-    count = vector_count(inner, anchor.dtype, writer.group.root.dtype)
-    with writer.code.parallel(outer, indices.size, inner // count) as (before, number, run):
-        key = tirx.max(tirx.min(_key(writer, keys, indices.size, number), entries - 1), 0)
-        span = Span(
-            (outer, entries, inner), (before, writer.code.let(key.astype("int32")), run * count), count
+def write_pad(writer: CudaWriter, anchor: Node) -> str:
+    code, source, shape = writer.code, anchor.inputs[0].shape, anchor.shape
+    before = [int(width) for width in anchor.attrs.pad_width[::2]]
+    count = _count(writer, gcd(source[-1], shape[-1], before[-1]))
+    with code.parallel(*shape[:-1], shape[-1] // count) as (*outer, run):
+        position = (*outer, run * count)
+        inner = [code.let(int32(at - width)) for at, width in zip(position, before, strict=True)]
+        values = code.filled(
+            count, writer.scalar(anchor.attrs.pad_value, anchor.dtype).astype(held_as(anchor.dtype)), "values"
         )
-        writer.emit(
-            Span((outer, indices.size, inner), (before, number, run * count), count),
-            writer.read(table, span),
-        )
-    return "gather"
-
-
-def _key(writer: CudaWriter, keys: Term, size: int, number: Index) -> Expr:
-    return writer.read(keys, Span((size,), (number,)))(0).astype("int64")
-
-
-def require_indices(writer: CudaWriter, parts: list[Term], size: int, check: Check) -> None:
-    """A kernel cannot raise an error, so it leaves a key for the host to check, which must wait for it.
-
-    A key is the sum of its `parts`.
-    """
-    code = writer.code
-    on_card = code.array(1, "int32", "verdict", "global")
-    with row_groups(code, 1, size, 1) as group:
-        worst = code.filled(1, int32(0), "worst")
-        with group.runs() as (_, number):
-            key = code.let(sum(_key(writer, part, size, number) for part in parts))
-            worst[0] = tirx.Select(within(key, check.entries), worst[0], -1)
-        verdict = group.combine(worst[0], tirx.Min)
-        with code.when(group.is_leader):
-            on_card[0] = verdict
-    on_host = flat_buffer(1, "int32", "verdict_on_host")
-    code.add(tirx.DeclBuffer(on_host, data=tirx.tvm_stack_alloca("shape", 1)))
-    tensor = tirx.tvm_stack_make_array(on_card.buffer.data, tirx.tvm_stack_make_shape(1), 0, 1, int32(0), 0)
-    code.do(tirx.call_packed("runtime.TVMTensorCopyToBytes", tensor, on_host.data, 4))
-    code.require_index(tirx.BufferLoad(on_host, [0]), check)
+        with code.when(
+            all_of(
+                *(within(*each[:2]) for each in zip(inner, source, shape, strict=True) if each[1] != each[2])
+            )
+        ):
+            found = writer.read(writer.group.operands[0], Span(source, tuple(inner), count))
+            with code.unrolled(count) as i:
+                values[i] = found(i)
+        writer.emit(Span(shape, position, count), values.__getitem__)
+    return "pad"

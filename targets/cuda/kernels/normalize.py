@@ -6,17 +6,20 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from tvm import tirx
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Node
-from bridge.targets.cuda.device import ptx, runs
-from bridge.targets.cuda.device.formulas import exactly, extreme, fma, number
+from bridge.relay_ops.sizes import Extent, is_open
+from bridge.targets.cuda.device import runs
+from bridge.targets.cuda.device.formulas import exp_of_negative, extreme, fma, held_as, number
 from bridge.targets.cuda.device.grid import int32
 from bridge.targets.cuda.device.row_groups import Combine, RowGroup, row_groups
 from bridge.targets.cuda.device.runs import Run
 from bridge.targets.cuda.device.writer import CudaWriter, vector_count
 from bridge.targets.kernel.code import Expr, Index, ceil_div
+from bridge.targets.kernel.pooling import pooling_of
 from bridge.targets.kernel.writer import Span
 
 COMBINE: dict[str, tuple[Combine, float]] = {
@@ -30,10 +33,17 @@ _RANGE_SHARE = 2**14
 """The elements whose range one block finds."""
 
 
+def starting(value: float, dtype: str) -> Expr:
+    """An infinity stands for an integer type's extreme."""
+    if "int" in dtype and value:
+        value = int(np.iinfo(dtype).max if value > 0 else np.iinfo(dtype).min)
+    return tirx.const(value, held_as(dtype))
+
+
 class _Row:
     """A row group's row of the first operand. It stays in registers if it fits, else each pass reads it."""
 
-    def __init__(self, writer: CudaWriter, row_group: RowGroup, rows: int) -> None:
+    def __init__(self, writer: CudaWriter, row_group: RowGroup, rows: Extent) -> None:
         self.writer, self.code, self.row_group, self.shape = (
             writer,
             writer.code,
@@ -41,9 +51,9 @@ class _Row:
             (rows, row_group.length),
         )
         self._changes: list[Callable[[Expr], Expr]] = []
-        self._held = None
+        self._held, self.dtype = None, writer.group.operands[0].dtype
         if row_group.is_unrolled:
-            held = self.code.array(row_group.turns * row_group.run, "float32", "row")
+            held = self.code.array(row_group.turns * row_group.run, held_as(self.dtype), "row")
             with self.runs() as (turn, _, values), self.code.unrolled(row_group.run) as i:
                 held[turn * row_group.run + i] = values(i)
             self._held = held
@@ -69,25 +79,22 @@ class _Row:
                 self._held[turn * self.row_group.run + i] = function(values(i))
 
     def reduce(self, how: Combine, start: float = 0, of: Callable[[Expr], Expr] = lambda x: x) -> Expr:
-        running = self.code.filled(1, number(start), "running")
+        running = self.code.filled(1, starting(start, self.dtype), "running")
         with self.runs() as (_, _, values), self.code.unrolled(self.row_group.run) as i:
             running[0] = how(running[0], of(self.code.let(values(i))))
         return self.row_group.combine(running[0], how)
 
     def mean(self, of: Callable[[Expr], Expr] = lambda x: x) -> Expr:
-        return self.code.let(exactly(self.reduce(operator.add, of=of) / number(self.row_group.length)))
+        return self.code.let(
+            self.reduce(operator.add, of=of) / int32(self.row_group.length).astype(self.dtype)
+        )
 
 
 @contextmanager
-def _rows(writer: CudaWriter, rows: int, length: int) -> Iterator[_Row]:
+def _rows(writer: CudaWriter, rows: Extent, length: Extent) -> Iterator[_Row]:
     run = min(vector_count(length, writer.group.root.dtype), 8)
     with row_groups(writer.code, rows, length, run) as row_group:
         yield _Row(writer, row_group, rows)
-
-
-def _exp(value: Expr) -> Expr:
-    """exp(x) as 2 ** (x * log2(e)), for x <= 0. Where the product's rounding error is large, the result is tiny."""
-    return ptx.scalar("ex2.approx.ftz.f32", value * number(math.log2(math.e)))
 
 
 def write_softmax(writer: CudaWriter, anchor: Node) -> str:
@@ -95,11 +102,11 @@ def write_softmax(writer: CudaWriter, anchor: Node) -> str:
         peak = row.reduce(tirx.Max, -math.inf)
         row.change(lambda x: x - peak)
         if anchor.op == "nn.log_softmax":
-            norm = writer.code.let(ptx.library("log", row.reduce(operator.add, of=_exp)))
+            norm = writer.code.let(tirx.log(row.reduce(operator.add, of=exp_of_negative)))
             row.change(lambda x: x - norm)
         else:
-            row.change(_exp)
-            inverse = writer.code.let(exactly(number(1) / row.reduce(operator.add)))
+            row.change(exp_of_negative)
+            inverse = writer.code.let(number(1) / row.reduce(operator.add))
             row.change(lambda x: x * inverse)
         with row.runs() as (_, span, values):
             writer.emit(span, values, row.row_group.is_real)
@@ -112,7 +119,7 @@ def write_layer_norm(writer: CudaWriter, anchor: Node) -> str:
         mean = row.mean()
         row.change(lambda x: x - mean)
         variance = row.mean(of=lambda x: x * x) + writer.scalar(anchor.attrs.epsilon, "float32")
-        inverse = writer.code.let(exactly(tirx.rsqrt(variance)))
+        inverse = writer.code.let(number(1) / tirx.sqrt(variance))
         with row.runs() as (_, span, values):
             channels = Span((length,), span.position[1:], span.count)
             gain, shift = (writer.read(term, channels) for term in writer.group.operands[1:])
@@ -121,9 +128,13 @@ def write_layer_norm(writer: CudaWriter, anchor: Node) -> str:
 
 
 def write_row_reduction(writer: CudaWriter, anchor: Node) -> str:
-    with _rows(writer, anchor.size, anchor.inputs[0].size // anchor.size) as row:
+    with _rows(writer, anchor.size, pooling_of(anchor).axes[0].size) as row:
         value = row.mean() if anchor.op == "mean" else row.reduce(*COMBINE[anchor.op])
-        writer.emit(Span((anchor.size,), (row.row_group.row,)), lambda i: value, row.row_group.is_leader)
+        writer.emit(
+            Span((anchor.size,), (row.row_group.row,)),
+            lambda i: value.astype(anchor.dtype),
+            row.row_group.is_leader,
+        )
     return "row reduction"
 
 
@@ -132,7 +143,7 @@ def write_choose_params(writer: CudaWriter, anchor: Node) -> str:
     assert isinstance(anchor.qnn, qnn.ChooseParams)
     code, size = writer.code, anchor.inputs[0].size
     shares, run = ceil_div(size, _RANGE_SHARE), vector_count(size, "float32")
-    ranges = code.array(2 * shares, "float32", "ranges", "global")
+    ranges = code.scratch(2 * shares, "float32", "ranges")
 
     def range_of(row_group: RowGroup, read: Callable[[Index], Run]) -> list[Expr]:
         ends = code.filled(2, number(0), "ends")
@@ -143,10 +154,12 @@ def write_choose_params(writer: CudaWriter, anchor: Node) -> str:
                 ends[0], ends[1] = tirx.Min(ends[0], value), tirx.Max(ends[1], value)
         return [row_group.combine(ends[0], tirx.Min), row_group.combine(ends[1], tirx.Max)]
 
-    with row_groups(code, shares, min(size, _RANGE_SHARE), run) as row_group:
+    with row_groups(
+        code, shares, _RANGE_SHARE if is_open(size) else min(size, _RANGE_SHARE), run
+    ) as row_group:
 
         def share(start: Index) -> Run:
-            position = tirx.min(int32(row_group.row * _RANGE_SHARE + start), size - run)
+            position = tirx.min(int32(row_group.row * _RANGE_SHARE + start), int32(size - run))
             return writer.read(writer.group.operands[0], Span((size,), (position,), run))
 
         ends = range_of(row_group, share)
@@ -159,6 +172,6 @@ def write_choose_params(writer: CudaWriter, anchor: Node) -> str:
         )
     with row_groups(code, 1, 2 * shares, 2) as row_group:
         ends = range_of(row_group, lambda start: (ranges + start).__getitem__)
-        chosen = [code.let(exactly(value)) for value in anchor.qnn.from_range(*ends)]
+        chosen = [code.let(value) for value in anchor.qnn.from_range(*ends)]
         writer.emit(Span((2,), (0,), 2), lambda i: tirx.Select(int32(i) < 1, *chosen), row_group.is_leader)
     return "range"

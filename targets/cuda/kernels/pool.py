@@ -3,16 +3,14 @@
 import contextlib
 import math
 
-import numpy as np
-
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import is_open
 from bridge.relay_ops.traits import Trait
-from bridge.targets.cuda.device.formulas import exactly, number
 from bridge.targets.cuda.device.grid import int32
 from bridge.targets.cuda.device.writer import CudaWriter, vector_count
-from bridge.targets.cuda.kernels.normalize import COMBINE
-from bridge.targets.kernel.code import Expr, Index
-from bridge.targets.kernel.pooling import Pooling, pooling_of
+from bridge.targets.cuda.kernels.normalize import COMBINE, starting
+from bridge.targets.kernel.code import Expr, Index, index
+from bridge.targets.kernel.pooling import PoolAxis, Pooling, pooling_of
 from bridge.targets.kernel.writer import Span
 
 
@@ -21,24 +19,33 @@ def write_pool(writer: CudaWriter, anchor: Node) -> str:
     return "pool" if anchor.has(Trait.POOL) else "column reduction"
 
 
+def _window(writer: CudaWriter, axis: PoolAxis, at: Index) -> list[Expr]:
+    if is_open(axis.size):  # An adaptive pool multiplies two extents.
+        return [
+            writer.code.let(index(part).astype("int32")) for part in axis.window(index(at).astype("int64"))
+        ]
+    entry = writer.constant(axis.windows) + 3 * at
+    return [writer.code.let(entry[i]) for i in range(3)]
+
+
 def _write(writer: CudaWriter, pooling: Pooling) -> None:
     kind, axes, channels = pooling.kind, pooling.axes, pooling.channels
     code, term, (combine, start) = writer.code, writer.group.operands[0], COMBINE[kind]
     source, result = pooling.source, pooling.result
     count = vector_count(channels, term.dtype)
     with code.parallel(*result[:-1], channels // count) as (batch, *pixel, run):
-        entries = [writer.constant(axis.windows) + 3 * at for axis, at in zip(axes, pixel, strict=True)]
-        windows = [[code.let(entry[i]) for i in range(3)] for entry in entries]
-        initial = number(start) if term.dtype == "float32" else int32(int(np.iinfo(term.dtype).min))
-        running = code.filled(count, initial, "running")
+        windows = [_window(writer, axis, at) for axis, at in zip(axes, pixel, strict=True)]
+        running = code.filled(count, starting(start, term.dtype), "running")
         with contextlib.ExitStack() as loops:
             taps = []
             for axis, (first, length, _) in zip(axes, windows, strict=True):
                 # Along the last axis, several loads are in flight at once.
-                longest = int(axis.windows[:, 1].max())
-                unroll = min(longest, 8) if axis is axes[-1] else 1
-                tap = loops.enter_context(code.repeat(max(longest, 1), "tap", unroll=max(unroll, 1)))
-                if axis.windows[:, 1].min() < max(longest, 1):
+                longest = length if is_open(axis.size) else max(int(axis.windows[:, 1].max()), 1)
+                unroll = (
+                    max(min(axis.taps if is_open(axis.size) else longest, 8), 1) if axis is axes[-1] else 1
+                )
+                tap = loops.enter_context(code.repeat(longest, "tap", unroll=unroll))
+                if not is_open(axis.size) and axis.windows[:, 1].min() < longest:
                     loops.enter_context(code.when(tap < length))
                 taps.append(first + tap * axis.step)
             values = writer.read(term, Span(source, (batch, *taps, run * count), count))
@@ -47,7 +54,7 @@ def _write(writer: CudaWriter, pooling: Pooling) -> None:
 
         def value(i: Index) -> Expr:
             if kind != "mean":
-                return running[i]
-            return exactly(running[i] / int32(math.prod(window[2] for window in windows)).astype("float32"))
+                return running[i].astype(term.dtype)
+            return running[i] / int32(math.prod(window[2] for window in windows)).astype(term.dtype)
 
         writer.emit(Span(result, (batch, *pixel, run * count), count), value)

@@ -1,70 +1,138 @@
-"""Set up the product kernel for each op that uses it."""
+"""Set up the product kernels for each op that uses them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from tvm import tirx
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import centered_weights, input_zero_point, rhs_zero_point
-from bridge.relay_ops.traits import Trait
+from bridge.relay_ops.sizes import is_open
+from bridge.targets.cuda.device.grid import int32
 from bridge.targets.cuda.device.writer import CudaWriter
+from bridge.targets.cuda.product.blocks.kernels import BlockProduct
 from bridge.targets.cuda.product.depthwise import is_depthwise
 from bridge.targets.cuda.product.driver import ProductKernel
 from bridge.targets.cuda.product.operands import Image, Matrix, Source
+from bridge.targets.cuda.product.space import CudaSearchSpace
+from bridge.targets.cuda.product.thin import THIN, thin_side, write_thin
 from bridge.targets.cuda.product.tiling import ProductShape, Tiling
 from bridge.targets.cuda.product.weights import Weights, prepare_weights
-from bridge.targets.kernel.problems import Convolution, Matmul, over_batches, problem_of, view_of
-from bridge.targets.kernel.terms import Load, Term
-
-_Sides = tuple[Sequence[Source], Weights | Matrix]
+from bridge.targets.kernel.code import Expr
+from bridge.targets.kernel.problems import BlockMatmul, Convolution, Matmul, over_batches, problem_of, view_of
+from bridge.targets.kernel.terms import Apply, Load, Term, loads, walk
 
 _FEW_TILES = 256
 """The rows or columns up to which it is cheaper to compute an operand again for each tile than to store it."""
+_FEW_STEPS = 3
 
 
 def product_reads(product: Node, position: int, operand: Term) -> bool:
-    if product.has(Trait.CONVOLUTION):
+    problem, others = problem_of(product), product.shape[-1 - position]
+    if isinstance(operand, Load) or isinstance(problem, Convolution):
         return isinstance(operand, Load) or not is_depthwise(product)
-    return isinstance(operand, Load) or product.shape[-1 - position] <= _FEW_TILES
-
-
-def write_product(writer: CudaWriter, product: Node, shape: ProductShape, tiling: Tiling) -> str:
-    problem = problem_of(product)
-    if isinstance(problem, Convolution):
-        name, (left, right) = "convolution", _convolution(writer, product, problem)
-    elif problem.has_weights:
-        name, (left, right) = "dense", _dense(writer, product, problem)
-    else:
-        name, (left, right) = "matmul", _matmul(writer, product, problem)
-    if isinstance(right, Weights):
-        ProductKernel(writer, shape, tiling, left, right.packed(writer, tiling.depth), right).write()
-    else:
-        ProductKernel(writer, shape, tiling, left, [right], None).write()
-    return f"{name} by {shape.dot}, {tiling.rows}x{tiling.columns}x{tiling.depth} tiles"
-
-
-def _dense(writer: CudaWriter, product: Node, dense: Matmul) -> _Sides:
-    term = writer.group.operands[0]
-    digits = range(2 if term.dtype == "int16" else 1)
-    left = [Matrix(writer, term, (1, dense.m, dense.k), digit=digit) for digit in digits]
-    return left, prepare_weights(product, centered_weights(product)[None])
-
-
-def _matmul(writer: CudaWriter, product: Node, matmul: Matmul) -> _Sides:
-    (lhs, rhs), (left, right) = product.inputs, writer.group.operands
-    rank, batches = len(rhs.shape), matmul.batches
-    left = over_batches(product, left, lhs.shape)
-    right = view_of(right, lambda layout: layout.permuted(rhs.shape, [*range(rank - 2), rank - 1, rank - 2]))
-    if batches > 1:
-        right = over_batches(product, right, (*rhs.shape[:-2], matmul.n, matmul.k))
+    if isinstance(problem, BlockMatmul):
+        return False
+    if not is_open(others):
+        return others <= _FEW_TILES
+    # The call may have one query, and storing a conversion of all the keys would then be most of its work.
+    tensors = [load for load in loads(operand) if isinstance(load.source, Node)]
     return (
-        [Matrix(writer, left, (batches, matmul.m, matmul.k), input_zero_point(product))],
-        Matrix(writer, right, (batches, matmul.n, matmul.k), rhs_zero_point(product)),
+        position == 1
+        and len(tensors) == 1
+        and sum(isinstance(part, Apply) for part in walk(operand)) <= _FEW_STEPS
     )
 
 
-def _convolution(writer: CudaWriter, product: Node, conv: Convolution) -> _Sides:
-    image = Image(writer, writer.group.operands[0], conv, input_zero_point(product))
-    by_tap = np.moveaxis(centered_weights(product), 1, -1)
-    by_tap = np.pad(by_tap, [(0, 0)] * (by_tap.ndim - 1) + [(0, image.channels - by_tap.shape[-1])])
-    return [image], prepare_weights(product, by_tap.reshape(conv.groups, -1, image.depth))
+def write_product(
+    writer: CudaWriter, product: Node, space: CudaSearchSpace | None, tiling: Tiling | None
+) -> str:
+    """With no tiling it is thin. With open axes, the host takes the first of up to three kernels that suits a call."""
+    problem, code = problem_of(product), writer.code
+    if isinstance(problem, BlockMatmul):
+        blocks = BlockProduct(writer, product)
+        name, detail, thin, tiles = (
+            "dense",
+            f", {blocks.description}",
+            blocks.write_few_rows,
+            blocks.write_tiles,
+        )
+    else:
+        name, left, right = _sides(writer, product, problem)
+        detail, tiles = "", functools.partial(_write_tiles, writer, left, right)
+        thin = functools.partial(write_thin, writer, product, left[0], right)  # type: ignore[arg-type, assignment]
+    if space is None or tiling is None:
+        thin()
+        return f"thin {name}{detail}"
+    choices: list[tuple[Expr, str, Callable[[], None]]] = []
+    if (extent := thin_side(product, writer.group.operands[0])) is not None:
+        choices.append((int32(extent) <= THIN, "thin", thin))
+    if other := space.for_small_calls(tiling):
+        choices.append((other[0], str(other[1]), functools.partial(tiles, space.shape, other[1])))
+    for number, (condition, _, write) in enumerate(
+        [*choices, (None, "", functools.partial(tiles, space.shape, tiling))]
+    ):
+        tests = [
+            *(tirx.Not(earlier) for earlier, *_ in choices[:number]),
+            *[condition] * (condition is not None),
+        ]
+        with code.when(tirx.all(*tests) if tests else True):
+            write()
+    small = f", {' or '.join(text for _, text, _ in choices)} if small" if choices else ""
+    return f"{name} by {space.shape.dot}{f' on {space.shape.half}' * bool(space.shape.half)}, {tiling} tiles{small}{detail}"
+
+
+def _write_tiles(
+    writer: CudaWriter, left: Sequence[Source], right: Weights | Matrix, shape: ProductShape, tiling: Tiling
+) -> None:
+    if isinstance(right, Weights):
+        ProductKernel(writer, shape, tiling, left, right.packed(writer), right).write()
+    else:
+        ProductKernel(writer, shape, tiling, left, [right], None).write()
+
+
+def _sides(
+    writer: CudaWriter, product: Node, problem: Matmul | Convolution
+) -> tuple[str, Sequence[Source], Weights | Matrix]:
+    term = writer.group.operands[0]
+    if isinstance(problem, Convolution):
+        image = Image(writer, term, problem, input_zero_point(product))
+        by_tap = np.moveaxis(centered_weights(product), 1, -1)
+        by_tap = np.pad(by_tap, [(0, 0)] * (by_tap.ndim - 1) + [(0, image.channels - by_tap.shape[-1])])
+        return (
+            "convolution",
+            [image],
+            prepare_weights(product, by_tap.reshape(problem.groups, -1, image.depth)),
+        )
+    if not problem.has_weights:
+        return (
+            "matmul",
+            [left_matrix(writer, product, term)],
+            right_matrix(writer, product, writer.group.operands[1]),
+        )
+    digits = range(2 if term.dtype == "int16" else 1)
+    left = [Matrix(writer, term, (1, problem.m, problem.k), digit=digit) for digit in digits]
+    return "dense", left, prepare_weights(product, centered_weights(product)[None])
+
+
+def left_matrix(writer: CudaWriter, product: Node, term: Term) -> Matrix:
+    """Of a product of two activations."""
+    matmul = problem_of(product)
+    assert isinstance(matmul, Matmul)
+    term = over_batches(product, term, product.inputs[0].shape)
+    return Matrix(writer, term, (matmul.batches, matmul.m, matmul.k), input_zero_point(product))
+
+
+def right_matrix(writer: CudaWriter, product: Node, term: Term, *, is_turned: bool = True) -> Matrix:
+    """Its other side, with a row for each column of the result if it `is_turned`."""
+    matmul, shape = problem_of(product), product.inputs[1].shape
+    assert isinstance(matmul, Matmul)
+    if is_turned:
+        order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+        term, shape = (
+            view_of(term, lambda layout: layout.permuted(shape, order)),
+            (*shape[:-2], matmul.n, matmul.k),
+        )
+    term = term if matmul.batches == 1 else over_batches(product, term, shape)
+    return Matrix(writer, term, (matmul.batches, *shape[-2:]), rhs_zero_point(product))

@@ -7,6 +7,7 @@ import numpy as np
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import centered_weights, geometry, input_zero_points
+from bridge.relay_ops.sizes import typical
 from bridge.targets.cuda.device import runs
 from bridge.targets.cuda.device.formulas import fma, number
 from bridge.targets.cuda.device.grid import below, clamped, int32, within
@@ -33,7 +34,9 @@ def write_depthwise(writer: CudaWriter, anchor: Node) -> str:
     def columns_under(pixels: int) -> list[int]:
         return sorted({pixel * stride + tap * gap for pixel in range(pixels) for tap in range(taps)})
 
-    pixels = next(size for size in (4, 2, 1) if size <= width and len(columns_under(size)) <= _MOST_COLUMNS)
+    pixels = next(
+        size for size in (4, 2, 1) if size <= typical(width) and len(columns_under(size)) <= _MOST_COLUMNS
+    )
     columns, pieces = columns_under(pixels), ceil_div(width, pixels)
     by_tap = np.ascontiguousarray(centered_weights(anchor).reshape(channels, -1).T, anchor.dtype)
     nothing = number(0) if is_float else int32(0)

@@ -1,17 +1,15 @@
 """Tiles in shared memory, and the copies that fill them while the tensor cores work on earlier ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tvm import tirx
-
 from bridge.relay_ops.dtypes import size_of
+from bridge.relay_ops.sizes import Extent, is_open
 from bridge.targets.cuda.device import ptx
-from bridge.targets.cuda.device.grid import VECTOR, Pointer, all_of, below, int32
-from bridge.targets.cuda.product.operands import Matrix, Source
+from bridge.targets.cuda.device.grid import VECTOR, Grid, Pointer, below, int32
+from bridge.targets.cuda.product.operands import Source
 from bridge.targets.kernel.code import Index, ceil_div, divide, modulo, round_up
-from bridge.targets.kernel.terms import is_gathered
 
 _BANKS = 128
 """The bytes that shared memory serves at once."""
@@ -61,8 +59,7 @@ class Loader:
         self.code, self.threads, self.thread = source.writer.code, block.threads, block.thread
         self.is_async = source.is_stored and block.has_async_copies
         self.pieces = tile.rows * tile.depth // source.piece
-        self.turns, self.words = ceil_div(self.pieces, self.threads), source.piece // 4
-        self.zeros = self.code.filled(self.words, source.zeros(), "zeros")
+        self.turns, self.words = ceil_div(self.pieces, self.threads), source.held_words or source.piece // 4
         if not self.is_async:
             self.held = self.code.array(self.turns * self.words, "int32", "held")
 
@@ -76,7 +73,7 @@ class Loader:
             code.when(below(turn * self.threads + self.thread, self.pieces, self.turns * self.threads)),
         ):
             skipped: Index = 0
-            if isinstance(source, Matrix) and is_gathered(source.term):  # Then neighbouring rows are near.
+            if source.is_gathered:
                 piece, row = code.digits(turn * self.threads + self.thread, in_row, tile.rows)
             else:
                 row, piece = divide(self.thread, in_row), modulo(self.thread, in_row)
@@ -92,26 +89,45 @@ class Loader:
         in_step = self.tile.depth // size
         with self._each_piece(stage) as (turn, tile_row, byte, shared):
             k = code.let(step * in_step + divide(byte, size))
-            row = code.let(self.row_of(tile_row))
-            inside = below(k, source.depth, round_up(source.depth, in_step))
             to = shared if self.is_async else self.held + turn * self.words
-            if source.is_stored:
-                found, in_image = source.locate(self.batch, row, k)
-                inside = all_of(inside, in_image)
-            inside = inside if inside is True else code.let(inside)
-            with code.when(inside):
-                if self.is_async:
-                    code.do(ptx.copy_async(source.piece, to.address, found.address))
-                elif source.is_stored:
-                    to.copy_from(found, source.piece)
-                else:
-                    assert isinstance(source, Matrix)
-                    source.compute(to, self.batch, row, k)
-            if inside is not True:  # cp.async can fill with zero bytes, but not with a zero point.
-                with code.when(tirx.Not(inside)):
-                    to.copy_from(self.zeros, source.piece)
+            row, reach = code.let(self.row_of(tile_row)), round_up(source.reach or source.depth, in_step)
+            source.fetch(to, self.batch, row, k, reach, self.is_async)
 
     def land(self, stage: Index) -> None:
         if not self.is_async:
             with self._each_piece(stage) as (turn, _, _, shared):
-                shared.copy_from(self.held + turn * self.words, self.source.piece)
+                shared.copy_from(self.source.finish(self.held + turn * self.words), self.source.piece)
+
+
+def pipelined(
+    code: Grid, loaders: Sequence[Loader], steps: Extent, stages: int, add: Callable[[Index, Index], None]
+) -> None:
+    """The main loop, which calls `add` with each step and its stage.
+
+    One barrier a step does two jobs: this step has landed, and the last one's stage is free again.
+    """
+    ahead, is_async = stages - 1, any(loader.is_async for loader in loaders)
+    with code.unrolled(ahead, "step") as step:
+        with code.when(below(step, steps, ahead)):
+            for loader in loaders:
+                loader.fetch(step, step)
+            for loader in loaders:
+                loader.land(step)
+        if is_async:
+            code.do(ptx.commit_copies())
+    with code.repeat(steps, "step") as step:
+        if is_async:
+            code.do(ptx.await_copies(ahead - 1))
+        code.do(ptx.barrier())
+        later = code.let(int32(step + ahead))
+        free = code.let(modulo(later, stages))
+        waiting = loaders if is_open(steps) or steps > ahead else ()
+        for loader in waiting:
+            with code.when(later < int32(steps)):
+                loader.fetch(later, free)
+        if is_async:
+            code.do(ptx.commit_copies())  # Even an empty group, to keep the count that is awaited.
+        add(step, code.let(modulo(step, stages)))
+        for loader in (loader for loader in waiting if not loader.is_async):
+            with code.when(later < int32(steps)):
+                loader.land(free)

@@ -2,28 +2,38 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
+from bridge.relay_ops.dtypes import HALF_DTYPES, size_of
 from bridge.relay_ops.ir.graph import Node
+from bridge.relay_ops.sizes import Extent, is_open, typical
+from bridge.targets.cuda.device.grid import VECTOR, int32
+from bridge.targets.cuda.product.blocks.operands import BlockForm
+from bridge.targets.cuda.product.costs import Card, default_tiling
 from bridge.targets.cuda.product.operands import ImageLayout, element_size, matrix_piece
-from bridge.targets.cuda.product.tiling import (
-    TENSOR_CORE_ARCH,
-    ProductShape,
-    Tiling,
-    candidates,
-    default_tiling,
-    fits,
-)
-from bridge.targets.kernel.problems import Matmul, over_batches
+from bridge.targets.cuda.product.tiling import TENSOR_CORE_ARCH, ProductShape, Tiling, dot_for, fits, tilings
+from bridge.targets.kernel.code import Expr
+from bridge.targets.kernel.patterns import half_of
+from bridge.targets.kernel.problems import BlockMatmul, Matmul, over_batches
 from bridge.targets.kernel.search_space import Fields, SearchSpace
 from bridge.targets.kernel.terms import Term
+
+_LARGE, _SMALL = 8192, 128
+"""The open rows of a product, for its default tiling and for that of small calls."""
+_FEW_BATCHES = 8
 
 
 class CudaSearchSpace(SearchSpace[Tiling]):
     def __init__(self, arch: int, product: Node, lhs: Term) -> None:
         super().__init__(product)
-        problem, size = self.problem, element_size(lhs.dtype)
-        dot = "fma" if lhs.dtype == "float32" else "mma" if arch >= TENSOR_CORE_ARCH else "dp4a"
-        if isinstance(problem, Matmul):
+        problem, size, dot = self.problem, element_size(lhs.dtype), dot_for(arch, lhs.dtype)
+        half, is_scaled = half_of(product), False
+        if isinstance(problem, BlockMatmul):
+            form = BlockForm.of(product)
+            size, is_scaled = size_of(form.dtype), form.dtype not in HALF_DTYPES
+            dot = "dp4a" if form.dtype == "int8" and form.pitch % 32 else dot_for(arch, form.dtype)
+            batches, m, n, k, piece = 1, problem.m, problem.n, form.depth, VECTOR
+        elif isinstance(problem, Matmul):
             if not problem.has_weights:
                 lhs = over_batches(product, lhs, product.inputs[0].shape)
             batches, m, n, k, piece = (
@@ -41,11 +51,33 @@ class CudaSearchSpace(SearchSpace[Tiling]):
                 problem.out_channels // problem.groups,
             )
             k, piece = math.prod(problem.window.kernel) * image.channels, image.piece
-        self.shape = ProductShape(arch, dot, batches, rows=m, columns=n, depth=k * size, piece=piece)
-        self.default = default_tiling(self.shape)
+        self.shape = ProductShape(arch, dot, batches, m, n, k * size, piece, half, is_scaled)
+        self.default = default_tiling(self._with_rows(_LARGE))
+
+    def _with_rows(self, rows: int) -> ProductShape:
+        """With a number for each open extent."""
+
+        def fixed(extent: Extent, size: int) -> int:
+            return size if is_open(extent) else extent
+
+        shape = self.shape
+        return replace(
+            shape,
+            batches=fixed(shape.batches, _FEW_BATCHES),
+            rows=fixed(shape.rows, rows),
+            columns=fixed(shape.columns, rows),
+            depth=typical(shape.depth),
+        )
+
+    def for_small_calls(self, tiling: Tiling) -> tuple[Expr, Tiling] | None:
+        """Where the number of blocks is open: a test that they would leave the card half idle, and a smaller tiling."""
+        blocks, small = tiling.blocks(self.shape), default_tiling(self._with_rows(_SMALL))
+        if not is_open(blocks) or small.rows * small.columns >= tiling.rows * tiling.columns:
+            return None
+        return int32(blocks) < Card.of(self.shape.arch).multiprocessors // 2, small
 
     def candidates(self) -> list[Tiling]:
-        return candidates(self.shape)
+        return list(dict.fromkeys([self.default, *tilings(self._with_rows(_LARGE))]))
 
     def ranges(self, tiling: Tiling) -> dict[str, bool]:
         verdicts = {
@@ -62,4 +94,6 @@ class CudaSearchSpace(SearchSpace[Tiling]):
 
     def format_1_shapes(self) -> Iterator[tuple[Fields, Fields]]:
         names = ("arch", "dot", "batches", "rows", "columns", "depth", "piece")
-        yield {name: getattr(self.shape, name) for name in names}, {}
+        fields = {name: getattr(self.shape, name) for name in names}
+        if not (is_open(*fields.values()) or self.shape.half or self.shape.is_scaled):
+            yield fields, {}

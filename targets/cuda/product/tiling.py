@@ -1,17 +1,18 @@
-"""The choices in a product's kernel, the rules that make them when nothing was tuned, and a tuner's options."""
+"""The choices in a product's kernel, and those that fit a card."""
 
 import itertools
 from dataclasses import dataclass
 
+from bridge.relay_ops.sizes import Extent, is_open
 from bridge.targets.cuda.device.ptx import WARP
-from bridge.targets.kernel.code import ceil_div, round_up
+from bridge.targets.kernel.code import ceil_div
 
 TENSOR_CORE_ARCH = 80
 """The first architecture with cp.async, and with mma on 16x8x32 bytes."""
-_ENOUGH_BLOCKS = 160
-"""More than the multiprocessors of the largest cards."""
-_LONG_DEPTH = 512
-"""Past this the main loop outweighs the epilogue."""
+
+
+def dot_for(arch: int, dtype: str) -> str:
+    return "fma" if dtype == "float32" else "mma" if arch >= TENSOR_CORE_ARCH else "dp4a"
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,20 @@ class ProductShape:
     arch: int
     dot: str
     """One of "mma", "dp4a" and "fma"."""
-    batches: int
-    rows: int
-    columns: int
-    depth: int
+    batches: Extent
+    rows: Extent
+    columns: Extent
+    depth: Extent
     piece: int
     """The bytes of the left side that can be fetched at once: 4, 8 or 16."""
+    half: str = ""
+    """The type of both sides, if they are 16-bit floats."""
+    is_scaled: bool = False
+    """Whether each accumulator has a result beside it, for weights in blocks."""
+
+    def dtypes(self, left: str, right: str) -> tuple[str, str]:
+        """What is multiplied, from what is stored."""
+        return (self.half, self.half) if self.half else (left, right)
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,18 @@ class Tiling:
     """The bytes of each row that one step of the main loop takes: 32, 64 or 128."""
     stages: int
     """The steps that shared memory holds: one in use, and the others on their way."""
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.depth}"
+
+    def blocks(self, shape: ProductShape) -> Extent:
+        return shape.batches * ceil_div(shape.rows, self.rows) * ceil_div(shape.columns, self.columns)
+
+    def stages_for(self, depth: Extent) -> int:
+        return self.stages if is_open(depth) else min(self.stages, ceil_div(depth, self.depth))
+
+    def shared_memory(self, depth: Extent) -> int:
+        return self.stages_for(depth) * (self.rows + self.columns) * self.depth
 
     @property
     def variant(self) -> None:
@@ -62,9 +83,11 @@ class Tiling:
 
 
 # Rows and columns of a block, then of a warp. Large tiles read least memory; small ones fill the card.
-_DEEP_TILES = [(128, 128, 64, 64), (128, 64, 64, 32)]
-_TILES = [(128, 128, 32, 64), (128, 64, 32, 32), (64, 64, 32, 32), (128, 32, 32, 32), (64, 32, 16, 32)]
-_TILES += [(128, 16, 32, 16), (32, 32, 16, 16)]
+_TILES = [
+    *((256, 128, 64, 64), (256, 64, 64, 64), (128, 128, 64, 64), (128, 128, 32, 64), (128, 64, 64, 32)),
+    *((128, 64, 32, 32), (64, 128, 32, 64), (64, 64, 32, 32), (128, 32, 32, 32), (64, 32, 16, 32)),
+    *((32, 64, 16, 32), (128, 16, 32, 16), (32, 32, 16, 16)),
+]
 
 
 def shared_memory_limit(arch: int) -> int:
@@ -77,49 +100,21 @@ def fits(shape: ProductShape, tiling: Tiling) -> bool:
     fetches = tiling.rows * tiling.depth // (shape.piece * tiling.threads)
     shared = tiling.stages * (tiling.rows + tiling.columns) * tiling.depth
     return (
-        tiling.accumulators <= (128 if shape.dot == "mma" else 32)
+        tiling.accumulators <= (32 if shape.dot != "mma" else 64 if shape.is_scaled else 128)
         and fetches <= 8
         and shared <= shared_memory_limit(shape.arch)
     )
 
 
-def candidates(shape: ProductShape) -> list[Tiling]:
-    """The default, then every tiling that fits and is not mostly padding."""
-    tiles = [*_DEEP_TILES, (256, 128, 64, 64), (256, 64, 64, 64), (64, 128, 32, 64), *_TILES]
+def tilings(shape: ProductShape) -> list[Tiling]:
+    """Every one that fits, and is not mostly padding."""
     stages = (2, 3, 4) if shape.arch >= TENSOR_CORE_ARCH else (2,)
     found = [
         Tiling(*tile, depth, count)
-        for tile, depth, count in itertools.product(tiles, (32, 64, 128), stages)
+        for tile, depth, count in itertools.product(_TILES, (32, 64, 128), stages)
         if tile[0] < 2 * max(shape.rows, 32)
         and tile[1] < 2 * max(shape.columns, 32)
         and depth < 2 * max(shape.depth, 32)
         and count <= max(ceil_div(shape.depth, depth), 2)
     ]
-    return list(dict.fromkeys([default_tiling(shape), *(option for option in found if fits(shape, option))]))
-
-
-def default_tiling(shape: ProductShape) -> Tiling:
-    """The largest tile that wastes little at the edges and still gives every multiprocessor a block."""
-
-    def blocks(tiling: Tiling) -> int:
-        return shape.batches * ceil_div(shape.rows, tiling.rows) * ceil_div(shape.columns, tiling.columns)
-
-    def area(tiling: Tiling) -> int:
-        return blocks(tiling) * tiling.rows * tiling.columns
-
-    tiles = _DEEP_TILES + _TILES if shape.depth > _LONG_DEPTH else _TILES
-    options = [option for option in (_pipelined(shape, tile) for tile in tiles) if fits(shape, option)]
-    least = min(map(area, options))
-    tight = [option for option in options if area(option) <= 1.35 * least]
-    return next((option for option in tight if blocks(option) >= _ENOUGH_BLOCKS), max(tight, key=blocks))
-
-
-def _pipelined(shape: ProductShape, tile: tuple[int, int, int, int]) -> Tiling:
-    """Small tiles do little in a step, so they take deep ones, to keep as many bytes on their way."""
-    deepest = 128 if tile[0] + tile[1] <= 128 and shape.dot == "mma" else 64
-    depths = [
-        size for size in (128, 64) if size <= deepest and round_up(shape.depth, size) <= 1.15 * shape.depth
-    ]
-    stages = (4 if shape.depth >= 2 * _LONG_DEPTH else 3) if shape.arch >= TENSOR_CORE_ARCH else 2
-    options = [Tiling(*tile, depth, stages) for depth in (*depths, 32)]
-    return next((option for option in options if fits(shape, option)), options[-1])
+    return [option for option in found if fits(shape, option)]

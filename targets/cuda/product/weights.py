@@ -5,17 +5,20 @@ The last term is a constant. The one before goes away where w - y fits a byte.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from bridge.relay_ops import qnn
+from bridge.relay_ops.dtypes import stored_as
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import fits_int8, input_zero_point, zero_point_terms
 from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.product.operands import Matrix
 from bridge.targets.kernel.code import round_up
-from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Load
+
+_DEEPEST_STEP = 128
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,22 @@ class Weights:
     zero_points: np.ndarray | None = None
     """One a column, where they could not be taken off the values."""
 
-    def packed(self, writer: CudaWriter, step: int) -> list[Matrix]:
-        """Laid out so that what a block takes in one step, of this many bytes, is one unbroken run."""
+    def packed(self, writer: CudaWriter) -> list[Matrix]:
+        return [Matrix(writer, Load.whole(array), array.shape) for array in self._padded]
+
+    @cached_property
+    def _padded(self) -> list[np.ndarray]:
+        """To whole steps of any tiling, so that all of a layer's kernels read one copy."""
         found = []
         for digit in self.digits:
-            (groups, columns, depth), width = digit.shape, step // digit.itemsize
-            steps = round_up(depth, width) // width
-            padded = np.zeros((groups, columns, steps * width), digit.dtype)
+            groups, columns, depth = digit.shape
+            padded = np.zeros(
+                (groups, columns, round_up(depth, _DEEPEST_STEP // digit.itemsize)), digit.dtype
+            )
             if self.zero_points is not None:
                 padded[:] = self.zero_points.reshape(groups, columns, 1)
             padded[..., :depth] = digit
-            array = np.ascontiguousarray(padded.reshape(groups, columns, steps, width).swapaxes(1, 2))
-            modes = [(groups, array[0].size), (columns, width), (steps, columns * width), (width, 1)]
-            found.append(Matrix(writer, Load(array, Layout.of(modes)), padded.shape))
+            found.append(padded.view(stored_as(digit.dtype.name)))
         return found
 
 

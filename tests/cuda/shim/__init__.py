@@ -1,6 +1,6 @@
 """A stand-in for a CUDA card: a driver that runs the generated source on the CPU, and checks how it behaves.
 
-TVM's own CUDA runtime, the host code and the artifact's loader run unchanged on top of it.
+The artifact's library, its loader and TVM's own CUDA runtime run unchanged on top of it.
 """
 
 import ctypes
@@ -19,14 +19,22 @@ def gcc(*arguments):
 
 
 def build_driver(folder):
-    """One library serves as both of NVIDIA's; the second is there for its name."""
+    """One library serves as both of NVIDIA's; the second only needs the first."""
     versions = folder / "versions"
     versions.write_text(f"{DRIVER} {{ cuda*; }};")
-    sources = [HERE / name for name in ("driver.cc", "threads.cc", "memory.cc", "instructions.cc")]
+    sources = [
+        HERE / name for name in ("driver.cc", "streams.cc", "threads.cc", "memory.cc", "instructions.cc")
+    ]
     # Threads switch stacks with longjmp, which a fortified one forbids.
     options = ["-O2", "-U_FORTIFY_SOURCE", f"-Wl,-soname,{DRIVER}", f"-Wl,--version-script,{versions}"]
     gcc("-shared", *options, *sources, "-o", folder / DRIVER, "-ldl")
-    gcc("-shared", "-Wl,-soname,libcuda.so.1", "-x", "c++", "/dev/null", "-o", folder / "libcuda.so.1")
+    gcc(
+        "-shared",
+        "-Wl,-soname,libcuda.so.1,--no-as-needed,-rpath,$ORIGIN",
+        folder / DRIVER,
+        "-o",
+        folder / "libcuda.so.1",
+    )
 
 
 def load_driver(folder):

@@ -29,6 +29,7 @@ void* shared(int declaration, long size);  // A size of 0 is the launch's dynami
 unsigned shared_address(const void* pointer);
 void move(void* to, const void* from, int size);
 void barrier();
+int barrier_and(int condition);
 uint64_t exchange(uint64_t bits, int lane);
 int lane();
 
@@ -53,6 +54,7 @@ T from_lane(T value, int lane) {
 #define threadIdx shim::thread_index()
 #define blockIdx shim::block_index()
 #define __syncthreads shim::barrier
+#define __syncthreads_and shim::barrier_and
 #define __cvta_generic_to_shared shim::shared_address
 #define __cvta_generic_to_global(pointer) ((uint64_t)(pointer))
 #define __activemask() 0xffffffffu
@@ -81,6 +83,7 @@ template <class T>
 T __shfl_down_sync(unsigned, T value, int distance, int width) {
   return shim::from_lane(value, shim::lane() + (shim::lane() % width + distance < width ? distance : 0));
 }
+#define rsqrtf(x) (1 / __builtin_sqrtf(x))
 // As on a card, a NaN loses to a number.
 template <class A, class B>
 auto min(A a, B b) { return a < b || b != b ? a : b; }
@@ -93,6 +96,9 @@ void add_rn_f32(float& d, float a, float b), sub_rn_f32(float& d, float a, float
 void mul_rn_f32(float& d, float a, float b), div_rn_f32(float& d, float a, float b);
 void fma_rn_f32(float& d, float a, float b, float c);
 void sqrt_rn_f32(float& d, float a), ex2_approx_ftz_f32(float& d, float a);
+void cvt_f32_f16(float& d, unsigned short a), cvt_rn_f16_f32(unsigned short& d, float a);
+void cvt_rn_bf16_f32(unsigned short& d, float a);
+void cvt_rn_f16x2_f32(int& d, float a, float b), cvt_rn_bf16x2_f32(int& d, float a, float b);
 void prmt_b32(int& d, int a, int b, int c);
 void dp4a(bool a_signed, bool b_signed, int& d, int a, int b, int c);
 void cp_async_ca_shared_global(unsigned to, uint64_t from, int size);
@@ -102,4 +108,9 @@ void ldmatrix_sync_aligned_m8n8_x4_shared_b16(int& d0, int& d1, int& d2, int& d3
 void mma_sync_aligned_m16n8k32_row_col_s32_s32(bool a_signed, bool b_signed, int& d0, int& d1, int& d2, int& d3,
                                                int a0, int a1, int a2, int a3, int b0, int b1,
                                                int c0, int c1, int c2, int c3);
+#define HALF_MMA(type)                                                                                      \
+  void mma_sync_aligned_m16n8k16_row_col_f32_##type##_##type##_f32(float& d0, float& d1, float& d2, float& d3, \
+      int a0, int a1, int a2, int a3, int b0, int b1, float c0, float c1, float c2, float c3)
+HALF_MMA(f16);
+HALF_MMA(bf16);
 }  // namespace ptx

@@ -59,6 +59,41 @@ void multiply(void** lanes) {
   }
 }
 
+// "Matrix Fragments for mma.m16n8k16 with floating point type".
+struct HalfFragments {
+  bool is_bfloat;
+  int a[4], b[2];
+  float c[4];
+};
+
+float real(const int* registers, int i, bool is_bfloat) {
+  const unsigned short bits = unsigned(registers[i / 2]) >> (16 * (i % 2));
+  return is_bfloat ? __builtin_bit_cast(float, unsigned(bits) << 16) : float(__builtin_bit_cast(_Float16, bits));
+}
+
+void multiply_halves(void** lanes) {
+  double A[16][16], B[16][8];
+  for (int laneid = 0; laneid < kWarp; ++laneid) {
+    const HalfFragments& own = of<HalfFragments>(lanes, laneid);
+    const int groupID = laneid >> 2, threadID_in_group = laneid % 4;
+    for (int i = 0; i < 8; ++i) {
+      const int row = i < 2 || (4 <= i && i < 6) ? groupID : groupID + 8;
+      A[row][threadID_in_group * 2 + (i & 1) + (i >= 4 ? 8 : 0)] = real(own.a, i, own.is_bfloat);
+    }
+    for (int i = 0; i < 4; ++i) {
+      B[threadID_in_group * 2 + (i & 1) + (i >= 2 ? 8 : 0)][groupID] = real(own.b, i, own.is_bfloat);
+    }
+  }
+  for (int laneid = 0; laneid < kWarp; ++laneid) {
+    for (int i = 0; i < 4; ++i) {
+      const int row = (laneid >> 2) + (i >= 2 ? 8 : 0), col = laneid % 4 * 2 + (i & 1);
+      double total = of<HalfFragments>(lanes, laneid).c[i];
+      for (int k = 0; k < 16; ++k) total += A[row][k] * B[k][col];
+      of<HalfFragments>(lanes, laneid).c[i] = total;
+    }
+  }
+}
+
 // Threads 0-7 give the rows of the first matrix, 8-15 those of the second, and so on. Four threads share a row.
 void distribute(void** lanes) {
   for (int matrix = 0; matrix < 4; ++matrix) {
@@ -92,6 +127,22 @@ void div_rn_f32(float& d, float a, float b) { d = a / b; }
 void fma_rn_f32(float& d, float a, float b, float c) { d = std::fma(a, b, c); }
 void sqrt_rn_f32(float& d, float a) { d = std::sqrt(a); }
 void ex2_approx_ftz_f32(float& d, float a) { d = a < -126 ? 0 : std::exp2(a); }
+
+void cvt_f32_f16(float& d, unsigned short a) { d = __builtin_bit_cast(_Float16, a); }
+void cvt_rn_f16_f32(unsigned short& d, float a) { d = __builtin_bit_cast(unsigned short, _Float16(a)); }
+
+void cvt_rn_bf16_f32(unsigned short& d, float a) {
+  const unsigned bits = __builtin_bit_cast(unsigned, a);
+  d = a != a ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// The first source goes to the upper half.
+static int packed(void (*convert)(unsigned short&, float), float a, float b) {
+  unsigned short upper, lower;
+  return convert(upper, a), convert(lower, b), upper << 16 | lower;
+}
+void cvt_rn_f16x2_f32(int& d, float a, float b) { d = packed(cvt_rn_f16_f32, a, b); }
+void cvt_rn_bf16x2_f32(int& d, float a, float b) { d = packed(cvt_rn_bf16_f32, a, b); }
 
 void prmt_b32(int& d, int a, int b, int c) {
   const int both[] = {a, b};
@@ -146,4 +197,11 @@ void mma_sync_aligned_m16n8k32_row_col_s32_s32(bool a_signed, bool b_signed, int
   with_warp(multiply, &own);
   d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3];
 }
+
+#define MULTIPLY_HALVES(is_bfloat)                                                 \
+  HalfFragments own = {is_bfloat, {a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}}; \
+  with_warp(multiply_halves, &own);                                                \
+  d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3]
+HALF_MMA(f16) { MULTIPLY_HALVES(false); }
+HALF_MMA(bf16) { MULTIPLY_HALVES(true); }
 }  // namespace ptx

@@ -91,6 +91,14 @@ Dim block_index() { return block_number; }
 int lane() { return current->number % kWarp; }
 void barrier() { wait(Thread::kAtBarrier); }
 
+int barrier_and(int condition) {
+  static int last_false[2] = {-1, -1};  // A thread may reach the next barrier before another has read this one's.
+  const int own = phase;
+  if (!condition) last_false[own % 2] = own;
+  barrier();
+  return last_false[own % 2] != own;
+}
+
 void with_warp(void (*instruction)(void**), void* operands) {
   current->instruction = instruction, current->operands = operands;
   wait(Thread::kAtWarp);

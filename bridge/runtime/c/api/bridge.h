@@ -4,7 +4,7 @@
 //
 //   cc -O2 main.c $API/*.c -I$API -I$DLPACK/include -lcrypto -lpthread -ldl
 //
-// They run the artifacts that are compiled for a CPU, in format 2. An artifact is machine code: open only those
+// They run the artifacts of format 2. An artifact is machine code: open only those
 // that you trust. tutorials/c has a whole program.
 #ifndef BRIDGE_H_
 #define BRIDGE_H_
@@ -80,7 +80,10 @@ BridgeStatus bridge_output_shape(const BridgeModel* model, const BridgeArgument*
 // element's size; 64 bytes is faster. No output may overlap another tensor.
 // After a failure, the outputs hold no result, and the model can be run again.
 //
-// Any number of threads may run one model at once, and so may a forked child.
+// A model for CUDA takes tensors on kDLCUDA too. It runs on the card of the first such tensor, on the legacy default
+// stream, and returns when the card has finished.
+//
+// Any number of threads may run one model at once. So may a forked child, unless the model is for CUDA.
 BridgeStatus bridge_run(BridgeModel* model, const BridgeArgument* inputs, int input_count,
                         const BridgeArgument* outputs, int output_count);
 

@@ -74,9 +74,10 @@ static BridgeStatus start(BridgeModel* model) {
   }
   if (!model->interface) return bridge_fail(BRIDGE_ARTIFACT_ERROR, "The library holds no model. Compile it again.");
   if (model->interface->device_type != kDLCPU) {
-    return bridge_fail(BRIDGE_TARGET_ERROR,
-                       "The model was compiled for a CUDA card, and the C API runs those for a "
-                       "CPU. Compile it with the target \"llvm\", or run it through TVM.");
+    if (!EXPORTED(model, choose_card)) {
+      return bridge_fail(BRIDGE_TARGET_ERROR, "This model for a CUDA card runs only through TVM. Compile it again.");
+    }
+    if (EXPORTED(model, choose_card)(&(int){-1}) < 0) return bridge_fail(BRIDGE_TARGET_ERROR, "%s.", model->error());
   }
   const int build = EXPORTED(model, choose)();
   if (build < 0) return bridge_fail(BRIDGE_TARGET_ERROR, "%s.", model->error());

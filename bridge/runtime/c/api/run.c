@@ -107,13 +107,16 @@ static BridgeStatus find_extents(const BridgeModel* model, Session* state, const
   return is_refused ? bridge_fail(BRIDGE_INPUT_ERROR, "%s.", model->error()) : BRIDGE_OK;
 }
 
-static BridgeStatus take(const char* noun, const Port* port, const DLTensor* tensor, void** data) {
+static BridgeStatus take(const Interface* all, const char* noun, const Port* port, const DLTensor* tensor,
+                         void** data) {
   *data = (void*)((uintptr_t)tensor->data + tensor->byte_offset);
   const char* need = NULL;
   if ((uintptr_t)*data % (port->dtype.bits / 8)) need = "be aligned to the size of an element";
   if (!is_contiguous(tensor)) need = "be contiguous";
   if (!tensor->data && bytes_in(tensor)) need = "have memory, and its data is NULL";
-  if (tensor->device.device_type != kDLCPU) need = "be on the device kDLCPU";
+  if (tensor->device.device_type != kDLCPU && (int)tensor->device.device_type != all->device_type) {
+    need = all->device_type == kDLCPU ? "be on the device kDLCPU" : "be on the device kDLCUDA or kDLCPU";
+  }
   return need ? bridge_fail(BRIDGE_INPUT_ERROR, "The %s \"%s\" must %s.", noun, port->name, need) : BRIDGE_OK;
 }
 
@@ -181,7 +184,7 @@ BridgeStatus bridge_run_in(BridgeModel* model, Session* state, const BridgeArgum
   for (int at = 0; at < count; shape += all->ports[at++].ndim) {
     const char* noun = at < all->inputs ? "input" : "output";
     if (at >= all->inputs && check_type(noun, &all->ports[at], shape, tensors[at])) return BRIDGE_INPUT_ERROR;
-    if (take(noun, &all->ports[at], tensors[at], &data[at])) return BRIDGE_INPUT_ERROR;
+    if (take(all, noun, &all->ports[at], tensors[at], &data[at])) return BRIDGE_INPUT_ERROR;
   }
   if (check_overlaps(all, tensors, data)) return BRIDGE_INPUT_ERROR;
   RunStatus status;
@@ -197,6 +200,7 @@ BridgeStatus bridge_run_in(BridgeModel* model, Session* state, const BridgeArgum
   if (status == RUN_DONE) return BRIDGE_OK;
   const BridgeStatus kind = status == RUN_BAD_VALUE   ? BRIDGE_INPUT_ERROR
                             : status == RUN_NO_MEMORY ? BRIDGE_MEMORY_ERROR
+                            : status == RUN_NO_CARD   ? BRIDGE_TARGET_ERROR
                                                       : BRIDGE_ARTIFACT_ERROR;
   return bridge_fail(kind, "%s.", model->error());
 }

@@ -20,6 +20,7 @@ RunStatus fail(const char* kind, const char* format, ...) {
 RunStatus status_of_error(void) {
   if (!error_kind) return RUN_FAILED;
   if (!strcmp(error_kind, "IndexError") || !strcmp(error_kind, "ZeroDivisionError")) return RUN_BAD_VALUE;
+  if (!strcmp(error_kind, "TargetError")) return RUN_NO_CARD;
   return strcmp(error_kind, "MemoryError") ? RUN_FAILED : RUN_NO_MEMORY;
 }
 

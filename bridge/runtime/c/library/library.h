@@ -10,6 +10,7 @@
 #include "../format2.h"
 
 #define CACHE_LINE 64
+#define COUNT(array) (sizeof(array) / sizeof *(array))
 
 // What depends on a call's open axes is a list of values: the axes' sizes, and then one for each step. In the tables
 // below, a negative number stands for the value whose position is its complement.
@@ -84,11 +85,21 @@ typedef struct {
   Program program;
 } Schedule;
 
+// Some of the kernels for a card.
+typedef struct {
+  const char* source;
+  const char* const* options;  // For NVRTC, up to a NULL.
+  const char *cubin, *ptx;     // Both are NULL if the source was not compiled. The second is, if no card needs it.
+  const char* const* kernels;  // Their names, up to a NULL.
+} DeviceCode;
+
 // The model as it was compiled for one target.
 typedef struct {
   const char* target;
   const char* const* features;  // By LLVM's names, up to a NULL.
   const Schedule* schedules;    // One for each phase.
+  int32_t arch;                 // 90 for sm_90.
+  const DeviceCode* codes;      // Up to one with no source.
 } TargetBuild;
 
 // The best first, up to one with no target.
@@ -106,7 +117,7 @@ typedef struct {
   Seat* seats;
 } Team;
 
-// team.c. The calling thread's kernels use this team, until it is NULL again.
+// cpu/team.c. The calling thread's kernels use this team, until it is NULL again.
 void use_team(const Team* team);
 void free_scratch(Seat* seat);
 
@@ -116,6 +127,8 @@ RunStatus find_axes(const Phase* phase, const int64_t* extents, int64_t* axes);
 enum { UNSTATED = -1 };
 RunStatus find_extents(const Phase* phase, int64_t* extents);
 int extents_before(const Phase* phase, int port);
+// Moves past the port's extents. With none, they are the example's.
+size_t bytes_of(const Phase* phase, int port, const int64_t** extents);
 // `values` begins with the axes. False if a value is too large.
 bool evaluate(Program program, int axes, int64_t* values);
 
@@ -137,14 +150,43 @@ struct Instance {
   void* mapping;
   size_t mapped;
   char* weights;
+  int64_t weights_size;
   atomic_int file;
   _Atomic int64_t file_size, file_modified;
   _Atomic(struct Workspace*) idle[256];
+  _Atomic(struct Card*) cards[64];
 };
 
+extern _Thread_local Observer observer;
 RunStatus execute(Instance* instance, const Call* call);
-RunStatus run_phase(Instance* instance, const Phase* phase, int threads, void* const* ports, const int64_t* extents);
+// `sizes` gets the axes, and then the values of the schedule's program.
+RunStatus find_sizes(const Phase* phase, const Schedule* schedule, const int64_t* extents, int64_t* sizes);
+int make_launch(const Launch* launch, const Call* call, char* arena, const int64_t* sizes, Observer watching);
+// Puts back the state that the launches before `end` wrote over.
+void undo_launches(const Schedule* schedule, const Launch* end, const Call* call, char* arena, const int64_t* sizes);
+bool file_changed(const Instance* instance);
 RunStatus refuse_state(void);
+
+// A library has the files of either cpu/ or cuda/, which define the rest.
+RunStatus make_launches(Instance* instance, const Phase* phase, const Call* call);
+RunStatus run_phase(Instance* instance, const Phase* phase, int threads, void* const* ports, const int64_t* extents);
+// On the threads or the stream that a TVM host has set up.
+RunStatus run_for_tvm(Instance* instance, Call call);
+void release_device(Instance* instance);
+
+typedef struct {
+  char* data;
+  size_t size;
+} Store;
+
+// A session's home is the device that has its state. These two go around each of its calls.
+struct Home;
+RunStatus enter_home(Instance* instance, struct Home** home, void* const* ports);
+RunStatus leave_home(struct Home* home, RunStatus status);
+// Keeps what the store holds.
+bool reserve_state(Store* store, size_t size);
+bool clear_state(Store* store, size_t size);
+void release_state(Instance* instance, struct Home* home, Store* stores, int count);
 
 // errors.c. A kind is the name of a Python exception, as in TVM.
 __attribute__((format(printf, 2, 3))) RunStatus fail(const char* kind, const char* format, ...);

@@ -4,17 +4,12 @@
 // by a launch that can be undone. So until the call has succeeded, the state is what it was.
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "library.h"
 
-typedef struct {
-  char* data;
-  size_t size;
-} Store;
-
 struct Session {
   Instance* instance;
+  struct Home* home;
   atomic_bool is_busy;
   const Phase* last;  // Of the last call, or NULL.
   int64_t* extents;   // Of the state's tensors, end to end.
@@ -40,21 +35,9 @@ Session* bridge_library_session_open(Instance* instance) {
 }
 
 void bridge_library_session_close(Session* session) {
-  for (Store* store = *session->stores; store < *session->stores + 2 * session->count; ++store) {
-    if (store->size) munmap(store->data, store->size);
-  }
+  release_state(session->instance, session->home, *session->stores, 2 * session->count);
   free(session->extents);
   free(session);
-}
-
-// Growing remaps the pages and copies nothing. Those that are not yet written take no memory.
-static bool reserve(Store* store, size_t size) {
-  if (size < store->size) return true;
-  size = (2 * size | 0xFFF) + 1;
-  char* data = store->size ? mremap(store->data, store->size, size, MREMAP_MAYMOVE)
-                           : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data != MAP_FAILED) *store = (Store){data, size};
-  return data != MAP_FAILED;
 }
 
 static int most_extents(void) {
@@ -86,12 +69,6 @@ static const Phase* choose(const Session* session, const int64_t* given, int64_t
   return takes(usual, session, given, extents), NULL;  // Its reason is the one to give.
 }
 
-static size_t bytes_of(const Phase* phase, int port, const int64_t** extents) {
-  size_t size = phase->ports[port].dtype.bits / 8;
-  for (int axis = 0; axis < phase->ports[port].ndim; ++axis) size *= *(*extents)++;
-  return size;
-}
-
 static RunStatus step(Session* session, int threads, void* const* tensors, const int64_t* given) {
   int64_t extents[most_extents()];
   const Phase* phase = choose(session, given, extents);
@@ -107,13 +84,13 @@ static RunStatus step(Session* session, int threads, void* const* tensors, const
   bool has_room = true;
   for (int i = 0; i < phase->reads && has_room; ++i) {
     const size_t size = bytes_of(phase, first + i, &shape);
-    has_room = reserve(session->stores[i], size);
-    if (has_room && !session->last) memset(session->stores[i]->data, 0, size);
+    has_room = reserve_state(session->stores[i], size);
+    if (has_room && !session->last) has_room = clear_state(session->stores[i], size);
   }
   const int64_t* left = shape;
   for (int i = 0; i < phase->leaves && has_room; ++i) {
     Store* store = &session->stores[i][i < phase->reads && !phase->stays[i]];
-    has_room = reserve(store, bytes_of(phase, first + phase->reads + i, &shape));
+    has_room = reserve_state(store, bytes_of(phase, first + phase->reads + i, &shape));
     leaves[i] = store->data;
   }
   if (!has_room) return fail("MemoryError", "There is not enough memory for the session's state");
@@ -146,7 +123,10 @@ RunStatus bridge_library_session_shapes(Session* session, int64_t* given) {
 }
 
 RunStatus bridge_library_session_run(Session* session, int threads, void* const* tensors, const int64_t* extents) {
-  return occupy(session) ? RUN_BAD_VALUE : vacate(session, step(session, threads, tensors, extents));
+  if (occupy(session)) return RUN_BAD_VALUE;
+  RunStatus status = enter_home(session->instance, &session->home, tensors);
+  if (status == RUN_DONE) status = leave_home(session->home, step(session, threads, tensors, extents));
+  return vacate(session, status);
 }
 
 RunStatus bridge_library_session_reset(Session* session) {

@@ -24,6 +24,13 @@ int extents_before(const Phase* phase, int port) {
   return count;
 }
 
+size_t bytes_of(const Phase* phase, int port, const int64_t** extents) {
+  const Port* described = &phase->ports[port];
+  size_t size = described->dtype.bits / 8;
+  for (int axis = 0; axis < described->ndim; ++axis) size *= *extents ? *(*extents)++ : described->shape[axis];
+  return size;
+}
+
 static bool is_read(const Phase* phase, int port) {
   return port < bridge_library_interface.inputs || (port >= public_ports() && port < public_ports() + phase->reads);
 }

@@ -1,8 +1,7 @@
 // The functions that the library's Relax VM executable calls, for hosts that load model.so with TVM: C++
-// programs, RPC servers, and Python for a CUDA model. Loops then run on TVM's threads, as the host set them up.
+// programs and RPC servers.
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -14,14 +13,9 @@
 #pragma weak TVMFFIFunctionCall
 #pragma weak TVMFFIFunctionGetGlobal
 #pragma weak TVMFFIObjectDecRef
-__attribute__((weak, visibility("default"))) int TVMBackendParallelLaunch(Lambda, void*, int);
-
-#define MOST_CARDS 64
 
 static Instance* instance;
-static int64_t weights_size;
 static char problem[1024] = "model.so has no weights at its end. It must not be stripped: extract it again";
-static TVMFFIObjectHandle weights_on_cards[MOST_CARDS];
 static atomic_int calls;
 static atomic_bool is_unloading;
 
@@ -34,7 +28,7 @@ __attribute__((constructor)) static void map_own_weights(void) {
   const off_t end = lseek(file, -(off_t)sizeof footer, SEEK_END);
   if (read(file, &footer, sizeof footer) == sizeof footer && !memcmp(footer.magic, FOOTER_MAGIC, sizeof footer.magic)) {
     const int build = bridge_library_choose();
-    weights_size = end - footer.weights_offset;
+    const int64_t weights_size = end - footer.weights_offset;
     if (build >= 0) instance = bridge_library_open(build, file, footer.weights_offset, weights_size, NULL, 0);
     if (!instance) strncpy(problem, bridge_library_error(), sizeof problem - 1);
   }
@@ -44,11 +38,7 @@ __attribute__((constructor)) static void map_own_weights(void) {
 // This also runs at exit, when other threads may still be calling.
 __attribute__((destructor)) static void release_weights(void) {
   is_unloading = true;
-  if (!instance || calls) return;
-  for (int card = 0; card < MOST_CARDS; ++card) {
-    if (weights_on_cards[card]) TVMFFIObjectDecRef(weights_on_cards[card]);
-  }
-  bridge_library_close(instance);
+  if (instance && !calls) bridge_library_close(instance);
 }
 
 static int raise_error(const char* kind, const char* message) {
@@ -82,34 +72,6 @@ static int new_tensor(int ndim, const int64_t* extents, DLDataType dtype, DLDevi
   return status;
 }
 
-static int upload_weights(DLDevice card, TVMFFIObjectHandle* uploaded) {
-  const TVMFFIAny size = {.type_index = kTVMFFIInt, .v_int64 = weights_size};
-  TVMFFIAny tensor = {0}, nothing = {0};
-  if (new_tensor(1, &weights_size, (DLDataType){kDLUInt, 8, 1}, card, &tensor)) return -1;
-  TVMFFIAny copied[] = {tensor, {.type_index = kTVMFFIOpaquePtr, .v_ptr = instance->weights}, size};
-  if (call_global("runtime.TVMTensorCopyFromBytes", copied, 3, &nothing)) return TVMFFIObjectDecRef(tensor.v_obj), -1;
-  *uploaded = tensor.v_obj;
-  return 0;
-}
-
-static int find_weights(DLDevice device, char** weights) {
-  static pthread_mutex_t uploading = PTHREAD_MUTEX_INITIALIZER;
-  *weights = instance->weights;
-  if (device.device_type == kDLCPU || !weights_size) return 0;
-  if (device.device_id >= MOST_CARDS) return raise_error("ValueError", "Only the first 64 cards can be used");
-  TVMFFIObjectHandle* uploaded = &weights_on_cards[device.device_id];
-  pthread_mutex_lock(&uploading);
-  const int status = *uploaded ? 0 : upload_weights(device, uploaded);
-  pthread_mutex_unlock(&uploading);
-  if (!status) *weights = tensor_in(*uploaded)->data;
-  return status;
-}
-
-static int count_threads(int number, Group* group, void* count) {
-  if (!number) *(int*)count = group->count;
-  return 0;
-}
-
 // With no extents, the last argument is the arena.
 static int run(const TVMFFIAny* arguments, int count, const int64_t* extents) {
   const DLTensor* last = tensor_of(arguments[count - 1]);
@@ -122,10 +84,8 @@ static int run(const TVMFFIAny* arguments, int count, const int64_t* extents) {
     }
     ports[i] = (char*)tensor->data + tensor->byte_offset;
   }
-  Call call = {last->device, NULL, extents ? NULL : ports[count - 1], ports, TVMBackendParallelLaunch, 1, extents};
-  if (find_weights(call.device, &call.weights)) return -1;
-  if (call.device.device_type == kDLCPU && call.launch && call.launch(count_threads, &call.threads, 0)) return -1;
-  if (execute(instance, &call) == RUN_DONE) return 0;
+  const Call call = {last->device, instance->weights, extents ? NULL : ports[count - 1], ports, .extents = extents};
+  if (run_for_tvm(instance, call) == RUN_DONE) return 0;
   // An error with no kind came from TVM, which has it already.
   return error_kind ? raise_error(error_kind, bridge_library_error()) : -1;
 }
@@ -140,10 +100,11 @@ static int run_shaped(const TVMFFIAny* inputs, TVMFFIAny* result) {
     memcpy(next, tensor_of(tensors[i] = inputs[i])->shape, all->ports[i].ndim * sizeof *next);
   }
   if (bridge_library_shapes(extents)) return raise_error(error_kind, bridge_library_error());
+  const DLDevice device = {all->device_type, all->inputs ? tensor_of(*inputs)->device.device_id : 0};
   int status = 0;
   for (const Port* port = all->ports + count; !status && count < all->inputs + all->outputs; next += port++->ndim) {
     tensors[count] = (TVMFFIAny){0};
-    status = new_tensor(port->ndim, next, port->dtype, (DLDevice){kDLCPU, 0}, &tensors[count]);
+    status = new_tensor(port->ndim, next, port->dtype, device, &tensors[count]);
     count += !status;
   }
   if (!status) status = run(tensors, count, extents);

@@ -5,7 +5,7 @@
 // that comes late, or never, delays nothing.
 #include <stdlib.h>
 
-#include "library.h"
+#include "../library.h"
 
 #define CHUNKS 8  // For each seat.
 
@@ -89,12 +89,7 @@ static int share_loop(Lambda lambda, void* closure, int unused) {
   return loop.failed ? fail("MemoryError", "There is not enough memory for a kernel's scratch space") : 0;
 }
 
-// A card's memory is TVM's to give. Only a TVM host runs a model for one.
-__attribute__((weak, visibility("default"))) void* TVMBackendAllocWorkspace(int, int, uint64_t, int, int);
-__attribute__((weak, visibility("default"))) int TVMBackendFreeWorkspace(int, int, void*);
-
 static void* take_scratch(int device_type, int device, uint64_t size, int dtype_code, int dtype_bits) {
-  if (device_type != kDLCPU) return TVMBackendAllocWorkspace(device_type, device, size, dtype_code, dtype_bits);
   Block** place = &mine.seat->scratch;
   while (*place && (*place)->is_used) place = &(*place)->next;
   if (!*place || (*place)->size < size) {
@@ -109,7 +104,6 @@ static void* take_scratch(int device_type, int device, uint64_t size, int dtype_
 }
 
 static int return_scratch(int device_type, int device, void* start) {
-  if (device_type != kDLCPU) return TVMBackendFreeWorkspace(device_type, device, start);
   ((Block*)start - 1)->is_used = false;
   return 0;
 }
