@@ -29,12 +29,12 @@ _FEW_STEPS = 3
 
 
 def product_reads(product: Node, position: int, operand: Term) -> bool:
-    problem, others = problem_of(product), product.shape[-1 - position]
+    problem = problem_of(product)
     if isinstance(operand, Load) or isinstance(problem, Convolution):
         return isinstance(operand, Load) or not is_depthwise(product)
     if isinstance(problem, BlockMatmul):
         return False
-    if not is_open(others):
+    if not is_open(others := product.shape[-1 - position]):
         return others <= _FEW_TILES
     # The call may have one query, and storing a conversion of all the keys would then be most of its work.
     tensors = [load for load in loads(operand) if isinstance(load.source, Node)]
