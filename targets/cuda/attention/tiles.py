@@ -46,9 +46,8 @@ class TiledAttention:
         assert first.anchor and last.anchor
         self.score_term, self.weight_term = softmax.operands[0], last.operands[0]
         self.queries = left_matrix(writer, first.anchor, first.operands[0])
-        self.keys, self.values = (
-            right_matrix(writer, each.anchor, each.operands[1]) for each in (first, last)
-        )  # type: ignore[arg-type]
+        self.keys = right_matrix(writer, first.anchor, first.operands[1])
+        self.values = right_matrix(writer, last.anchor, last.operands[1])
         self.shape = (*self.queries.shape[:2], self.keys.shape[1])
         self.dtypes = [
             (half, half) if (half := half_of(product)) else (product.inputs[0].dtype, product.inputs[1].dtype)
@@ -231,7 +230,7 @@ class TiledAttention:
             found = writer.read(
                 self.score_term,
                 span,
-                lambda i: warp.centered(own, column + i, *zeros, self.steps * tiling.depth),
+                lambda i: warp.centered(own, column + i, zeros, self.steps * tiling.depth),
             )
             with code.unrolled(span.count) as i:
                 warp.accumulator(own, column + i, scores)[0] = _chosen(inside, found(i), number(-math.inf))
@@ -325,7 +324,7 @@ class TiledAttention:
         with code.unrolled(warp.rows, "row") as own, code.unrolled(warp.runs, "run") as number_:
 
             def result(i: Index) -> Expr:
-                value = warp.centered(own, number_ * run + i, *zeros, self.seen[0])
+                value = warp.centered(own, number_ * run + i, zeros, self.seen[0])
                 return (
                     _chosen(not is_open(keys) or int32(keys) > 0, value * self.sums[own], number(0))
                     if self.is_online

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from tvm import tirx
@@ -9,7 +10,7 @@ from tvm import tirx
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import centered_weights, input_zero_point, rhs_zero_point
 from bridge.relay_ops.sizes import is_open
-from bridge.targets.cuda.device.grid import int32
+from bridge.targets.cuda.device.grid import all_of, int32
 from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.product.blocks.kernels import BlockProduct
 from bridge.targets.cuda.product.depthwise import is_depthwise
@@ -49,38 +50,45 @@ def write_product(
     writer: CudaWriter, product: Node, space: CudaSearchSpace | None, tiling: Tiling | None
 ) -> str:
     """With no tiling it is thin. With open axes, the host takes the first of up to three kernels that suits a call."""
-    problem, code = problem_of(product), writer.code
-    if isinstance(problem, BlockMatmul):
-        blocks = BlockProduct(writer, product)
-        name, detail, thin, tiles = (
-            "dense",
-            f", {blocks.description}",
-            blocks.write_few_rows,
-            blocks.write_tiles,
-        )
-    else:
-        name, left, right = _sides(writer, product, problem)
-        detail, tiles = "", functools.partial(_write_tiles, writer, left, right)
-        thin = functools.partial(write_thin, writer, product, left[0], right)  # type: ignore[arg-type, assignment]
+    kernels, code = _kernels(writer, product), writer.code
     if space is None or tiling is None:
-        thin()
-        return f"thin {name}{detail}"
-    choices: list[tuple[Expr, str, Callable[[], None]]] = []
+        kernels.write_thin()
+        return f"thin {kernels.name}{kernels.detail}"
+    shape, choices = space.shape, list[tuple[Expr, str, Callable[[], None]]]()
     if (extent := thin_side(product, writer.group.operands[0])) is not None:
-        choices.append((int32(extent) <= THIN, "thin", thin))
+        choices.append((int32(extent) <= THIN, "thin", kernels.write_thin))
     if other := space.for_small_calls(tiling):
-        choices.append((other[0], str(other[1]), functools.partial(tiles, space.shape, other[1])))
-    for number, (condition, _, write) in enumerate(
-        [*choices, (None, "", functools.partial(tiles, space.shape, tiling))]
-    ):
-        tests = [
-            *(tirx.Not(earlier) for earlier, *_ in choices[:number]),
-            *[condition] * (condition is not None),
-        ]
-        with code.when(tirx.all(*tests) if tests else True):
+        choices.append((other[0], str(other[1]), functools.partial(kernels.write_tiles, shape, other[1])))
+    passed_over: list[Expr] = []
+    for suits, _, write in choices:
+        with code.when(all_of(*passed_over, suits)):
             write()
+        passed_over.append(tirx.Not(suits))
+    with code.when(all_of(*passed_over)):
+        kernels.write_tiles(shape, tiling)
+    dot = f"{shape.dot} on {shape.half}" if shape.half else shape.dot
     small = f", {' or '.join(text for _, text, _ in choices)} if small" if choices else ""
-    return f"{name} by {space.shape.dot}{f' on {space.shape.half}' * bool(space.shape.half)}, {tiling} tiles{small}{detail}"
+    return f"{kernels.name} by {dot}, {tiling} tiles{small}{kernels.detail}"
+
+
+class _Kernels(NamedTuple):
+    name: str
+    detail: str
+    write_thin: Callable[[], None]
+    write_tiles: Callable[[ProductShape, Tiling], None]
+
+
+def _kernels(writer: CudaWriter, product: Node) -> _Kernels:
+    if isinstance(problem := problem_of(product), BlockMatmul):
+        blocks = BlockProduct(writer, product)
+        return _Kernels("dense", f", {blocks.description}", blocks.write_few_rows, blocks.write_tiles)
+    name, left, right = _sides(writer, product, problem)
+
+    def thin() -> None:
+        assert isinstance(left[0], Matrix) and isinstance(right, Weights)
+        write_thin(writer, product, left[0], right)
+
+    return _Kernels(name, "", thin, functools.partial(_write_tiles, writer, left, right))
 
 
 def _write_tiles(

@@ -139,7 +139,7 @@ class ProductKernel:
 
                 def result(i: Index) -> Expr:
                     depth = self.steps * self.tiling.depth
-                    return warp.centered(own, number * warp.run + i, left_zero, right_zero(i), depth)
+                    return warp.centered(own, number * warp.run + i, (left_zero, right_zero(i)), depth)
 
                 row, in_rows = self.row(own)
                 if self.weights is None:

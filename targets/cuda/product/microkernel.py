@@ -4,7 +4,7 @@ Whatever the instruction, the accumulators lie as mma leaves them. Of each 16x8 
 g + 8 at columns 2t and 2t + 1. A sum along the depth, which a zero point needs, is a product with ones.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from bridge.relay_ops.dtypes import HALF_DTYPES, is_float
@@ -32,7 +32,9 @@ def dot(dtypes: Dtypes, left: Expr, right: Expr, accumulator: Expr) -> Expr:
     if dtypes[0] not in HALF_DTYPES:
         return ptx.dp4a(dtypes, left, right, accumulator)
     for shift in (0, 16):
-        accumulator = fma(*(ptx.widen(dtypes[0], word >> shift) for word in (left, right)), accumulator)
+        accumulator = fma(
+            ptx.widen(dtypes[0], left >> shift), ptx.widen(dtypes[0], right >> shift), accumulator
+        )
     return accumulator
 
 
@@ -91,9 +93,9 @@ class Warp:
         tile = divide(row, 2) * self._pitch + divide(column, 2)
         return (registers or self.registers) + (4 * tile + 2 * modulo(row, 2) + modulo(column, 2))
 
-    def centered(self, row: Index, column: Index, left_zero: Expr, right_zero: Expr, depth: Index) -> Expr:
+    def centered(self, row: Index, column: Index, zeros: Sequence[Expr], depth: Index) -> Expr:
         """With the terms of the zero points that there are sums for. Both sides were padded to `depth` with theirs."""
-        value = self.accumulator(row, column)[0]
+        value, (left_zero, right_zero) = self.accumulator(row, column)[0], zeros
         if self.sums[0]:
             value -= right_zero * self.accumulator(row, 2 * self.across)[0]
         if self.sums[1]:

@@ -163,7 +163,7 @@ def serve(folder):
 
 
 def _observed_calls(shim, artifact, calls, arch, mutation):
-    """Each launch is held to the bounds of its own tensors. Format 1 has no observer, and is held to its allocations."""
+    """Each launch is held to the bounds of its own tensors. Format 1 is held only to its allocations."""
     shim.set_archs(*[arch or artifact.manifest.cuda_arch] * 2)
     shim.mutation, model, found = mutation, shim.model(artifact), []
     library, session = model._load().library, model.session()

@@ -18,7 +18,7 @@ from bridge.targets.kernel.problems import BlockMatmul, problem_of
 from bridge.targets.kernel.writer import Span
 
 _COLUMNS, _MOST_LANES, _MOST_TURNS = 8, 32, 4
-"""For a few rows: a thread block's columns, its threads for each, and the blocks of weights that each takes in a round."""
+"""For a few rows: a thread block's columns, its threads for each, and a thread's blocks of weights in a round."""
 
 
 class BlockProduct:
