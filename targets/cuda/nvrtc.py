@@ -10,6 +10,8 @@ from bridge.targets.backend import DeviceCode
 
 OPTIONS = ("--fmad=false",)
 """Each float step is then rounded as IEEE 754 says, and only what is written as a fused multiply-add is one."""
+_WHEN_BUILDING = ("--disable-warnings", "--ptxas-options=--verbose", "--no-cache")
+"""NVRTC's cache would start the driver, and a process that has done so cannot fork workers that use a card."""
 
 _END_OF_HEADER = "  #define ushort unsigned short\n#endif\n"
 # In place of TVM's header, which includes the toolkit's. Its reductions ask which lanes are there, and mean all.
@@ -72,12 +74,7 @@ def assemble(nvrtc: Any, generated: str, kernels: Sequence[str], arch: int) -> D
         return content
 
     try:
-        options = [
-            *OPTIONS,
-            f"--gpu-architecture=sm_{arch}",
-            "--disable-warnings",
-            "--ptxas-options=--verbose",
-        ]
+        options = [*OPTIONS, *_WHEN_BUILDING, f"--gpu-architecture=sm_{arch}"]
         (result,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
         log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().strip("\0")
         if result:

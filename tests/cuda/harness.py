@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from bridge.relay_ops.ir.attributes import AXES
 from bridge.runtime.model import CompiledModel
 from bridge.targets import host
 from bridge.targets.cuda.backend import CudaBackend
@@ -11,6 +12,7 @@ from bridge.targets.spec import parse_target
 from tests import harness
 from tests.cuda.shim.card import Run
 from tests.harness import module, reference
+from tests.kernels.open_harness import by_reference, random_inputs
 
 each_arch = pytest.mark.parametrize("arch", [75, 80])
 
@@ -55,10 +57,25 @@ def check_exact(card, function, *inputs, arch=80, kernels=None, **options):
     if expected.dtype.itemsize == 1 and expected.size >= 64:
         assert np.isin(expected, [np.iinfo(expected.dtype).min, np.iinfo(expected.dtype).max]).mean() < 0.6
     packed = artifact(mod, arch, **options)
-    described = [launch.kernel for launch in packed.manifest.launches]
+    described = kernels_of(packed)
     assert not any("TVM" in kernel for kernel in described)
     if kernels is not None:
         assert len(described) == len(kernels) and all(map(str.__contains__, described, kernels)), described
     done = card.run(packed, inputs)
     np.testing.assert_array_equal(done.outputs[0], expected, strict=True)
     return done
+
+
+def check_sizes(card, mod, cases, expected=by_reference, *, atol=0, arch=80):
+    """One artifact at each case, which has the sizes of the axes in the order of their names. Gives its kernels."""
+    packed, rng = artifact(mod, arch), np.random.default_rng(0)
+    sizes = [dict(zip(AXES.get(mod), np.atleast_1d(case).tolist(), strict=True)) for case in cases]
+    calls = [random_inputs(rng, mod, values) for values in sizes]
+    for values, inputs, done in zip(sizes, calls, card.session(packed, calls), strict=True):
+        wanted = expected(mod, values, inputs)
+        np.testing.assert_allclose(done.outputs[0], wanted, 0, atol, err_msg=str(values), strict=True)
+    return kernels_of(packed)
+
+
+def kernels_of(packed):
+    return [launch.kernel for launch in packed.manifest.launches]

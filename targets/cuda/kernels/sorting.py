@@ -4,8 +4,10 @@ import math
 
 from tvm import tirx
 
+from bridge.relay_ops.dtypes import HALF_DTYPES
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Extent
+from bridge.targets.cuda.device import ptx
 from bridge.targets.cuda.device.grid import Grid, Pointer, int32
 from bridge.targets.cuda.device.writer import flat_pointer
 from bridge.targets.kernel.code import Expr, index
@@ -38,7 +40,8 @@ def _write(code: Grid, sorting: Sorting) -> None:
         (code.scratch(size, "int64", "keys"), code.scratch(size, "int32", "origins")) for _ in range(2)
     )
     with code.parallel(outer, inner, length) as (before, after, at):
-        key = rank(data[(before * length + at) * inner + after])
+        element, dtype = data[(before * length + at) * inner + after], sorting.given.dtype
+        key = rank(ptx.widen(dtype, element.astype("int32")) if dtype in HALF_DTYPES else element)
         key = key.astype("int64") ^ index(-(2**63)) if str(key.ty) == "uint64" else key.astype("int64")
         place = code.let((before * inner + after) * length + at)
         held[0][place], held[1][place] = ~key if sorting.descending else key, at

@@ -8,6 +8,7 @@ import re
 import struct
 import subprocess
 import sys
+import traceback
 from dataclasses import dataclass
 
 import cloudpickle
@@ -89,6 +90,17 @@ class Shim:
         for card, arch in enumerate(archs):
             self.driver.shim_set_arch(card, arch)
 
+    def current_card(self):
+        return None if self.driver.cuCtxGetDevice(ctypes.byref(card := ctypes.c_int())) else card.value
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Gives `Counts`, which after the block has what it added."""
+        counted = Counts.from_buffer_copy(self.counts)
+        yield counted
+        for name in _COUNTS.split():
+            setattr(counted, name, getattr(self.counts, name) - getattr(counted, name))
+
     def know(self, library):
         """Machine code is run by way of the source that it was made from, which a library holds too."""
         self.sources |= {kernels_in(text): text for text in map(bytes.decode, _SOURCE.findall(library))}
@@ -155,8 +167,9 @@ def serve(folder):
         shim.reset()
         try:
             answer = function(shim, *arguments)
-        except Exception as error:
-            answer = type(error)(str(error))
+        except BaseException as error:  # A failure of pytest's own is no Exception.
+            answer = type(error)(str(error)) if isinstance(error, Exception) else AssertionError(str(error))
+            answer.add_note(traceback.format_exc())
         fault = shim.driver.shim_take_fault().decode()
         pickle.dump(shim.error or (KernelFaultError(fault) if fault else answer), sys.stdout.buffer)
         sys.stdout.flush()
@@ -169,7 +182,7 @@ def _observed_calls(shim, artifact, calls, arch, mutation):
     library, session = model._load().library, model.session()
     with library.observed(shim.declare) if library else contextlib.nullcontext():
         for inputs in calls:
-            before = shim.counts.bank_conflicts
-            outputs = [output.copy() for output in session.run_flat(inputs)]
-            found.append(Run(outputs, shim.counts.bank_conflicts - before))
+            with shim.counting() as counted:
+                outputs = [output.copy() for output in session.run_flat(inputs)]
+            found.append(Run(outputs, counted.bank_conflicts))
     return found

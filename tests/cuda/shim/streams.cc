@@ -79,6 +79,7 @@ const char* shim_take_fault() {
 }
 
 int cuInit() { return starter && starter != getpid() ? 3 : (starter = getpid(), 0); }
+int cuGetExportTable() { return kInvalid; }  // NVRTC asks, for its cache.
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuGetErrorString(int, const char** text) { return *text = fault.c_str(), 0; }
 int cuDeviceGetCount(int* count) { return *count = kCards, 0; }
