@@ -1,144 +1,105 @@
-"""Check each packed workload on this machine's card against its x86 result, and time it beside PyTorch."""
+"""Run the packed check on this machine's card: values, then times, then tilings."""
 
 import argparse
-import hashlib
 import json
-import os
+import multiprocessing
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+from benchmarks.gpu import steps
+from benchmarks.gpu.cases import WRONG
+from bridge.files import replacing
 
-_SAMPLE = 2**14
-"""About how many of an output's numbers are kept. A digest stands for all of them."""
-
-
-def make_inputs(name: str, shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:
-    """The same bits on every machine, from the generator whose stream NumPy has frozen."""
-    random = np.random.RandomState(0)
-    spread = 1 if name == "siren" else 3**0.5  # As wide as the data that the workload is calibrated on.
-    return [random.uniform(-spread, spread, shape).astype("float32") for shape in shapes]
-
-
-def digest(*arrays: np.ndarray) -> str:
-    """Adding zero makes -0.0 and 0.0 alike."""
-    return hashlib.sha256(b"".join((array + 0).tobytes() for array in arrays)).hexdigest()
+_PARTS: dict[int, list[tuple[str, steps.Step]]] = {
+    1: [
+        ("workloads", steps.values),
+        ("tests", steps.kernel_test),
+        *(("workloads", step) for step in (steps.torch_tensors, steps.times, steps.kernels)),
+    ],
+    2: [("products", steps.tilings)],
+}
+_LONGEST_STEP = 60
+"""In seconds. A kernel that hangs must not cost the visit."""
 
 
-def sample(output: np.ndarray) -> np.ndarray:
-    return output.ravel()[np.random.RandomState(0).randint(output.size, size=min(output.size, _SAMPLE))]
+class _Step(NamedTuple):
+    title: str
+    function: steps.Step
+    path: Path
+    case: steps.Case
 
 
-def distance(values: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.linalg.norm(values - expected) / np.linalg.norm(expected))
+class _Worker:
+    """A fault of the card spoils a process for good, so a new one follows each failure."""
 
+    def __init__(self, prepare: Callable[[], None] | None) -> None:
+        self._prepare = prepare
+        self._pool: ProcessPoolExecutor | None = None
 
-def verdict(output: np.ndarray, case: dict[str, Any]) -> str:
-    """Integer networks must give the x86 bits. Float sums run in another order, which can move a code."""
-    if digest(output) == case["output"]:
-        return "identical"
-    found = distance(sample(output), np.array(case["sample"], "float32"))
-    return f"{'within' if found < case['tolerance'] else 'WRONG:'} {found:.2%}"
-
-
-def _peers(
-    name: str, case: dict[str, Any], inputs: list[np.ndarray], device: str
-) -> list[Callable[[], object]]:
-    """The float network in half precision, and the bare int8 products of its dense layers and convolutions."""
-    import torch
-
-    from benchmarks.workloads import workload
-
-    torch.backends.cudnn.benchmark = True
-    network = workload(name, case["batch"] if name == "encoder" else 1)[0]
-    for module in list(network.modules()):
-        if isinstance(module, torch.nn.Sequential) and [type(part) for part in module][1:2] == [
-            torch.nn.BatchNorm2d
-        ]:
-            module[0], module[1] = torch.nn.utils.fuse_conv_bn_eval(module[0], module[1]), torch.nn.Identity()
-    network, halves = (
-        network.to(device).half(),
-        [torch.from_numpy(tensor).to(device).half() for tensor in inputs],
-    )
-    if any(isinstance(module, torch.nn.Conv2d) for module in network.modules()):
-        network, halves[0] = (module.to(memory_format=torch.channels_last) for module in (network, halves[0]))
-
-    def codes(rows: int, depth: int) -> Any:
-        """torch._int_mm takes more than 16 rows, and multiples of 8."""
-        shape = (-(-max(rows, 17) // 8) * 8, -(-depth // 16) * 16)
-        return torch.randint(-128, 128, shape, dtype=torch.int8, device=device)
-
-    products = [(codes(rows, depth), codes(columns, depth).T) for rows, depth, columns in case["products"]]
-    return [
-        torch.inference_mode()(lambda: network(*halves)),
-        lambda: [torch._int_mm(a, b) for a, b in products],
-    ]
-
-
-def _time(model: Any, name: str, case: dict[str, Any], inputs: list[np.ndarray], seconds: float) -> str:
-    """Every call starts with its inputs on the card, and ends when the card is done."""
-    import torch
-
-    from bridge.runtime.timing import interleave
-
-    on_card = [torch.from_numpy(tensor).cuda() for tensor in inputs]
-    if not np.array_equal(model(*on_card).cpu().numpy(), model(*inputs)):
-        return "WRONG: a CUDA tensor gives another result than a host array"
-
-    def finished(call: Callable[[], object]) -> Callable[[], object]:
-        return lambda: (call(), torch.cuda.synchronize())
-
-    calls = [lambda: model(*on_card), *map(finished, _peers(name, case, inputs, "cuda"))]
-    ours, half, bare = (times.median_ms for times in interleave(calls, seconds, seconds / 2))
-    products = f", torch._int_mm {bare:.3f} ms" if case["products"] else ""
-    return f"{ours:.3f} ms, PyTorch fp16 {half:.3f} ms ({half / ours:.2f}x){products}"
-
-
-def _check(folder: Path, name: str, case: dict[str, Any], options: argparse.Namespace) -> str:
-    from bridge.runtime.formats.artifact import Artifact
-    from bridge.runtime.model import CompiledModel
-    from bridge.runtime.profile import profile
-
-    model = CompiledModel(Artifact.read(folder / f"{name}.tar"))
-    inputs = make_inputs(name, [spec.shape for spec in model.inputs])
-    if digest(*inputs) != case["inputs"]:
-        return "WRONG: this NumPy makes other inputs than those of the x86 run"
-    if options.no_card:
-        for call in _peers(name, case, inputs, "cpu"):
-            call()
-        return "artifact and inputs are whole, and PyTorch's side runs; no kernel was run"
-    found = verdict(model(*inputs), case)
-    if options.seconds:
-        found += "; " + _time(model, name, case, inputs, options.seconds)
-    for launch, seconds in profile(model, model.resident(inputs)) if options.profile else ():
-        found += f"\n  {seconds * 1e6:9.1f} us  {launch.symbol}: {launch.kernel}"
-    return found
-
-
-def main(folder: Path, arguments: Sequence[str] | None = None) -> int:
-    cases = json.loads((folder / "cases.json").read_text())
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(cases)} (default: all)")
-    parser.add_argument("--seconds", type=float, default=1, help="for each timing; 0 skips them (default: 1)")
-    parser.add_argument("--profile", action="store_true", help="also time each kernel")
-    parser.add_argument("--no-card", action="store_true", help="do only what a CPU can")
-    options = parser.parse_args(arguments)
-    if unknown := set(options.names) - cases.keys():
-        parser.error(f"{', '.join(sorted(unknown))} was not packed")
-    if Path("/usr/local/cuda/include").is_dir():
-        os.environ.setdefault("CUDA_PATH", "/usr/local/cuda")
-    failed = False
-    for name in options.names or cases:
+    def run(self, step: _Step, seconds: float, limit: float) -> steps.Findings:
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), self._prepare)
         try:
-            found = _check(folder, name, cases[name], options)
-        except Exception as error:  # One workload's fault must not hide the others' results.
-            found = f"WRONG: {type(error).__name__}: {error!s:.1000}"
-        failed |= "WRONG" in found
-        print(f"{name}, batch {cases[name]['batch']}: {found}", flush=True)
-    return int(failed)
+            return self._pool.submit(step.function, step.path, step.case, seconds).result(limit)
+        except Exception as error:
+            self.close()
+            return {"verdict": f"{WRONG}: {type(error).__name__}: {error!s:.1000}"}
+
+    def close(self) -> None:
+        for child in multiprocessing.active_children():
+            child.kill()
+        self._pool = None
+
+
+def _steps(folder: Path, part: int, words: Sequence[str]) -> Iterator[_Step]:
+    cases = json.loads((folder / "cases.json").read_text())
+    yield _Step("card", steps.card, folder, {})
+    for kind, function in _PARTS[part]:
+        for case in cases[kind]:
+            title = f"{function.__name__} of {case['name']}"
+            if not words or any(word in title for word in words):
+                yield _Step(title, function, folder / case["file"], case)
+
+
+def main(
+    folder: Path, arguments: Sequence[str] | None = None, prepare: Callable[[], None] | None = None
+) -> int:
+    """Each process that uses the card first calls `prepare`."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.check", description=__doc__)
+    parser.add_argument("words", nargs="*", help="take only the steps whose titles hold one of these")
+    parser.add_argument(
+        "--part", type=int, choices=_PARTS, help="1: values and times; 2: tilings (default: both)"
+    )
+    parser.add_argument("--minutes", type=float, default=4.5, help="the limit of each part (default: 4.5)")
+    parser.add_argument("--seconds", type=float, default=1, help="for each timing (default: 1)")
+    parser.add_argument("-o", "--output", type=Path, default=Path("result.json"))
+    options = parser.parse_args(arguments)
+    worker, result = _Worker(prepare), dict[str, Any]()
+    try:
+        for part in [options.part] if options.part else _PARTS:
+            deadline = time.monotonic() + 60 * options.minutes
+            for step in _steps(folder, part, options.words):
+                if (left := deadline - time.monotonic()) > 0:
+                    found = worker.run(step, options.seconds, min(left, _LONGEST_STEP))
+                else:
+                    found = {"verdict": f"{WRONG}: the time ran out before it"}
+                result[step.title] = found
+                print(f"{step.title}: {found['verdict']}", flush=True)
+                with replacing(options.output) as file:
+                    file.write(json.dumps(result).encode())
+                if result["card"]["verdict"].startswith(WRONG):
+                    return 1
+    finally:
+        worker.close()
+    failed = [title for title, found in result.items() if found["verdict"].startswith(WRONG)]
+    print(
+        f"{len(failed)} of {len(result)} steps failed. All is in {options.output}.", *failed[:20], sep="\n  "
+    )
+    return int(bool(failed))
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path("workloads")))
+    sys.exit(main(Path("cases")))

@@ -1,9 +1,11 @@
+import os
 import shutil
 import sys
 
 import pytest
 
 from tests.cuda.harness import RealCard
+from tests.cuda.recording import Recorder
 from tests.cuda.shim.card import Card
 
 
@@ -19,4 +21,7 @@ def shim(tmp_path_factory):
 @pytest.fixture(params=["shim", pytest.param("gpu", marks=pytest.mark.gpu)])
 def card(request):
     """Each test of values runs under the shim, and again on a real card where there is one."""
-    return RealCard() if request.param == "gpu" else request.getfixturevalue("shim")
+    if request.param == "gpu":
+        return RealCard()
+    shim, folder = request.getfixturevalue("shim"), os.environ.get("CUDA_CASES")
+    return Recorder(shim, folder, request.node.nodeid) if folder else shim

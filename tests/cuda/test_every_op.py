@@ -1,7 +1,6 @@
 """Each registered op, alone, gives its reference's bits. An op that has no case here fails."""
 
 import numpy as np
-import pytest
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
@@ -64,4 +63,8 @@ def test_the_bits_of_the_references(card, arch):
     mod = module(every_op, *inputs)
     found = card.run(artifact(mod, arch), inputs).outputs
     for name, result, expected in zip(ops(mod), found, reference(mod, *inputs), strict=True):
-        assert (result.dtype, result.shape, result.tobytes()) == (expected.dtype, expected.shape, expected.tobytes()), name
+        assert (result.dtype, result.shape, result.tobytes()) == (
+            expected.dtype,
+            expected.shape,
+            expected.tobytes(),
+        ), name

@@ -64,10 +64,20 @@ def test_a_static_model_is_replayed_as_one_graph(shim, torch, model):
         model(X)
     with shim.counting() as counted:
         same(model(2 * X), 2 * SUMS)
-    assert (counted.launches, counted.graphs_built, counted.graph_launches, counted.nodes_changed) == (0, 0, 1, 0)
+    assert (counted.launches, counted.graphs_built, counted.graph_launches, counted.nodes_changed) == (
+        0,
+        0,
+        1,
+        0,
+    )
     with shim.counting() as counted:
         results = [model(torch.upload(gain * X)) for gain in range(5)]
-    assert (counted.launches, counted.graphs_built, counted.graph_launches, counted.nodes_changed) == (0, 0, 5, 10)
+    assert (counted.launches, counted.graphs_built, counted.graph_launches, counted.nodes_changed) == (
+        0,
+        0,
+        5,
+        10,
+    )
     for gain, result in enumerate(results):
         same(torch.download(result), gain * SUMS)
 

@@ -33,17 +33,23 @@ def in_bare_process(shim, artifact, folder, script):
     artifact.write(path := folder / "model.tar")
     environment = {name: value for name, value in os.environ.items() if "CUDA" not in name}
     command = [sys.executable, "-c", _BARE + script, shim.folder, path]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+    )
 
 
 def test_it_needs_no_nvrtc_no_headers_and_no_tvm(shim, tmp_path):
-    script = "print(bridge.load(sys.argv[2])(x).tolist(), shim.images, 'nvrtc' in open('/proc/self/maps').read())"
+    script = (
+        "print(bridge.load(sys.argv[2])(x).tolist(), shim.images, 'nvrtc' in open('/proc/self/maps').read())"
+    )
     done = in_bare_process(shim, programs.sums(90), tmp_path, script)
     assert done.stdout == f"{SUMS.tolist()} [('cubin', 90)] False\n", done.stderr
 
 
 def test_the_host_cannot_touch_the_cards_memory(shim, tmp_path):
-    script = "y = bridge.load(sys.argv[2]).resident([x])[0]; print(1, flush=True); ctypes.string_at(y._address, 1)"
+    script = (
+        "y = bridge.load(sys.argv[2]).resident([x])[0]; print(1, flush=True); ctypes.string_at(y._address, 1)"
+    )
     done = in_bare_process(shim, programs.sums(), tmp_path, script)
     assert (done.stdout, done.returncode) == ("1\n", -signal.SIGSEGV)
 
@@ -127,7 +133,18 @@ def test_the_drivers_declarations_are_the_toolkits(tmp_path):
     toolkit = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "include")
     if not (toolkit / "cuda.h").exists():
         pytest.skip("there is no CUDA toolkit")
-    fields = "func gridDimX gridDimZ blockDimX blockDimZ sharedMemBytes kernelParams extra kern ctx".split()
+    fields = [
+        "func",
+        "gridDimX",
+        "gridDimZ",
+        "blockDimX",
+        "blockDimZ",
+        "sharedMemBytes",
+        "kernelParams",
+        "extra",
+        "kern",
+        "ctx",
+    ]
     (source := tmp_path / "check.c").write_text(
         """
         #include <cuda.h>

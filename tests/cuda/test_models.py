@@ -9,7 +9,7 @@ from torch.export import Dim
 from torchao import quantization as ao
 
 import bridge
-from benchmarks.gpu.check import distance
+from benchmarks.gpu.cases import distance
 from bridge.relay_ops.errors import InputError
 from tests.cuda.harness import kernels_of
 from tests.pytorch import configs
@@ -23,17 +23,21 @@ def for_card(mod, arch=80):
 def test_a_text_model_with_open_axes_and_a_scale_for_each_token(card):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64, "num_hidden_layers": 1}
-    model = hf.BertModel(hf.BertConfig(vocab_size=WORDS, initializer_range=0.2, **sizes), add_pooling_layer=False).eval()
+    model = hf.BertModel(
+        hf.BertConfig(vocab_size=WORDS, initializer_range=0.2, **sizes), add_pooling_layer=False
+    ).eval()
     ao.quantize_(model, configs.INT8["rows"])
 
     def call(*lengths):
         mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
         return {"input_ids": torch.randint(WORDS, mask.shape), "attention_mask": mask}
 
-    axes = dict.fromkeys(call(1), {0: Dim("batch"), 1: Dim("tokens")})
+    axes = {name: {0: Dim("batch"), 1: Dim("tokens")} for name in call(1)}
     packed = for_card(bridge.from_pytorch_quantized(model, call(5, 3), dynamic_shapes=axes))
     kernels, calls = kernels_of(packed), [call(1), call(9, 2, 7), call(70)]
-    assert sum("dense by mma" in each for each in kernels) >= 4 and any("attention" in each for each in kernels)
+    assert sum("dense by mma" in each for each in kernels) >= 4 and any(
+        "attention" in each for each in kernels
+    )
     found = card.session(packed, [[x.numpy() for x in each.values()] for each in calls])
     for given, done in zip(calls, found, strict=True):
         assert distance(done.outputs[0], model(**given).last_hidden_state.detach().numpy()) < 2e-3
@@ -56,7 +60,10 @@ def one_layer(quantization, dtype=torch.float32):
 
 def test_a_4_bit_decoders_session(card):
     model = one_layer(configs.DynamicIntx(torch.int4, ao.PerGroup(32)))
-    packed, calls = for_card(imported(model, cache_for(model))), list(stream(model, [9], [1, 1, 6, 1], has_mask=False))
+    packed, calls = (
+        for_card(imported(model, cache_for(model))),
+        list(stream(model, [9], [1, 1, 6, 1], has_mask=False)),
+    )
     assert sum("thin" in each and "4-bit" in each for each in kernels_of(packed)) >= 5
     assert any("direct if few" in each for each in kernels_of(packed))
     found = card.session(packed, [[call["input_ids"].numpy()] for call in calls])
@@ -103,4 +110,6 @@ def test_16_bit_products_use_tensor_cores_and_are_as_near_the_truth_as_pytorchs(
     packed, given = for_card(mod, arch), bridge.runtime.arrays.to_numpy(x)
     assert sum("by mma" in each for each in kernels_of(packed)) == (4 if arch == 80 else 0)
     found, in_float32 = card.run(packed, [given]).outputs[0], bridge.compile(mod)(given).astype("float32")
-    assert distance(found.astype("float32"), in_float32) < 1.5 * distance(model(x).detach().float().numpy(), in_float32)
+    assert distance(found.astype("float32"), in_float32) < 1.5 * distance(
+        model(x).detach().float().numpy(), in_float32
+    )

@@ -5,7 +5,7 @@ from torch import nn
 
 import bridge
 from benchmarks import networks, workloads
-from benchmarks.gpu.check import distance
+from benchmarks.gpu.cases import distance
 from tests.cuda.harness import artifact, each_arch
 
 

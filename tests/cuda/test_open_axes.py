@@ -5,10 +5,10 @@ import pytest
 from tvm import relax
 
 from bridge.relay_ops import qnn, sizes
+from bridge.relay_ops.errors import InputError
 from bridge.relay_ops.ir.attributes import AXES
 from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.rewriting import Builder, empty_module
-from bridge.relay_ops.errors import InputError
 from bridge.relay_ops.quantization import Quantization
 from tests import blocks
 from tests.cuda.harness import artifact, check_sizes, each_arch

@@ -49,9 +49,12 @@ def clamped(position: Index, extent: Extent, reach: Extent) -> Index:
     return position if sizes.is_at_least(extent, reach) else tirx.min(int32(position), int32(extent - 1))
 
 
-def _opaque(choice: tirx.Select) -> Expr:
-    """TVM would take a choice between floats for a range of integers, and fail. A call with no name is two brackets."""
-    return tirx.call_pure_extern(str(choice.ty), "", choice) if "float" in str(choice.ty) else choice
+def _opaque(binding: tirx.Bind) -> tirx.Stmt:
+    """TVM would analyse each variable's value, which takes exponential time, and fails on a choice between floats.
+
+    A call with no name is a pair of brackets.
+    """
+    return tirx.Bind(binding.var, tirx.call_extern(str(binding.var.ty), "", binding.value))
 
 
 def flat_buffer(size: Index, dtype: str, name: str, scope: str = "global") -> tirx.Var:
@@ -213,7 +216,9 @@ class Grid(Code):
         ]
         self._scopes.append([])
         yield axes[0].var, axes[1].var
-        body = tvm_ffi.structural_map(self.close(), [((tirx.Div, tirx.Mod), ptx.unsigned), (tirx.Select, _opaque)])
+        body = tvm_ffi.structural_map(
+            self.close(), [((tirx.Div, tirx.Mod), ptx.unsigned), (tirx.Bind, _opaque)]
+        )
         if resident:
             body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", int32(resident), body)
         for axis in reversed(axes):

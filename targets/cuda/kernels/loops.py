@@ -21,4 +21,6 @@ def schedule_for_gpu(function: tirx.PrimFunc, target: tvm.target.Target) -> tirx
 def _anonymous(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM names variables after the user's inputs and axes, and would write those names into the source as they are."""
     renamed: dict[tirx.Var, tirx.Var] = {}
-    return tvm_ffi.structural_map(function, (tirx.Var, lambda old: renamed.setdefault(old, tirx.Var("v", old.ty))))
+    return tvm_ffi.structural_map(
+        function, (tirx.Var, lambda old: renamed.setdefault(old, tirx.Var("v", old.ty)))
+    )

@@ -14,7 +14,9 @@ class Torch:
     def __init__(self, shim):
         self.driver, self.streams = shim.driver, {0: 0, 1: 0}
         """Each card's current stream."""
-        self.cuda = SimpleNamespace(current_stream=lambda card: SimpleNamespace(cuda_stream=self.streams[card]))
+        self.cuda = SimpleNamespace(
+            current_stream=lambda card: SimpleNamespace(cuda_stream=self.streams[card])
+        )
 
     def __enter__(self):
         sys.modules["torch"] = self

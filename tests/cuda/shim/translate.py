@@ -12,7 +12,7 @@ _OPERAND = re.compile(r'"[=+]?[rflh]"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)'
 _SHARED = re.compile(r"(?:extern )?__shared__ (?:\w+\(\d+\) )?([\w ]+?) (\w+)\[(\d*)\];")
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\((\d+)[^)]*\) )?(\w+)\(([^)]*)\) \{")
 _FUNCTIONS = "sqrt exp exp2 log sin cos tan tanh erf fabs floor ceil trunc round nearbyint pow fmod"
-_FUNCTIONS += " asin acos atan sinh cosh asinh acosh atanh log2 log10 log1p"
+_FUNCTIONS += " asin acos atan atan2 sinh cosh asinh acosh atanh log2 log10 log1p"
 _MATH = "".join(
     f"#define {name}{end} __builtin_{name}{end}\n" for name in _FUNCTIONS.split() for end in ("", "f")
 )
