@@ -63,7 +63,7 @@ class Backend(ABC):
     wants_half_products = False
     is_tunable: ClassVar[bool] = False
     runs_loops: ClassVar[bool] = True
-    """Whether a recurrent layer may stay one op. If not, its steps are unrolled."""
+    """Whether TVM's loops can run a recurrent layer that has no kernel. If not, its steps are unrolled."""
     rank: tuple[int, ...] = ()
     """Of an artifact's targets that a machine can run, it takes the one that ranks highest."""
 

@@ -27,16 +27,19 @@ def language_model(bits: int | None = None) -> Any:
     return model
 
 
-def write_artifact(bits: int, path: str) -> Figures:
-    """The time includes our Python imports, and the memory the source model."""
-    model, start = language_model(bits), time.perf_counter()
+def imported(model: Any) -> Any:
     example = {
         "input_ids": torch.arange(8)[None],
         "cache": transformers.DynamicCache(config=model.config),
         "logits_to_keep": 1,
     }
-    mod = bridge.from_pytorch_quantized(model, example, dynamic_shapes={"input_ids": {1: Dim("tokens")}})
-    bridge.compile(mod).save(path)
+    return bridge.from_pytorch_quantized(model, example, dynamic_shapes={"input_ids": {1: Dim("tokens")}})
+
+
+def write_artifact(bits: int, path: str) -> Figures:
+    """The time includes our Python imports, and the memory the source model."""
+    model, start = language_model(bits), time.perf_counter()
+    bridge.compile(imported(model)).save(path)
     return {"seconds": time.perf_counter() - start, "peak": megabytes("VmHWM")}
 
 

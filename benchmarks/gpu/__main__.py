@@ -66,7 +66,6 @@ def _pack_tests(tests: Sequence[str], folder: Path) -> list[dict[str, Any]]:
         "-m",
         "pytest",
         "-q",
-        "-n2",
         "-m",
         "not gpu and not slow",
         "-k",

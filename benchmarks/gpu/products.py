@@ -80,7 +80,7 @@ def candidates(shape: ProductShape) -> list[Tiling]:
     return [each for rank, each in enumerate(ranked) if rank < _BEST or each in (*firsts.values(), CUTLASS)]
 
 
-def _copies(product: Product, count: int) -> tvm.IRModule:
+def copies(product: Product, count: int) -> tvm.IRModule:
     builder, x = relax.BlockBuilder(), relax.Var("x", product[0])
     with builder.function("main", [x]):
         with builder.dataflow():
@@ -89,23 +89,23 @@ def _copies(product: Product, count: int) -> tvm.IRModule:
     return builder.get()
 
 
+def shape_of(product: Product, arch: str) -> ProductShape | None:
+    """A thin product has none."""
+    (step,) = pipeline.plan(copies(product, 1), backend_for(parse_target(f"cuda -arch={arch}"))).steps
+    return getattr(getattr(step, "space", None), "shape", None)
+
+
 def pack_product(name: str, product: Product, arch: str, path: Path) -> dict[str, Any]:
-    backend, shapes = backend_for(parse_target(f"cuda -arch={arch}")), list[ProductShape]()
-
-    def note(space: Any) -> Any:
-        shapes.append(space.shape)
-        return space.default
-
-    pipeline.plan(_copies(product, 1), backend, note)
-    chosen = candidates(shapes[0]) if shapes else []  # A thin product has no tiling.
-    mod, waiting = _copies(product, len(chosen) or 1), iter(chosen)
+    backend, shape = backend_for(parse_target(f"cuda -arch={arch}")), shape_of(product, arch)
+    chosen = candidates(shape) if shape else []
+    mod, waiting = copies(product, len(chosen) or 1), iter(chosen)
     built = pipeline.build(pipeline.lower(mod, backend, lambda _: next(waiting)), backend)
     assert len(built.lowered.launches) == (len(chosen) or 1), built.lowered.launches
     compiler.package(mod, [built], find_linker(backend.target)).write(path)
-    on_x86 = bridge.compile(_copies(product, 1))
+    on_x86 = bridge.compile(copies(product, 1))
     (output,) = on_x86.run_flat(make_inputs(name, on_x86.inputs))
     return {
         "output": expecting(output, 1e-5 * (on_x86.inputs[0].dtype == "float32")),
-        "shape": vars(shapes[0]) if shapes else None,
+        "shape": shape and vars(shape),
         "tilings": list(map(vars, chosen)),
     }

@@ -164,9 +164,12 @@ def phases(mod: tvm.IRModule, backend: Backend) -> list[tvm.IRModule]:
 
 def plan(mod: tvm.IRModule, backend: Backend, choose: ChooseTiling | None = None) -> Partition[Plan]:
     mod = SKIP_ROWS(with_own_variables(mod))
-    if not backend.runs_loops:
-        if any(isinstance(node.qnn, qnn.Recurrence) and is_open(node.shape[0]) for node in Graph(mod).nodes):
-            mod = fixed(mod, f"A recurrent layer on a {backend.target.kind.name} target")
+    nodes = () if backend.runs_loops else Graph(mod).nodes
+    if loops := [
+        node for node in nodes if isinstance(node.qnn, qnn.Recurrence) and not backend.anchors(node)
+    ]:
+        if any(is_open(node.shape[0]) for node in loops):
+            mod = fixed(mod, "On a card, a recurrent layer whose weights are not constant")
         mod = UNROLL(mod)
     if backend.wants_channels_last:
         mod = PUT_CHANNELS_LAST(mod, backend.writes(Pattern.GRID_SAMPLE))

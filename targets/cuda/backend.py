@@ -18,6 +18,7 @@ from bridge.targets.cuda.device.writer import CudaWriter
 from bridge.targets.cuda.kernels import elementwise, indexing, normalize, pool, scan, sorting
 from bridge.targets.cuda.kernels.bag import write_bag
 from bridge.targets.cuda.kernels.loops import schedule_for_gpu
+from bridge.targets.cuda.kernels.recurrence import write_recurrence
 from bridge.targets.cuda.kernels.resize import write_resize
 from bridge.targets.cuda.product import algorithms
 from bridge.targets.cuda.product.depthwise import is_depthwise, write_depthwise
@@ -42,6 +43,7 @@ _KERNELS = {
     Pattern.PAD: elementwise.write_pad,
     Pattern.RESIZE: write_resize,
     Pattern.BAG: write_bag,
+    Pattern.RECURRENCE: write_recurrence,
 }
 _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 

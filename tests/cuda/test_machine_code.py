@@ -1,64 +1,43 @@
-"""What NVIDIA's own compiler makes of the source, with the options that TVM gives it."""
+"""What NVRTC makes of the source: the machine code that an artifact holds."""
 
 import importlib.metadata
 import re
-import shutil
 import subprocess
 
 import numpy as np
 import pytest
 
-import bridge
-from benchmarks import workloads
-from benchmarks.gpu.__main__ import NAMES
+from benchmarks.gpu import products
+from bridge import compiler
 from bridge.relay_ops import qnn
-from bridge.targets.cuda.product.tiling import shared_memory_limit
-from tests.cuda.harness import build, source_of
+from bridge.targets.cuda.product.costs import default_tiling, registers
+from bridge.targets.cuda.product.tiling import ProductShape, shared_memory_limit, tilings
+from bridge.targets.spec import parse_target
+from tests.cuda.benchmark_models import MODELS
+from tests.cuda.harness import build
 from tests.harness import epilogue, module, random_codes, random_parameters
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
+each_generation = pytest.mark.parametrize("arch", [75, 80, 90])
+_REPORT = re.compile(
+    r"properties for (\w+)\s[^\n]*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
+)
 
 
-def nvcc(built, arch, kind, folder):
-    source, result = folder / "kernels.cu", folder / f"kernels.{kind}"
-    source.write_text(source_of(built))
-    options = ["-O3", "--use_fast_math", "--ptxas-options=-v,--register-usage-level=10", f"-arch=sm_{arch}"]
-    done = subprocess.run(
-        ["nvcc", f"--{kind}", *options, source, "-o", result], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return result, done.stderr
+def resources(built):
+    """By kernel: the bytes that it spills, and its registers."""
+    found = {
+        name: (int(spilled), int(used))
+        for code in built.code.device
+        for name, spilled, used in _REPORT.findall(code.log)
+    }
+    assert set(found) == {name for code in built.code.device for name in code.kernels}
+    return found
 
 
-def disassembler():
-    try:
-        return next(
-            path.locate()
-            for path in importlib.metadata.files("nvidia-cuda-nvdisasm")
-            if path.name == "nvdisasm"
-        )
-    except importlib.metadata.PackageNotFoundError:
-        return shutil.which("nvdisasm") or pytest.skip("nvdisasm is missing; install nvidia-cuda-nvdisasm")
-
-
-def check_machine_code(mod, arch, folder):
-    built = build(mod, arch)
-    cubin, log = nvcc(built, arch, "cubin", folder)
-    frames = dict(re.findall(r"Function properties for (\w+)\s+(\d+) bytes stack frame", log))
-    assert len(frames) >= len({launch.symbol for launch in built.lowered.launches})
-    assert not {name: size for name, size in frames.items() if size != "0"}, "registers spill"
+def check_resources(built, arch):
+    assert not {name: spilled for name, (spilled, _) in resources(built).items() if spilled}
     for size in re.findall(r'\((\d+),\), "uint8", scope="shared.dyn"', built.lowered.script()):
         assert int(size) <= shared_memory_limit(arch)
-
-    text = subprocess.run([disassembler(), "-c", cubin], capture_output=True, text=True, check=True).stdout
-    sections = re.split(r"\.section\s+\.text\.(\w+)", text)[1:]
-    products = [launch for launch in built.lowered.launches if "tiles" in launch.kernel]
-    assert products
-    for launch in products:
-        pairs = zip(sections[::2], sections[1::2], strict=True)
-        code = "".join(body for name, body in pairs if name.startswith(f"{launch.symbol}_kernel"))
-        wanted = ["IDP.4A"] if arch == 75 else ["IMMA.16832", "LDSM"]
-        assert all(instruction in code for instruction in wanted), launch
 
 
 def residual_block():
@@ -79,22 +58,57 @@ def residual_block():
     return module(network, data)
 
 
-@pytest.mark.parametrize("arch", [75, 80, 90])
+@each_generation
 def test_a_large_convolution(arch, tmp_path):
-    check_machine_code(residual_block(), arch, tmp_path)
+    check_resources(built := build(residual_block(), arch), arch)
+    (code,) = built.code.device
+    (cubin := tmp_path / "kernels.cubin").write_bytes(code.cubin)
+    (tool,) = (
+        path.locate() for path in importlib.metadata.files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm"
+    )
+    text = subprocess.run([tool, "-c", cubin], capture_output=True, text=True, check=True).stdout
+    assert all(each in text for each in (["IDP.4A"] if arch == 75 else ["IMMA.16832", "LDSM", "LDGSTS"]))
+    assert not re.search(r"\b(LDL|STL)\b", text), "an array is in memory, not in registers"
+    # Without ".rn", the assembler would be free to fuse two steps.
+    found = set(re.findall(rb"\b(?:add|sub|mul|fma|div|rcp)\.[\w.]*f(?:32|64)", code.ptx))
+    assert b"mul.rn.f32" in found and all(each.endswith(b".rn.f32") for each in found)
 
 
-def test_fast_math_cannot_touch_the_arithmetic_of_codes(tmp_path):
-    """It marks whatever it may fuse, approximate or flush. Minima and maxima only clip what is then rounded."""
-    ptx = nvcc(build(residual_block(), 90), 90, "ptx", tmp_path)[0].read_text()
-    found = set(re.findall(r"\b(?:add|sub|mul|fma|div|rcp)\.[\w.]*f(?:32|64)", ptx))
-    assert found == {"add.rn.f32", "sub.rn.f32", "mul.rn.f32", "fma.rn.f32"}
+@pytest.mark.parametrize(
+    ("arch", "product"),
+    [
+        (90, products.dense(8192, 1536, 384)),
+        pytest.param(80, products.convolution(32, 28, 128), marks=pytest.mark.slow),
+        pytest.param(75, products.convolution(32, 28, 128), marks=pytest.mark.slow),
+        pytest.param(90, products.floats(1024, 384, 1536), marks=pytest.mark.slow),
+        pytest.param(90, products.nibbles(512, 1024, 1024), marks=pytest.mark.slow),
+    ],
+)
+def test_the_cost_model_knows_the_registers_of_each_size_of_tile(arch, product):
+    shape = products.shape_of(product, f"sm_{arch}")
+    chosen = [each for each in tilings(shape) if (each.depth, each.stages) == (64, 2 + (arch > 75))]
+    waiting = iter(chosen)
+    built = build(products.copies(product, len(chosen)), arch, lambda _: next(waiting))
+    check_resources(built, arch)
+    used = [resources(built)[f"{launch.symbol}_kernel"][1] for launch in built.lowered.launches]
+    np.testing.assert_allclose([registers(shape, each) for each in chosen], used, rtol=0.25)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_a_large_product_takes_cutlasss_default_tile_and_a_small_one_fills_the_card(arch):
+    large, small = (
+        default_tiling(ProductShape(arch, "mma", 1, rows, 4096, 4096, 16)) for rows in (8192, 128)
+    )
+    assert list(vars(large).values())[:4] == list(vars(products.CUTLASS).values())[:4]
+    assert (large.stages - 1) * large.depth >= (products.CUTLASS.stages - 1) * products.CUTLASS.depth
+    assert small.rows * small.columns <= 128 * 4096 // 64
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-def test_every_workload_on_three_architectures(name, tmp_path):
-    network, inputs = workloads.workload(name)
-    mod = bridge.from_pytorch_quantized(workloads.best_pytorch_int8(name, network, inputs), inputs)
+@pytest.mark.parametrize("name", MODELS)
+def test_no_benchmark_model_spills(name):
+    mod = MODELS[name]()
     for arch in (75, 80, 90):
-        check_machine_code(mod, arch, tmp_path)
+        check_resources(
+            *compiler.build_model(mod, [parse_target(f"cuda -arch=sm_{arch}")], None, print), arch
+        )

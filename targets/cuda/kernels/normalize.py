@@ -138,21 +138,24 @@ def write_row_reduction(writer: CudaWriter, anchor: Node) -> str:
     return "row reduction"
 
 
+def range_of(row_group: RowGroup, read: Callable[[Index], Run]) -> list[Expr]:
+    """The least and the greatest of the row and 0. CUDA's min and max pass over NaN."""
+    code = row_group.code
+    ends = code.filled(2, number(0), "ends")
+    with row_group.runs() as (_, start):
+        values = read(start)
+        with code.unrolled(row_group.run) as i:
+            value = code.let(values(i))
+            ends[0], ends[1] = tirx.Min(ends[0], value), tirx.Max(ends[1], value)
+    return [row_group.combine(ends[0], tirx.Min), row_group.combine(ends[1], tirx.Max)]
+
+
 def write_choose_params(writer: CudaWriter, anchor: Node) -> str:
-    """Each block finds the range of its share, and one more launch joins them. CUDA's min and max pass over NaN."""
+    """Each block finds the range of its share, and one more launch joins them."""
     assert isinstance(anchor.qnn, qnn.ChooseParams)
     code, size = writer.code, anchor.inputs[0].size
     shares, run = ceil_div(size, _RANGE_SHARE), vector_count(size, "float32")
     ranges = code.scratch(2 * shares, "float32", "ranges")
-
-    def range_of(row_group: RowGroup, read: Callable[[Index], Run]) -> list[Expr]:
-        ends = code.filled(2, number(0), "ends")
-        with row_group.runs() as (_, start):
-            values = read(start)
-            with code.unrolled(row_group.run) as i:
-                value = code.let(values(i))
-                ends[0], ends[1] = tirx.Min(ends[0], value), tirx.Max(ends[1], value)
-        return [row_group.combine(ends[0], tirx.Min), row_group.combine(ends[1], tirx.Max)]
 
     with row_groups(
         code, shares, _RANGE_SHARE if is_open(size) else min(size, _RANGE_SHARE), run

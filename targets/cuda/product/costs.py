@@ -8,7 +8,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from bridge.targets.cuda.product.tiling import ProductShape, Tiling, tilings
+from bridge.targets.cuda.device.grid import VECTOR
+from bridge.targets.cuda.product.tiling import TENSOR_CORE_ARCH, ProductShape, Tiling, tilings
 from bridge.targets.kernel.code import ceil_div, round_up
 
 CARDS = Path(__file__).with_name("cards.json")
@@ -41,9 +42,13 @@ class Card:
 
 def registers(shape: ProductShape, tiling: Tiling) -> int:
     """About what the assembler gives a thread. A test holds this to the machine code."""
-    fragments = (tiling.warp_rows + tiling.warp_columns) * (1 if shape.dot == "mma" else 3) // 2
-    wanted = round_up(tiling.accumulators * (1 + shape.is_scaled) + fragments + 32, 8)
-    return min(wanted, _REGISTERS // (tiling.threads * max(tiling.resident, 1)) // 8 * 8, 256)
+    pieces = (tiling.rows + tiling.columns) * tiling.depth // (VECTOR * tiling.threads)
+    # A piece needs its address. Without cp.async, as for weights in blocks, it also waits in registers.
+    for_piece = 9 if shape.arch < TENSOR_CORE_ARCH else 6 if shape.is_scaled else 3
+    fragments = (tiling.warp_rows + tiling.warp_columns) // 2
+    others = (16 if shape.dot == "mma" else 40) - 20 * (not tiling.resident)
+    wanted = tiling.accumulators * (1 + shape.is_scaled) + fragments + pieces * for_piece + others
+    return min(round_up(wanted, 8), _REGISTERS // (tiling.threads * max(tiling.resident, 1)) // 8 * 8, 256)
 
 
 def resident_blocks(shape: ProductShape, tiling: Tiling, card: Card) -> int:

@@ -99,11 +99,8 @@ def fits(shape: ProductShape, tiling: Tiling) -> bool:
     """Whether the card has the shared memory for a tiling, and a thread the registers."""
     fetches = tiling.rows * tiling.depth // (shape.piece * tiling.threads)
     shared = tiling.stages * (tiling.rows + tiling.columns) * tiling.depth
-    return (
-        tiling.accumulators <= (32 if shape.dot != "mma" else 64 if shape.is_scaled else 128)
-        and fetches <= 8
-        and shared <= shared_memory_limit(shape.arch)
-    )
+    most = 32 if shape.dot != "mma" else 128 if not shape.is_scaled else 32 if tiling.resident else 64
+    return tiling.accumulators <= most and fetches <= 8 and shared <= shared_memory_limit(shape.arch)
 
 
 def tilings(shape: ProductShape) -> list[Tiling]:
