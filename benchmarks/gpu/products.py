@@ -15,7 +15,7 @@ from bridge import compiler, pipeline
 from bridge.linker.toolchain import find_linker
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
-from bridge.targets.cuda.product.costs import Card, cycles
+from bridge.targets.cuda.product.costs import Card, cycles, default_tiling
 from bridge.targets.cuda.product.tiling import ProductShape, Tiling, tilings
 from bridge.targets.registry import backend_for
 from bridge.targets.spec import parse_target
@@ -74,10 +74,11 @@ GRID = {f"{kind.__name__} {'x'.join(map(str, sizes))}": (kind, sizes) for kind, 
 
 
 def candidates(shape: ProductShape) -> list[Tiling]:
-    """By the model's order: its first few, its first of each size of tile, and CUTLASS's."""
+    """The default, the model's first few, its first of each size of tile, and CUTLASS's."""
     ranked = sorted(tilings(shape), key=lambda tiling: cycles(shape, tiling, Card.of(shape.arch)))
     firsts = {dataclasses.astuple(tiling)[:4]: tiling for tiling in reversed(ranked)}
-    return [each for rank, each in enumerate(ranked) if rank < _BEST or each in (*firsts.values(), CUTLASS)]
+    chosen = (each for rank, each in enumerate(ranked) if rank < _BEST or each in (*firsts.values(), CUTLASS))
+    return list(dict.fromkeys([default_tiling(shape), *chosen]))
 
 
 def copies(product: Product, count: int) -> tvm.IRModule:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bridge.relay_ops.errors import TargetError
 from bridge.targets.backend import DeviceCode
@@ -44,6 +44,7 @@ struct nv_bfloat16 {
   __device__ operator float() const { return __int_as_float((uint)bits << 16); }
 };
 """
+_REPORT = re.compile(r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL)
 _COMMENT = re.compile(rb"^\s*//.*\n", re.MULTILINE)
 
 
@@ -67,6 +68,26 @@ def assemble(nvrtc: Any, generated: str, kernels: Sequence[str], arch: int) -> D
     source = _HEADER + generated[generated.index(_END_OF_HEADER) + len(_END_OF_HEADER) :]
     if nvrtc is None:
         return DeviceCode(source, tuple(kernels), OPTIONS)
+    code = _compiled(nvrtc, source, kernels, arch)
+    # The assembler spills to make room for more blocks. A kernel that did gets all the registers that one block can.
+    if not (spilling := [name for name, used in resources(code).items() if used.spilled]):
+        return code
+    bounds = rf"(__launch_bounds__\(\d+)[^)]*(\) (?:{'|'.join(spilling)})\()"
+    return _compiled(nvrtc, re.sub(bounds, r"\1, 1\2", source), kernels, arch)
+
+
+class Resources(NamedTuple):
+    spilled: int
+    """In bytes."""
+    registers: int
+
+
+def resources(code: DeviceCode) -> dict[str, Resources]:
+    """What a thread of each kernel takes, by the assembler's report."""
+    return {name: Resources(*map(int, numbers)) for name, *numbers in _REPORT.findall(code.log)}
+
+
+def _compiled(nvrtc: Any, source: str, kernels: Sequence[str], arch: int) -> DeviceCode:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
 
     def read(size_of: Callable[..., Any], get: Callable[..., Any]) -> bytes:

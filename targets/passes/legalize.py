@@ -28,8 +28,11 @@ class Lowered:
 
 
 def legalize(written: Written, backend: Backend) -> Lowered:
+    # TVM's scans for a card are unsafe. There, only an empty one is left to it.
+    with backend.target.host or backend.target:
+        mod = relax.backend.DispatchSortScan()(written.mod)
     with backend.target:
-        mod = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(written.mod)
+        mod = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(mod)
         mod = relax.transform.DeadCodeElimination()(mod)
         for name, function in mod.functions_items():
             if isinstance(function, tirx.PrimFunc) and FINISHED not in function.attrs:

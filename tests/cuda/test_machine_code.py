@@ -10,26 +10,19 @@ import pytest
 from benchmarks.gpu import products
 from bridge import compiler
 from bridge.relay_ops import qnn
+from bridge.targets.cuda import nvrtc
 from bridge.targets.cuda.product.costs import default_tiling, registers
 from bridge.targets.cuda.product.tiling import ProductShape, shared_memory_limit, tilings
 from bridge.targets.spec import parse_target
-from tests.cuda.benchmark_models import MODELS
+from tests.cuda.benchmark_models import MODELS, workload
 from tests.cuda.harness import build
 from tests.harness import epilogue, module, random_codes, random_parameters
 
 each_generation = pytest.mark.parametrize("arch", [75, 80, 90])
-_REPORT = re.compile(
-    r"properties for (\w+)\s[^\n]*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
-)
 
 
 def resources(built):
-    """By kernel: the bytes that it spills, and its registers."""
-    found = {
-        name: (int(spilled), int(used))
-        for code in built.code.device
-        for name, spilled, used in _REPORT.findall(code.log)
-    }
+    found = {name: used for code in built.code.device for name, used in nvrtc.resources(code).items()}
     assert set(found) == {name for code in built.code.device for name in code.kernels}
     return found
 
@@ -90,7 +83,7 @@ def test_the_cost_model_knows_the_registers_of_each_size_of_tile(arch, product):
     waiting = iter(chosen)
     built = build(products.copies(product, len(chosen)), arch, lambda _: next(waiting))
     check_resources(built, arch)
-    used = [resources(built)[f"{launch.symbol}_kernel"][1] for launch in built.lowered.launches]
+    used = [resources(built)[f"{launch.symbol}_kernel"].registers for launch in built.lowered.launches]
     np.testing.assert_allclose([registers(shape, each) for each in chosen], used, rtol=0.25)
 
 
@@ -102,6 +95,11 @@ def test_a_large_product_takes_cutlasss_default_tile_and_a_small_one_fills_the_c
     assert list(vars(large).values())[:4] == list(vars(products.CUTLASS).values())[:4]
     assert (large.stages - 1) * large.depth >= (products.CUTLASS.stages - 1) * products.CUTLASS.depth
     assert small.rows * small.columns <= 128 * 4096 // 64
+
+
+@pytest.mark.parametrize(("name", "arch"), [("linear3d", 80), ("axis1", 90)])
+def test_a_product_that_computes_its_operand_does_not_spill(name, arch):
+    check_resources(build(workload(name, 32), arch), arch)
 
 
 @pytest.mark.slow

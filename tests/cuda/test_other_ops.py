@@ -49,6 +49,7 @@ ODD = {
     "the input itself": lambda x, c: x,
     "a scalar": lambda x, c: op.exp(op.mean(x)),
     "nothing": lambda x, c: op.exp(op.strided_slice(x, [0], [0], [0])),
+    "an empty scan": lambda x, c: op.cumsum(op.strided_slice(x, [0], [0], [0]), 1),
     "an empty part": lambda x, c: op.concat([op.strided_slice(x, [0], [0], [0]), x]),
     "transposed truth": lambda x, c: op.permute_dims(op.greater(x, relax.const(0.0))),
     "wide types": lambda x, c: op.concat([op.astype(c, "int64")] * 2, 1),

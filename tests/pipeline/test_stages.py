@@ -13,6 +13,7 @@ from bridge.pipeline import rules
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.quantization import Quantization
+from bridge.targets.passes.generate_code import Generated
 from bridge.targets.passes.legalize import Lowered
 from bridge.targets.registry import backend_for
 from bridge.targets.spec import parse_target
@@ -48,7 +49,7 @@ def names(timings):
     ("target", "own"),
     [
         ("llvm -mcpu=haswell", ON_X86),
-        ("cuda -arch=sm_80", ["skip_rows", "unroll", "put_channels_last", "fuse"]),
+        ("cuda -arch=sm_80", ["skip_rows", "put_channels_last", "narrow_products", "fuse", "fuse_attention"]),
         ("llvm -mcpu=x86-64", ["skip_rows", "fuse"]),
     ],
 )
@@ -126,7 +127,7 @@ def test_the_rules_of_later_stages_can_fail():
     memory = pipeline.PLAN_MEMORY(written.mod, written.weights)
     assert list(rules.disjoint_buffers(dataclasses.replace(memory, arena_size=1)))
     assert list(rules.disjoint_buffers(dataclasses.replace(memory, calls=memory.calls[:1] * 2)))
-    assert list(rules.machine_code([tvm.compile(mod, "llvm").mod]))
+    assert list(rules.machine_code(Generated((tvm.compile(mod, "llvm").mod,))))
     assert list(rules.shared_library(b"!<arch>"))
     assert list(rules.known_shapes(module(lambda x: op.nonzero(x), IMAGE)))
 

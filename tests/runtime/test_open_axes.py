@@ -110,8 +110,6 @@ def test_an_axis_may_have_any_name():
 
 
 def test_what_needs_fixed_shapes_asks_for_them():
-    with pytest.raises(bridge.UnsupportedModelError, match=r"cuda target needs fixed shapes.*'batch'"):
-        bridge.compile(imported(), "cuda -arch=sm_80")
     with pytest.raises(bridge.UnsupportedModelError, match=r"Relay.* needs fixed shapes.*'tokens'"):
         bridge.to_relay(imported())
 

@@ -13,7 +13,8 @@ from bridge.targets.cuda.product.tiling import TENSOR_CORE_ARCH, ProductShape, T
 from bridge.targets.kernel.code import ceil_div, round_up
 
 CARDS = Path(__file__).with_name("cards.json")
-_REGISTERS = 2**16
+_REGISTERS, _MOST_REGISTERS = 2**16, 256
+"""Those of a multiprocessor, and of a thread."""
 _RESERVED_SHARED = 1024
 """Bytes that the driver adds to each block's."""
 
@@ -40,15 +41,20 @@ class Card:
         return Card(**fields | {"costs": tuple(fields["costs"].items())})
 
 
-def registers(shape: ProductShape, tiling: Tiling) -> int:
-    """About what the assembler gives a thread. A test holds this to the machine code."""
+def _wanted_registers(shape: ProductShape, tiling: Tiling) -> int:
     pieces = (tiling.rows + tiling.columns) * tiling.depth // (VECTOR * tiling.threads)
     # A piece needs its address. Without cp.async, as for weights in blocks, it also waits in registers.
     for_piece = 9 if shape.arch < TENSOR_CORE_ARCH else 6 if shape.is_scaled else 3
     fragments = (tiling.warp_rows + tiling.warp_columns) // 2
     others = (16 if shape.dot == "mma" else 40) - 20 * (not tiling.resident)
-    wanted = tiling.accumulators * (1 + shape.is_scaled) + fragments + pieces * for_piece + others
-    return min(round_up(wanted, 8), _REGISTERS // (tiling.threads * max(tiling.resident, 1)) // 8 * 8, 256)
+    others += shape.read_bytes * tiling.rows * tiling.depth // (4 * tiling.threads)
+    return tiling.accumulators * (1 + shape.is_scaled) + fragments + pieces * for_piece + others
+
+
+def registers(shape: ProductShape, tiling: Tiling) -> int:
+    """About what the assembler gives a thread. A test holds this to the machine code."""
+    allowed = _REGISTERS // (tiling.threads * max(tiling.resident, 1)) // 8 * 8
+    return min(round_up(_wanted_registers(shape, tiling), 8), allowed, _MOST_REGISTERS)
 
 
 def resident_blocks(shape: ProductShape, tiling: Tiling, card: Card) -> int:
@@ -75,4 +81,9 @@ def cycles(shape: ProductShape, tiling: Tiling, card: Card) -> float:
 
 @functools.cache
 def default_tiling(shape: ProductShape) -> Tiling:
-    return min(tilings(shape), key=lambda tiling: cycles(shape, tiling, Card.of(shape.arch)))
+    """The quickest of those that would not spill."""
+
+    def order(tiling: Tiling) -> tuple[int, float]:
+        return max(_wanted_registers(shape, tiling), _MOST_REGISTERS), cycles(shape, tiling, Card.of(shape.arch))
+
+    return min(tilings(shape), key=order)

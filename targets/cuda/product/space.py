@@ -16,7 +16,7 @@ from bridge.targets.kernel.code import Expr
 from bridge.targets.kernel.patterns import half_of
 from bridge.targets.kernel.problems import BlockMatmul, Matmul, over_batches
 from bridge.targets.kernel.search_space import Fields, SearchSpace
-from bridge.targets.kernel.terms import Term
+from bridge.targets.kernel.terms import Load, Term, loads
 
 _LARGE, _SMALL = 8192, 128
 """The open rows of a product, for its default tiling and for that of small calls."""
@@ -51,7 +51,9 @@ class CudaSearchSpace(SearchSpace[Tiling]):
                 problem.out_channels // problem.groups,
             )
             k, piece = math.prod(problem.window.kernel) * image.channels, image.piece
-        self.shape = ProductShape(arch, dot, batches, m, n, k * size, piece, half, is_scaled)
+        read = loads(lhs) if isinstance(problem, Matmul) and not isinstance(lhs, Load) else ()
+        read_bytes = sum(size_of(load.dtype) for load in read if load.layout.innermost[1]) // size
+        self.shape = ProductShape(arch, dot, batches, m, n, k * size, piece, half, is_scaled, read_bytes)
         self.default = default_tiling(self._with_rows(_LARGE))
 
     def _with_rows(self, rows: int) -> ProductShape:

@@ -32,6 +32,8 @@ class ProductShape:
     """The type of both sides, if they are 16-bit floats."""
     is_scaled: bool = False
     """Whether each accumulator has a result beside it, for weights in blocks."""
+    read_bytes: int = 0
+    """Where the left side is computed as it is read: the bytes that each of its own comes from."""
 
     def dtypes(self, left: str, right: str) -> tuple[str, str]:
         """What is multiplied, from what is stored."""
