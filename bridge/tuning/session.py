@@ -110,7 +110,8 @@ def _check_measurable(target: Target, pool: Pool | None) -> None:
     if pool is not None:
         pool.borrow()
     elif target.kind.name == "cuda" and not tvm.cuda().exist:
-        raise TargetError(f"Tuning runs the kernels, and this machine has no CUDA card or driver. {remedy}")
+        lack = "libcudart.so.13 on its library path" if host.first_card() else "CUDA card or driver"
+        raise TargetError(f"Tuning runs the kernels, and this machine has no {lack}. {remedy}")
     elif missing := set(spec.required_features(target.host or target)) - host.features():
         raise TargetError(
             f"Tuning runs the kernels, and this CPU has no {', '.join(sorted(missing))}. {remedy}"

@@ -87,7 +87,8 @@ def test_ldmatrix(shim):
     )
     # Each lane names a row of its own, in an order that is no layout's.
     rows, words = np.arange(32) * 7 % 32, np.arange(128, dtype="int32")
-    body = "for (int i = 0; i < 4; ++i) shared[4 * lane + i] = in[4 * lane + i]; __syncthreads(); F(out, shared + lane * 7 % 32 * 4);"
+    body = """for (int i = 0; i < 4; ++i) shared[4 * lane + i] = in[4 * lane + i];
+        __syncthreads(); F(out, shared + lane * 7 % 32 * 4);"""
     moved = np.empty(128, "int32")
     moved[layout(traits, "SrcLayout")[:, ::32] // 32] = words.reshape(32, 4)[rows]
     np.testing.assert_array_equal(

@@ -63,7 +63,7 @@ def test_an_artifact_with_an_open_axis():
         loaded(np.zeros((501, 24), "float32"))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", ["1", "2", "2-machine"])
 def test_an_artifact_with_cuda_kernels(card, version):  # noqa: F811
     artifact = Artifact.read(HERE / f"cuda-{version}.tar")
     assert sum("by mma" in launch.kernel for launch in artifact.manifest.launches) == 4

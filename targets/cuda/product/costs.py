@@ -84,6 +84,8 @@ def default_tiling(shape: ProductShape) -> Tiling:
     """The quickest of those that would not spill."""
 
     def order(tiling: Tiling) -> tuple[int, float]:
-        return max(_wanted_registers(shape, tiling), _MOST_REGISTERS), cycles(shape, tiling, Card.of(shape.arch))
+        return max(_wanted_registers(shape, tiling), _MOST_REGISTERS), cycles(
+            shape, tiling, Card.of(shape.arch)
+        )
 
     return min(tilings(shape), key=order)
