@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
 from bridge.relay_ops.ir.axes import example_sizes
@@ -36,10 +37,15 @@ def legalize(written: Written, backend: Backend) -> Lowered:
         mod = relax.transform.DeadCodeElimination()(mod)
         for name, function in mod.functions_items():
             if isinstance(function, tirx.PrimFunc) and FINISHED not in function.attrs:
-                mod[name] = backend.schedule(function)
+                mod[name] = backend.schedule(tvm_ffi.structural_map(function, (tirx.AttrStmt, _quiet)))
     graph, sizes = Graph(mod), example_sizes(mod)
     launches = tuple(_launch(node, graph, written, sizes) for node in graph.nodes if node.op == "call_tir")
     return Lowered(mod, launches, written.weights)
+
+
+def _quiet(statement: tirx.AttrStmt) -> tirx.Stmt:
+    """TVM's scatters leave a pragma that its own code generator warns of."""
+    return statement.body if statement.attr_key == "pragma_scope" else statement
 
 
 def _launch(call: Node, graph: Graph, written: Written, sizes: dict[str, int]) -> Launch:

@@ -21,14 +21,6 @@ WORTH_THREADS = 2**14
 
 def schedule_for_cpu(function: tirx.PrimFunc) -> tirx.PrimFunc:
     _refuse_runtime_calls(function)
-    # TVM's scatters leave a pragma that its own code generator warns of.
-    function = tvm_ffi.structural_map(
-        function,
-        (
-            tirx.AttrStmt,
-            lambda statement: statement.body if statement.attr_key == "pragma_scope" else statement,
-        ),
-    )
     if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
         return _unaligned(function)
     schedule = s_tir.Schedule(function)
