@@ -97,7 +97,7 @@ def pack(
         (folder / "cases.json").write_text(json.dumps(packed))
         # Every artifact holds the same runtime, which xz stores once.
         with replacing(path) as file:
-            with tarfile.open(fileobj=file, mode="w:xz", preset=3) as archive:
+            with tarfile.open(fileobj=file, mode="w:xz") as archive:
                 for source in (each for pattern in _PROJECT for each in _ROOT.glob(pattern)):
                     archive.add(source.resolve(), source.relative_to(_ROOT))
                 archive.add(

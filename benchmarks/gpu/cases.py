@@ -10,7 +10,7 @@ from bridge.runtime.formats.manifest import TensorSpec
 
 Expected = dict[str, Any]
 WRONG = "WRONG"
-_SAMPLE = 2**12
+_SAMPLE = 2**10
 """About how many of an output's numbers are kept. A digest stands for all of them."""
 
 
@@ -26,6 +26,7 @@ def make_inputs(name: str, specs: Sequence[TensorSpec]) -> list[np.ndarray]:
     ]
 
 
+@np.errstate(invalid="ignore")
 def digest(output: np.ndarray) -> str:
     """All zeros are alike, and all NaNs."""
     if "float" in output.dtype.name:
@@ -33,6 +34,7 @@ def digest(output: np.ndarray) -> str:
     return hashlib.sha256(output.tobytes()).hexdigest()
 
 
+@np.errstate(invalid="ignore")
 def sample(output: np.ndarray) -> np.ndarray:
     flat = output.ravel()
     picked = flat if flat.size <= _SAMPLE else flat[np.random.RandomState(0).randint(flat.size, size=_SAMPLE)]

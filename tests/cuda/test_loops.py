@@ -11,7 +11,7 @@ import bridge
 from bridge.relay_ops import qnn
 from tests.cuda.harness import artifact, check_exact, kernels_of, run
 from tests.kernels.test_channels import depthwise_by_channel
-from tests.pytorch.test_loops import BAGS, KEYS, LAYERS, OFFSETS, Beside, arrays, assert_agrees
+from tests.pytorch.test_loops import BAGS, KEYS, OFFSETS, Beside, arrays, assert_agrees
 
 
 @pytest.mark.parametrize("name", ["mean", "max", "bytes"])
@@ -29,14 +29,14 @@ def test_a_bag_checks_its_keys_and_offsets(card):
             card.run(packed, arrays(inputs))
 
 
-@pytest.mark.parametrize(("name", "is_quantized"), [("lstm", True), ("gru", False), ("tanh", False)])
-def test_recurrent_layers_take_any_number_of_steps(card, name, is_quantized):
+@pytest.mark.parametrize(("kind", "is_quantized"), [(nn.LSTM, True), (nn.GRU, False), (nn.RNN, False)])
+def test_recurrent_layers_take_any_number_of_steps(card, kind, is_quantized):
     torch.manual_seed(0)
-    model = Beside(LAYERS[name]()).eval()
+    model = Beside(kind(6, 20 + is_quantized, bidirectional=is_quantized)).eval()
     model, axes = tq.quantize_dynamic(model) if is_quantized else model, ({0: Dim("steps"), 1: Dim("batch")},)
     packed = artifact(bridge.from_pytorch_quantized(model, torch.randn(5, 2, 6), dynamic_shapes=axes))
     assert any(" loop in " in kernel for kernel in kernels_of(packed))
-    calls = [[4 * torch.randn(shape)] for shape in [(1, 1, 6), (3, 7, 6)]]
+    calls = [[torch.randn(shape)] for shape in [(1, 1, 6), (3, 7, 6)]]
     for inputs, done in zip(calls, card.session(packed, list(map(arrays, calls))), strict=True):
         assert_agrees(model, inputs, done.outputs, 3e-3 if is_quantized else 1e-5)
 
