@@ -49,7 +49,8 @@ _IN_A_SESSION = {"bridge.append", "bridge.put_in_place"}
 
 def test_no_op_is_left_out():
     tested = {name for function, *inputs in CASES for name in ops(module(function, *inputs))}
-    assert set(qnn.OPS) - tested == _IN_A_SESSION | {qnn.Recurrence.name}
+    ours = {name for name, op in qnn.OPS.items() if op.__module__.startswith("bridge.")}  # Tests add others.
+    assert ours - tested == _IN_A_SESSION | {qnn.Recurrence.name}
 
 
 @each_arch
