@@ -26,6 +26,7 @@ from bridge.frontend.pytorch.memory import Memory
 from bridge.frontend.pytorch.open_shapes import result_extents
 from bridge.frontend.pytorch.open_tensors import SYMBOLIC_NUMBERS, OpenTensor
 from bridge.frontend.pytorch.primitives import ON_EXAMPLES
+from bridge.frontend.pytorch.propagation import quantization_and_table
 from bridge.frontend.pytorch.refusals import Origin, current_line
 from bridge.frontend.pytorch.schemas import find_each, map_each
 from bridge.frontend.pytorch.subclasses import PackedCodes
@@ -33,35 +34,20 @@ from bridge.frontend.pytorch.values import (
     CODE_DTYPES,
     HALVES,
     QUANTIZED_DTYPES,
-    Table,
     Value,
     bits,
-    dtype_name,
     same_bits,
     widened,
 )
 from bridge.refusals import Refusal
 from bridge.relay_ops.conditions import Condition
 from bridge.relay_ops.errors import UnsupportedModelError
-from bridge.relay_ops.quantization import BYTE_DTYPES, Quantization
 from bridge.relay_ops.sizes import Shape, Size, is_open
 
 if TYPE_CHECKING:
     from bridge.frontend.pytorch.symbols import Symbols
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
-
-RESHAPING = (aten.reshape.default, aten.permute.default, aten.expand.default, aten.slice.Tensor)
-# Each element of these ops' results is an element of their first argument.
-_SELECTING = (
-    *RESHAPING,
-    aten.index_select.default,
-    aten.max_pool1d.default,
-    aten.max_pool2d.default,
-    aten.max_pool3d.default,
-)
-# These are elementwise, though PyTorch does not tag them so.
-_POINTWISE = (aten._to_copy.default, aten.hardswish.default, aten.gelu.default, aten.floor_divide.default)
 
 _SAMPLED = 64
 """About how many of a constant's elements are hashed."""
@@ -287,7 +273,7 @@ class Tape:
         if earlier:
             values = [replace(new, number=old.number) for new, old in zip(values, earlier, strict=True)]
         if is_one:
-            quantization, table = _quantization_and_table(values[0], args, kwargs)
+            quantization, table = quantization_and_table(values[0], args, kwargs)
             values = [replace(values[0], quantization=quantization, table=table)]
         self._computed.setdefault(key, tuple(map(without_example, values)))
         return values[0] if is_one else tuple(values)
@@ -394,27 +380,3 @@ def _as_quantized(elements: torch.Tensor, value: Value) -> torch.Tensor:
     assert value.quantization is not None
     scale, zero_point = float(value.quantization.scale), int(value.quantization.zero_point)
     return torch.quantize_per_tensor(elements, scale, zero_point, QUANTIZED_DTYPES[value.quantization.dtype])
-
-
-def _quantization_and_table(
-    result: Value, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Quantization | None, Table | None]:
-    """The quantization and the table of an op's result, where it has them."""
-    op, first = result.node.target, args[0]
-    if op is decomposed.dequantize_per_tensor.default:
-        _, scale, zero_point, low, high, dtype = args
-        codes = Quantization.of(scale, zero_point, dtype_name(dtype), None, low, high)
-        return codes, Table.identity(result.number, codes) if codes.dtype in BYTE_DTYPES else None
-    if op in _SELECTING:
-        options = repr(map_each(Value, lambda value: value.number, args[1:]))
-        table = first.table and replace(first.table, source=(first.table.source, op, options))
-        return first.quantization, table
-    operands = [value for value in find_each(Value, args) if value.varies or value.size != 1]
-    tables = [value.table for value in operands if value.table and value.varies]
-    is_pointwise = torch.Tag.pointwise in op.tags or op in _POINTWISE
-    if not is_pointwise or len(tables) != len(operands) or len({table.source for table in tables}) != 1:
-        return None, None
-    entries = map_each(
-        Value, lambda value: value.table.entries if value.varies else value.example.flatten(), args
-    )
-    return None, replace(tables[0], entries=ON_EXAMPLES.get(op, op)(*entries, **kwargs))

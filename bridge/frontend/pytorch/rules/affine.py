@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.ao.quantization.fx import _decomposed
 
 from bridge.frontend.pytorch.primitives import aten, decomposed
+from bridge.frontend.pytorch.propagation import RESHAPING
 from bridge.frontend.pytorch.rules.registry import extents, record, rule, varies
 from bridge.frontend.pytorch.rules.weights import BYTES, Weights, dequantized
-from bridge.frontend.pytorch.tape import ACTIVE, RESHAPING, unrecorded
+from bridge.frontend.pytorch.tape import ACTIVE, unrecorded
 
 
 class _Blocks(NamedTuple):
