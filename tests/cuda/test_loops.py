@@ -11,7 +11,7 @@ import bridge
 from bridge.relay_ops import qnn
 from tests.cuda.harness import artifact, check_exact, kernels_of, run
 from tests.kernels.test_channels import depthwise_by_channel
-from tests.pytorch.test_loops import BAGS, KEYS, OFFSETS, Beside, arrays, assert_agrees
+from tests.pytorch.test_loops import BAGS, KEYS, LAYERS, OFFSETS, Beside, arrays, assert_agrees
 
 
 @pytest.mark.parametrize("name", ["mean", "max", "bytes"])
@@ -27,6 +27,15 @@ def test_a_bag_checks_its_keys_and_offsets(card):
     for inputs, cause in [((KEYS + 1, OFFSETS), "30 entries"), ((KEYS, OFFSETS.flip(0)), "offsets")]:
         with pytest.raises(bridge.InputError, match=cause):
             card.run(packed, arrays(inputs))
+
+
+@pytest.mark.parametrize(("name", "is_quantized"), [("lstm", True), ("tanh", False)])
+def test_recurrent_layers(card, name, is_quantized):
+    torch.manual_seed(0)
+    model, inputs = Beside(LAYERS[name]()).eval(), [torch.randn(7, 7, 6)]
+    model = tq.quantize_dynamic(model) if is_quantized else model
+    done = card.run(artifact(bridge.from_pytorch_quantized(model, tuple(inputs))), arrays(inputs))
+    assert_agrees(model, inputs, done.outputs, 3e-3 if is_quantized else 1e-5)
 
 
 @pytest.mark.parametrize(("kind", "is_quantized"), [(nn.LSTM, True), (nn.GRU, False), (nn.RNN, False)])
