@@ -10,8 +10,10 @@ from bridge.runtime.formats.manifest import TensorSpec
 
 Expected = dict[str, Any]
 WRONG = "WRONG"
-_SAMPLE = 2**10
-"""About how many of an output's numbers are kept. A digest stands for all of them."""
+_SAMPLE = 2**12
+"""How many of an output's numbers are held to its tolerance. A digest stands for all of them."""
+_EXACT_SAMPLE = 2**7
+"""With no tolerance the digest decides, and these only say how far off a wrong output is."""
 
 
 def make_inputs(name: str, specs: Sequence[TensorSpec]) -> list[np.ndarray]:
@@ -47,13 +49,15 @@ def distance(values: np.ndarray, expected: np.ndarray) -> float:
 
 def expecting(output: np.ndarray, tolerance: float) -> Expected:
     """With no tolerance, only the same bits will do."""
-    return {"digest": digest(output), "tolerance": tolerance, "sample": sample(output).tolist()}
+    kept = sample(output)[: _SAMPLE if tolerance else _EXACT_SAMPLE]
+    return {"digest": digest(output), "tolerance": tolerance, "sample": kept.tolist()}
 
 
 def verdict(output: np.ndarray, expected: Expected) -> str:
     if digest(output) == expected["digest"]:
         return "identical"
-    found, wanted = sample(output), np.array(expected["sample"])
+    wanted = np.array(expected["sample"])
+    found = sample(output)[: len(wanted)]
     is_finite = np.isfinite(wanted)
     if not np.array_equal(found[~is_finite], wanted[~is_finite], equal_nan=True):
         return f"{WRONG}: it has other infinities or NaNs"

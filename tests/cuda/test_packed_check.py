@@ -118,6 +118,11 @@ def test_another_result_is_wrong():
     assert cases.worst(["identical", "WRONG: it", "within 1"]) == "WRONG: it"
 
 
+def test_an_exact_result_is_wrong_by_its_last_number_alone():
+    output = np.arange(10_000)
+    assert cases.verdict(np.append(output[:-1], 0), cases.expecting(output, 0)).startswith("WRONG")
+
+
 def test_a_refit_finds_the_best_tilings_of_a_card_that_is_not_as_was_thought():
     card = Card.of(90)
     truth = dataclasses.replace(
