@@ -8,7 +8,7 @@ from tvm.target import Target
 
 from bridge import pipeline, terminal
 from bridge.linker.build import Build
-from bridge.linker.toolchain import find_linker
+from bridge.linker.toolchain import Linkers, find_linkers
 from bridge.relay_ops import sizes
 from bridge.relay_ops.dtypes import DTYPES
 from bridge.relay_ops.errors import InputError, UnsupportedModelError
@@ -19,7 +19,7 @@ from bridge.relay_ops.ir.state import State, ends_of, phases_of
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import FORMAT_VERSION, Manifest, TargetBuild, TensorSpec
 from bridge.runtime.model import CompiledModel
-from bridge.targets import spec
+from bridge.targets import host, spec
 from bridge.targets.launch import Launch
 from bridge.targets.passes.write_kernels import SIZE_LIMIT
 from bridge.targets.registry import backend_for
@@ -44,9 +44,9 @@ def compile(
     """
     check_module(mod, "compile")
     targets = spec.parse_targets(target)
-    linker = find_linker(targets[0])
+    linkers = find_linkers(*targets)
     records = None if tuning_records is None else records_in(tuning_records)
-    return CompiledModel(package(mod, build_model(mod, targets, records, terminal.say), linker), threads)
+    return CompiledModel(package(mod, build_model(mod, targets, records, terminal.say), linkers), threads)
 
 
 def build_model(
@@ -55,9 +55,11 @@ def build_model(
     records: Sequence[Record] | None,
     report: Callable[[str], None],
 ) -> list[Build]:
-    """The best target comes first. With records, `report` is told how many layers they cover."""
+    """By architecture, and the best target of each first. With records, `report` is told how many layers they cover."""
     backends = [backend_for(target) for target in targets]
     backends.sort(key=lambda each: (each.rank, len(_features(each.target))), reverse=True)
+    order = list(map(_architecture, targets))
+    backends.sort(key=lambda each: order.index(_architecture(each.target)))
     own_records = for_targets(records or (), [backend.target for backend in backends])
     builds, weights = [], WeightStore()
     for number, backend in enumerate(backends):
@@ -80,30 +82,38 @@ def check_module(mod: object, function: str) -> None:
 
 
 def package(
-    mod: tvm.IRModule, builds: Sequence[Build], linker: Sequence[str], linker_options: Sequence[str] = ()
+    mod: tvm.IRModule, builds: Sequence[Build], linkers: Linkers, linker_options: Sequence[str] = ()
 ) -> Artifact:
-    manifest = _describe(mod, builds)
-    library = pipeline.LINK(manifest, builds, linker, linker_options)
-    return Artifact.of(manifest, library, builds[0].lowered.weights.region)
+    """With two architectures, the options are for the one that is not this machine's."""
+    manifest, libraries = _describe(mod, builds), []
+    for architecture in manifest.architectures:
+        own = [build for build in builds if _architecture(build.target) == architecture]
+        options = () if len(linkers) > 1 and architecture == host.architecture() else linker_options
+        libraries.append(pipeline.LINK(manifest.only(architecture), own, linkers[architecture], options))
+    return Artifact.of(manifest, libraries, builds[0].lowered.weights.region)
 
 
 def _describe(mod: tvm.IRModule, builds: Sequence[Build]) -> Manifest:
     state, phases = _state(mod), [lowered.mod for lowered, _ in builds[0].phases]
     if example_sizes(mod):  # Lowering may add conditions, or fix the axes.
         mod = phases[0]
-    graph, target, examples = Graph(mod), builds[0].target, example_sizes(mod)
+    graph, examples = Graph(mod), example_sizes(mod)
     inputs, _, outputs, _ = ends_of(graph)
     flat = {"tuple": list(range(len(outputs)))} if graph.returns_tuple else 0
     conditions = (each.text for phase in phases for each in conditions_of(phase) if each.reason != SIZE_LIMIT)
     best, *others = (
-        TargetBuild(spec.describe(build.target), _features(build.target), _launches(build))
+        TargetBuild(
+            spec.describe(build.target),
+            _features(build.target),
+            _launches(build),
+            _architecture(build.target),
+        )
         for build in builds
     )
     return Manifest(
         inputs=tuple(_spec(node.layer, node, examples) for node in inputs),
         outputs=tuple(_spec(f"output_{index}", node, examples) for index, node in enumerate(outputs)),
         structure=attributes.OUTPUTS.get(mod, flat),
-        architecture=spec.architecture(target.host or target),
         cuda_arch=min(spec.cuda_arch(build.target) for build in builds),
         cuda_code=next(("machine" if code.cubin else "source" for code in builds[0].code.device), ""),
         tvm_version=tvm.__version__,
@@ -130,6 +140,10 @@ def _launches(build: Build) -> tuple[Launch, ...]:
         for number, (lowered, _) in enumerate(build.phases)
         for launch in lowered.launches
     )
+
+
+def _architecture(target: Target) -> str:
+    return spec.architecture(target.host or target)
 
 
 def _features(target: Target) -> tuple[str, ...]:

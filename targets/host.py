@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 X86_FLAGS = {
@@ -47,20 +47,24 @@ X86_FLAGS = {
     "amx-tile": "amx_tile",
     "amx-int8": "amx_int8",
 }
+_HWCAP, _HWCAP2 = 16, 26
 ARM_FLAGS = {
-    "lse": "atomics",
-    "rdm": "asimdrdm",
-    "dotprod": "asimddp",
-    "fullfp16": "asimdhp",
-    "fp16fml": "asimdfhm",
-    "sha3": "sha3",
-    "i8mm": "i8mm",
-    "bf16": "bf16",
-    "sve": "sve",
-    "sve2": "sve2",
+    "lse": (_HWCAP, 8),
+    "fullfp16": (_HWCAP, 10),
+    "rdm": (_HWCAP, 12),
+    "complxnum": (_HWCAP, 14),
+    "sha3": (_HWCAP, 17),
+    "dotprod": (_HWCAP, 20),
+    "sve": (_HWCAP, 22),
+    "fp16fml": (_HWCAP, 23),
+    "sve2": (_HWCAP2, 1),
+    "sve-bitperm": (_HWCAP2, 4),
+    "fptoint": (_HWCAP2, 8),
+    "i8mm": (_HWCAP2, 13),
+    "bf16": (_HWCAP2, 14),
 }
-FLAGS = {"x86_64": X86_FLAGS, "aarch64": ARM_FLAGS}
-"""For each architecture, the extensions that compiled kernels may use: LLVM's name, and Linux's."""
+FLAGS: dict[str, Mapping[str, object]] = {"x86_64": X86_FLAGS, "aarch64": ARM_FLAGS}
+"""For each architecture, the extensions that compiled kernels may use: LLVM's name, and how Linux reports it."""
 
 
 def architecture(name: str | None = None) -> str:
@@ -72,12 +76,15 @@ def architecture(name: str | None = None) -> str:
 @functools.cache
 def features() -> frozenset[str]:
     """The extensions in `FLAGS` that this CPU has and that the system lets us use, by LLVM's names."""
+    if architecture() == "aarch64":
+        word = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        return frozenset(name for name, (kind, bit) in ARM_FLAGS.items() if word(kind) >> bit & 1)
     reported: list[str] = []
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        reported = next((line.split() for line in lines if line.startswith(("flags", "Features"))), [])
+        reported = next((line.split() for line in lines if line.startswith("flags")), [])
     if "amx_tile" in reported and not _may_use_tiles():
         reported = [flag for flag in reported if not flag.startswith("amx")]
-    return frozenset(name for name, flag in FLAGS.get(architecture(), {}).items() if flag in reported)
+    return frozenset(name for name, flag in X86_FLAGS.items() if flag in reported)
 
 
 def _may_use_tiles() -> bool:

@@ -18,7 +18,8 @@ def backend_for(target: Target) -> Backend:
         return CpuBackend(target, isa)
     warnings.warn(
         f"there are no tuned kernels for the CPU {target.attrs.get('mcpu', 'generic')!s}, so it gets the "
-        "portable lowering: the same answers, far more slowly. The tuned kernels need x86-64 with AVX2 and FMA",
+        "portable lowering: the same answers, far more slowly. The tuned kernels need x86-64 with AVX2 and FMA, "
+        "or AArch64",
         stacklevel=2,
     )
     return PortableBackend(target)

@@ -28,8 +28,15 @@ _OPTIONS: dict[str, dict[str, type]] = {
         "thread_warp_size": int,
     },
 }
-# Linux does not list these extensions, so a loader could not check for them. They are never used.
-_UNCHECKABLE = re.compile(r"avx10.*|avxvnniint\d+|avxifma|avxneconvert|egpr|push2pop2|ppx|ndd|ccmp|nf|cf|zu")
+# Not every Linux lists these extensions, so a loader could not check for them. They are never used.
+_UNCHECKABLE = {
+    "x86_64": re.compile(r"avx10.*|avxvnniint\d+|avxifma|avxneconvert|egpr|push2pop2|ppx|ndd|ccmp|nf|cf|zu"),
+    "aarch64": re.compile(r"cssc|mops|hbc|cmpbr|fprcvt|faminmax|lut|fp8.*|sme.*|sve2p.*|sve-(?!bitperm).*"),
+}
+_BASELINES = {
+    "x86_64": ({"64bit", "64bit-mode", "sse2"}, "a 64-bit x86 CPU with SSE2. The oldest is -mcpu=x86-64"),
+    "aarch64": ({"neon"}, "a 64-bit Arm CPU with NEON. The oldest is -mcpu=cortex-a53"),
+}
 _TRIPLE = re.compile(r"(x86_64|aarch64)(-[a-z]+)?-linux(-gnu|-musl)?")
 _LABELS = ("tag", "keys", "host", "device", "model")
 """TVM adds some of these, and 0.19 chose its schedules by the others. None changes the instructions."""
@@ -52,7 +59,7 @@ def parse_target(target: TargetLike, overrides: Mapping[str, str] = {}) -> Targe
         if name not in _LABELS and not str(name).startswith("feature.")
     }
     if kind == "llvm":
-        return _cpu(options)
+        return _cpu(options, is_arm=given.get("device") == "arm_cpu")
     if host_target is not None and _as_mapping(host_target).get("kind") != "llvm":
         raise TargetError('The host of a CUDA target must be an "llvm" target.')
     return _cuda(options, parse_target(host_target or "llvm -mcpu=generic"))
@@ -61,18 +68,18 @@ def parse_target(target: TargetLike, overrides: Mapping[str, str] = {}) -> Targe
 def parse_targets(
     targets: TargetLike | Sequence[TargetLike], overrides: Mapping[str, str] = {}
 ) -> list[Target]:
-    """One target, or the several CPUs or cards that one artifact is to run on. Each comes once."""
+    """One target, or the several CPUs, of any architecture, or cards that one artifact is to run on. Each comes once."""
     given = targets if isinstance(targets, list | tuple) else [targets]
     if not 1 <= len(given) <= MAX_TARGETS:
         raise TargetError(f"An artifact takes from 1 to {MAX_TARGETS} targets, not {len(given)}.")
     parsed = {describe(target): target for target in (parse_target(each, overrides) for each in given)}
     kinds = {
-        architecture(each) if each.kind.name == "llvm" else f'cards with the host "{describe(each.host)}"'
+        "CPUs" if each.kind.name == "llvm" else f'cards with the host "{describe(each.host)}"'
         for each in parsed.values()
     }
     if len(kinds) > 1:
         raise TargetError(
-            f"The targets of one artifact must be CPUs of one architecture, or cards with one host, not "
+            f"The targets of one artifact must all be CPUs, or cards with one host, not "
             f"{' and '.join(sorted(kinds))}. Compile an artifact for each."
         )
     return list(parsed.values())
@@ -154,17 +161,36 @@ def _checked(kind: str, name: str, value: Any) -> Any:
     raise TargetError(f"The target option -{name} takes {wanted[expected]}, not {value!r}.")
 
 
-def _cpu(options: dict[str, Any]) -> Target:
+def _known_cpus(triple: Mapping[str, str]) -> list[str]:
+    return list(codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", **triple})))
+
+
+def _implied_triple(options: Mapping[str, Any], asked: Sequence[str], is_arm: bool) -> dict[str, str]:
+    """None for this machine's architecture, unless the target names a CPU or a feature of the other."""
+    if is_arm or "+neon" in asked:
+        wanted = "aarch64"
+    elif (cpu := options.get("mcpu", "generic")) in ("generic", "native"):
+        return {}
+    else:
+        owners = (name for name in host.FLAGS if cpu in _known_cpus({"mtriple": f"{name}-linux-gnu"}))
+        wanted = next(owners, host.architecture())
+    return {} if wanted == host.architecture() else {"mtriple": f"{wanted}-linux-gnu"}
+
+
+def _cpu(options: dict[str, Any], is_arm: bool) -> Target:
     asked = options.pop("mattr", [])
     if options.get("mtriple") == codegen.llvm_get_system_triple():  # TVM fills this into Target("llvm").
         del options["mtriple"]
-    triple = {"mtriple": options["mtriple"]} if "mtriple" in options else {}
+    triple = (
+        {"mtriple": options["mtriple"]} if "mtriple" in options else _implied_triple(options, asked, is_arm)
+    )
     if triple and not _TRIPLE.fullmatch(triple["mtriple"]):  # TVM crashes on one that LLVM does not know.
         raise TargetError(
-            f"Cannot compile for the triple {triple['mtriple']!r}. Use x86_64-linux-gnu or aarch64-linux-gnu."
+            f"Cannot compile for the triple {triple['mtriple']!r}. Use x86_64-linux-gnu or aarch64-linux-gnu: "
+            "the system must be 64-bit Linux."
         )
-    generic = Target({"kind": "llvm", **triple})
-    known_cpus = list(codegen.llvm_get_cpu_archlist(generic))
+    options |= triple
+    generic, known_cpus = Target({"kind": "llvm", **triple}), _known_cpus(triple)
 
     def features(attributes: list[str]) -> frozenset[str]:
         return cpu_features(Target({"kind": "llvm", **options, "mattr": attributes}))
@@ -182,18 +208,21 @@ def _cpu(options: dict[str, Any]) -> Target:
         attributes += [f"-{feature}" for feature in sorted(implied - host.features())]
     elif options.get("mcpu", "generic") not in ("generic", *known_cpus):
         raise TargetError(
-            f"LLVM knows no {architecture(generic)} CPU named {options['mcpu']!r}. Examples for x86_64 are "
-            "haswell, alderlake, cascadelake and znver4; another architecture needs -mtriple too."
+            f"LLVM knows no {architecture(generic)} CPU named {options['mcpu']!r}. Examples are haswell, "
+            "cascadelake and znver4 for x86_64, and cortex-a72, neoverse-n1 and neoverse-v1 for aarch64."
         )
     for attribute in asked:
         if attribute[1:] not in features([f"+{attribute[1:]}"]):
             raise TargetError(f"LLVM knows no {architecture(generic)} feature {attribute[1:]!r} (in -mattr).")
     attributes += asked
-    if architecture(generic) == "x86_64":
-        enabled = features(attributes)
-        if not {"64bit", "64bit-mode", "sse2"} <= enabled or "soft-float" in enabled:
-            raise TargetError("The target is not a 64-bit x86 CPU with SSE2. The oldest is -mcpu=x86-64.")
-        attributes += [f"-{feature}" for feature in sorted(enabled) if _UNCHECKABLE.fullmatch(feature)]
+    enabled, (baseline, oldest) = features(attributes), _BASELINES[architecture(generic)]
+    if not baseline <= enabled or "soft-float" in enabled:
+        raise TargetError(f"The target is not {oldest}.")
+    if "i8mm" in enabled and "dotprod" not in enabled and "-dotprod" not in attributes:
+        attributes.append("+dotprod")  # Every CPU with the one has the other.
+    attributes += [
+        f"-{name}" for name in sorted(enabled) if _UNCHECKABLE[architecture(generic)].fullmatch(name)
+    ]
     return Target({"kind": "llvm", **options, **({"mattr": attributes} if attributes else {})})
 
 

@@ -5,9 +5,10 @@ import pytest
 import tvm
 from tvm import relax
 
+from benchmarks.arm import emulator
 from bridge import pipeline
 from bridge.compiler import package
-from bridge.linker.toolchain import find_linker
+from bridge.linker.toolchain import find_linkers
 from bridge.relay_ops import qnn
 from bridge.relay_ops.ir.graph import Graph
 from bridge.relay_ops.ir.interpreter import evaluate
@@ -15,9 +16,10 @@ from bridge.relay_ops.quantization import Quantization
 from bridge.runtime.model import CompiledModel
 from bridge.targets import host
 from bridge.targets.cpu.backend import CpuBackend
+from bridge.targets.cpu.isa import arm, isa_of
 from bridge.targets.cpu.isa import x86 as isas
 from bridge.targets.portable.backend import PortableBackend
-from bridge.targets.spec import parse_target, required_features
+from bridge.targets.spec import architecture, parse_target, required_features
 from tests.emulation import Emulated
 
 _TARGETS = {
@@ -28,7 +30,11 @@ _TARGETS = {
     "avx_vnni": (isas.AVX_VNNI, "llvm -mcpu=x86-64-v3 -mattr=+avxvnni"),
     "avx2": (isas.AVX2, "llvm -mcpu=x86-64-v3"),
     "portable": (None, "llvm -mcpu=x86-64"),
+    "neon": (arm.NEON, emulator.CORES["neon"].target),
+    "dotprod": (arm.DOT_PRODUCT, emulator.CORES["dotprod"].target),
+    "i8mm": (arm.I8MM, emulator.CORES["i8mm"].target),
 }
+ARM = list(emulator.CORES)
 each_isa = pytest.mark.parametrize("isa", [name for name in _TARGETS if name != "amx"])
 """Only dense products use AMX, and test_tiles.py has those."""
 
@@ -61,7 +67,12 @@ def native_target(isa):
 
 
 def can_run(isa):
-    return host.architecture() == "x86_64" and set(required_features(native_target(isa))) <= host.features()
+    return _runs_here(native_target(isa))
+
+
+def _runs_here(target):
+    target = target.host or target
+    return architecture(target) == host.architecture() and set(required_features(target)) <= host.features()
 
 
 def build(mod, backend, choose=None):
@@ -76,9 +87,9 @@ def tiled(**changes):
 def backend_of(isa):
     """With the instruction set itself if this CPU has it, else with its instructions emulated."""
     description = _TARGETS[isa][0]
-    if can_run(isa):
+    if can_run(isa) or (isa in ARM and emulator.is_installed()):
         target = native_target(isa)
-    elif can_run("avx2"):
+    elif can_run("avx2") and isa not in ARM:
         target, description = native_target("avx2"), Emulated(**vars(description))
     else:
         pytest.skip(f"this CPU cannot run {isa}")
@@ -96,12 +107,20 @@ def updates_in_place(mod):
 
 
 def artifact_of(built):
-    return package(built.lowered.mod, [built], find_linker(built.target))
+    return package(built.lowered.mod, [built], find_linkers(built.target))
+
+
+def session_of(artifact, target):
+    """Under QEMU, on the oldest core that will do, if the target is an Arm CPU that this is not."""
+    if _runs_here(target) or architecture(target) != "aarch64":
+        return CompiledModel(artifact).session()
+    (name,) = (name for name in ARM if _TARGETS[name][0] == isa_of(target))
+    return emulator.EmulatedSession(artifact, emulator.CORES[name])
 
 
 def loaded(built):
     """A function of flat inputs, which gives one array or a list of them."""
-    model = CompiledModel(artifact_of(built))
+    model = session_of(artifact_of(built), built.target)
     returns_tuple = Graph(built.lowered.mod).returns_tuple
     return lambda *inputs: model.run_flat(inputs)[slice(None) if returns_tuple else 0]
 

@@ -12,7 +12,7 @@ from tvm import relax
 import bridge
 from benchmarks.gpu.cases import expecting, make_inputs
 from bridge import compiler, pipeline
-from bridge.linker.toolchain import find_linker
+from bridge.linker.toolchain import find_linkers
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
 from bridge.targets.cuda.product.costs import Card, cycles, default_tiling
@@ -102,7 +102,7 @@ def pack_product(name: str, product: Product, arch: str, path: Path) -> dict[str
     mod, waiting = copies(product, len(chosen) or 1), iter(chosen)
     built = pipeline.build(pipeline.lower(mod, backend, lambda _: next(waiting)), backend)
     assert len(built.lowered.launches) == (len(chosen) or 1), built.lowered.launches
-    compiler.package(mod, [built], find_linker(backend.target)).write(path)
+    compiler.package(mod, [built], find_linkers(backend.target)).write(path)
     on_x86 = bridge.compile(copies(product, 1))
     (output,) = on_x86.run_flat(make_inputs(name, on_x86.inputs))
     return {

@@ -59,13 +59,13 @@ def run(args: argparse.Namespace) -> int:
         step("Loading TVM")
         targets = models.chosen_targets(args)
         from bridge import compiler
-        from bridge.linker.toolchain import find_linker
+        from bridge.linker.toolchain import find_linkers
         from bridge.pipeline.stage import Progress, observed
         from bridge.targets.tuning import records
 
         if "cuda" in formats and targets[0].kind.name != "cuda":
             raise InputError('--dump-code cuda needs a CUDA target, such as "cuda -arch=sm_90".')
-        linker = [] if as_relay else find_linker(targets[0], args.cross_compiler)
+        linkers = {} if as_relay else find_linkers(*targets, command=args.cross_compiler)
         tuned = None if args.tuning_records is None else records.read(args.tuning_records)
         with observed(Progress(step)), contextlib.ExitStack() as tracing:
             if args.dump_stages is not None:
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
             else:
                 builds = compiler.build_model(mod, targets, tuned, terminal.say)
                 dumps |= {name: _generated(builds, name) for name in formats if name not in dumps}
-                compiler.package(mod, builds, linker, linker_options).write(output)
+                compiler.package(mod, builds, linkers, linker_options).write(output)
         for name, text in dumps.items():
             _write_text(f"{output}.{name}", text)
     terminal.say(f"Wrote {output}")

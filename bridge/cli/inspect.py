@@ -84,7 +84,7 @@ def _print_artifact(path: str, as_json: bool) -> None:
     for build in manifest.builds:
         facts += [
             ("target", build.target),
-            ("CPU needs", " ".join([manifest.architecture, *build.cpu_features])),
+            ("CPU needs", " ".join([build.architecture, *build.cpu_features])),
         ]
     for name, value in [*facts, ("format", str(manifest.format_version)), ("TVM", manifest.tvm_version)]:
         print(wrapped(f"{name:<11}{value}", indent=11))

@@ -41,24 +41,30 @@ def require_compiler() -> None:
 
 def best_build(manifest: Manifest) -> int | None:
     """The number of the first of `builds` that this CPU can run."""
-    numbers = enumerate(manifest.builds if manifest.architecture == host.architecture() else ())
-    return next((number for number, each in numbers if host.features().issuperset(each.cpu_features)), None)
+    numbers = (
+        number
+        for number, each in enumerate(manifest.builds)
+        if each.architecture == host.architecture() and host.features().issuperset(each.cpu_features)
+    )
+    return next(numbers, None)
 
 
 def check_cpu(manifest: Manifest) -> int:
-    if (number := best_build(manifest)) is not None:
-        return number
-    if manifest.architecture != host.architecture():
+    """Returns that build's number in this architecture's library."""
+    if host.architecture() not in manifest.architectures:
         raise TargetError(
-            f"The model was compiled for {manifest.architecture}, and this machine is "
+            f"The model was compiled for {' and '.join(manifest.architectures)}, and this machine is "
             f'{host.architecture()}. Compile it here, with the target "llvm".'
         )
+    manifest = manifest.only(host.architecture())
+    if (number := best_build(manifest)) is not None:
+        return number
     oldest = manifest.builds[-1]
     missing = [feature for feature in oldest.cpu_features if feature not in host.features()]
     raise TargetError(
         f'The model was compiled for "{oldest.target}"{" and later CPUs" * bool(manifest.alternatives)}, and this '
         f'CPU lacks {", ".join(missing)}. Compile it here with the target "llvm", or for an older CPU, as in '
-        '"llvm -mcpu=haswell".'
+        f'"llvm -mcpu={"cortex-a72" if oldest.architecture == "aarch64" else "haswell"}".'
     )
 
 

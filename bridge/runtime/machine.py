@@ -64,12 +64,25 @@ class Machine:
                 machine = VmEngine(artifact).new_machine()
             else:
                 self._check_server(manifest, device)
-                name = f"model{len(self._loaded)}.so"
-                session.upload(bytearray().join(artifact.library_chunks()), name)
-                machine = VirtualMachine(session.load_module(name), device)
+                machine = VirtualMachine(self._upload(artifact), device)
             machine.set_input("main", *(tvm.runtime.tensor(array, device) for array in arrays))
         self._loaded.append((machine, device))
         return len(self._loaded) - 1
+
+    def _upload(self, artifact: Artifact) -> tvm.runtime.Module:
+        """A server does not say which architecture it has, but its loader refuses the other's code."""
+
+        def load(architecture: str) -> tvm.runtime.Module:
+            assert self._session is not None
+            name = f"model{len(self._loaded)}-{architecture}.so"
+            self._session.upload(bytearray().join(artifact.library_chunks(architecture)), name)
+            return self._session.load_module(name)
+
+        *earlier, last = artifact.manifest.architectures
+        for architecture in earlier:
+            with contextlib.suppress(RuntimeError):
+                return load(architecture)
+        return load(last)
 
     def outputs(self, number: int) -> list[np.ndarray]:
         machine, _ = self._loaded[number]

@@ -87,7 +87,7 @@ class NativeEngine:
         manifest, weights = artifact.manifest, artifact.weights
         build = check_cpu(manifest)
         assert weights is not None
-        with extracted([artifact.library]) as path:
+        with extracted([artifact.code_for(host.architecture())]) as path:
             self.library = Library(path)
         self._artifact, self._file = artifact, weights.file.descriptor
         self.instance = self.library.open(

@@ -15,6 +15,7 @@ from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.formats.manifest import Manifest
 from bridge.runtime.library import Library, check_cpu, extracted
 from bridge.runtime.tvm_threads import run_on
+from bridge.targets import host
 
 BAD_VALUE = (IndexError, ZeroDivisionError)
 """What a kernel raises for a value that it cannot take."""
@@ -36,7 +37,8 @@ class VmEngine:
             if not tvm.runtime.enabled("llvm"):
                 tvm.register_global_func("tvm_callback_cuda_compile", _assemble, override=True)
         with extracted(
-            artifact.library_chunks(), _CUDA_NEEDS * bool(manifest.cuda_arch and not manifest.cuda_code)
+            artifact.library_chunks(host.architecture()),
+            _CUDA_NEEDS * bool(manifest.cuda_arch and not manifest.cuda_code),
         ) as path:
             self._module = tvm_ffi.load_module(path, keep_module_alive=False)
             self.library = Library(path) if manifest.format_version > 1 else None

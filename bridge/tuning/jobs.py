@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 
 from bridge import compiler, pipeline
-from bridge.linker.toolchain import find_linker
+from bridge.linker.toolchain import find_linkers
 from bridge.runtime.formats.artifact import Artifact
 from bridge.runtime.machine import Machine
 from bridge.runtime.pool import Pool
@@ -42,13 +42,13 @@ def build_model(
 ) -> Program:
     parsed = parse_target(target)
     builds = compiler.build_model(mod, [parsed], records, lambda coverage: None)
-    return Program(compiler.package(mod, builds, find_linker(parsed)), inputs)
+    return Program(compiler.package(mod, builds, find_linkers(parsed)), inputs)
 
 
 def build_kernel(lowered: tvm.IRModule, target: dict[str, object]) -> Artifact:
     parsed = parse_target(target)
     built = pipeline.build(Lowered(lowered, ()), backend_for(parsed))
-    return compiler.package(lowered, [built], find_linker(parsed))
+    return compiler.package(lowered, [built], find_linkers(parsed))
 
 
 def measure(

@@ -15,7 +15,7 @@ from tvm.target import Target
 
 from bridge import pipeline, terminal
 from bridge.compiler import check_module
-from bridge.linker.toolchain import find_linker
+from bridge.linker.toolchain import find_linkers
 from bridge.relay_ops.errors import InputError, TargetError
 from bridge.relay_ops.ir.state import first_call
 from bridge.runtime.pool import Pool
@@ -105,7 +105,7 @@ def tunable_backend(target: Target) -> Backend:
 
 def _check_measurable(target: Target, pool: Pool | None) -> None:
     """Raise, before anything is compiled, if no machine can link and run the target's kernels."""
-    find_linker(target)
+    find_linkers(target)
     remedy = "Tune on a machine that has, or measure on one with --rpc-tracker and --rpc-key."
     if pool is not None:
         pool.borrow()

@@ -55,7 +55,7 @@ class CpuBackend(KernelBackend[CpuWriter]):
     def __init__(self, target: Target, isa: Isa) -> None:
         super().__init__(target)
         self.processor = Processor.of(target, isa)
-        self.rank = (isa.has_byte_dot, isa.lanes, isa.has_byte_permutes, isa.has_tiles)
+        self.rank = (isa.has_byte_dot, isa.lanes, isa.has_byte_permutes, isa.has_tiles, isa.has_matrix_dot)
 
     def anchors(self, node: Node) -> bool:
         return (

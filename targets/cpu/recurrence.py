@@ -21,13 +21,13 @@ from bridge.relay_ops.qnn.recurrence import QUANTIZE_STATE
 from bridge.relay_ops.sizes import is_open
 from bridge.targets.cpu.product.lhs.base import Lhs
 from bridge.targets.cpu.product.microkernels.base import ByteDot, FloatDot, Int16Dot, Microkernel, Run
+from bridge.targets.cpu.product.microkernels.exact import for_bytes
+from bridge.targets.cpu.product.microkernels.long_bytes import pairs_fit
 from bridge.targets.cpu.product.operands import DotWeights, Operand
 from bridge.targets.cpu.product.panels import ConstantPanels
-from bridge.targets.cpu.product.tiling import most_rows
 from bridge.targets.cpu.vector.chunks import Chunk, Uniform, Words
 from bridge.targets.cpu.vector.expressions import cast, filled, fma, library_call, like, nan_to_zero, splat
 from bridge.targets.cpu.vector.formulas import lower_formula
-from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.reduction import MAX_OF_NUMBERS, MIN_OF_NUMBERS, Running
 from bridge.targets.cpu.vector.writer import CpuWriter
@@ -61,9 +61,12 @@ class _Recurrence(Lhs):
         self.kind: type[Microkernel] = FloatDot
         if self.is_quantized:
             self.weights = self.weights.astype("int8" if fits_int8(self.weights) else "int16")
-            is_exact = self.isa.has_byte_dot or self.op.high <= _SMALL_CODES
-            self.kind = ByteDot if is_exact and self.weights.dtype == "int8" else Int16Dot
-        self.dot, self.padded = Dot(self.isa, self.kind.element), round_up(self.units, self.isa.width)
+            self.kind = Int16Dot
+            if self.weights.dtype == "int8" and self.isa.has_exact_bytes:
+                self.kind = for_bytes(self.isa, "uint8", pairs_fit(self.weights))[0]
+            elif self.weights.dtype == "int8" and self.op.high <= _SMALL_CODES:
+                self.kind = ByteDot
+        self.dot, self.padded = self.kind.dot_for(self.isa), round_up(self.units, self.isa.width)
         self.words, self.pitch = ceil_div(self.units, self.dot.k_step), self.padded * self.dot.element_size
         # With few registers, only a narrow tile is tall enough for a batch.
         self.vectors = 2 if self.isa.registers <= 16 and not is_open(self.rows) and self.rows > 2 else 4
@@ -114,6 +117,7 @@ class _Recurrence(Lhs):
         )
         scale, zero = (code.let(library_call(each)) for each in chosen)
         formula = QUANTIZE_STATE.traced([qnn.Type((), "float32")] * 3)
+        as_bytes = Operand(writer, Load.whole(np.zeros(1, "uint8")), 0, self.dot.element)
         for at, chunk in chunks():
             codes = lower_formula(
                 formula,
@@ -121,9 +125,9 @@ class _Recurrence(Lhs):
                 [],
                 writer.constant,
             )
-            codes = codes if self.kind is ByteDot else Words(chunk.lanes, codes.ints())
+            codes = as_bytes.encode(codes) if self.dot.takes_bytes else Words(chunk.lanes, codes.ints())
             codes.store(self.source + at * self.dot.element_size)
-        return scale, zero
+        return scale, zero + float(as_bytes.zero_point) if as_bytes.zero_point else zero
 
     def _by_chunk(self, array: np.ndarray, stage: Stage) -> np.ndarray:
         """The rows of a stage's gates, in the order (chunk, gate, unit)."""
@@ -157,16 +161,19 @@ class _Recurrence(Lhs):
                 with code.loop(columns // width, "panel") as panel:
                     column = code.let(chunk * columns + panel * width)
                     start = (panels.start + divide(column, width) * self.words * kernel.word_size).pinned()
-                    for first, height in code.pieces(self.rows, most_rows(self.dot, self.vectors), "tile"):
+                    for first, height in code.pieces(
+                        self.rows, self.kind.most_rows(isa, self.vectors), "tile"
+                    ):
                         blank = filled(0, self.dot.accumulator, isa.lanes)
-                        tile = [[code.register(blank) for _ in range(self.vectors)] for _ in range(height)]
+                        tile = kernel.begin_tile([[blank] * self.vectors] * height)
                         rows = [(self.source + (first + i) * self.pitch).pinned() for i in range(height)]
                         kernel.multiply(tile, Run(rows, self.words, start, 0, start, 0))
+                        results = kernel.end_tile(tile, height)
                         for i, number in np.ndindex(height, self.vectors):
                             place = products + 4 * (
                                 (first + i) * columns + panel * width + number * isa.lanes
                             )
-                            place.store(real(tile[i][number].value, column + number * isa.lanes))
+                            place.store(real(results[i][number], column + number * isa.lanes))
                 with code.loop(self.rows, "row") as row:
                     for span in writer.span(self.shape, (step, row), chunk, isa.width):
                         self._assign(stage, span, products + 4 * row * columns)

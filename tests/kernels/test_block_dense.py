@@ -4,7 +4,7 @@ import pytest
 from bridge.relay_ops import qnn, sizes
 from bridge.relay_ops.qnn.accumulation import exact_fma
 from tests.blocks import CASES, block_weights, operands
-from tests.harness import artifact_of, check_exact, each_isa, tiled
+from tests.harness import ARM, artifact_of, check_exact, each_isa, tiled
 from tests.kernels.open_harness import check_sizes, open_module
 
 
@@ -15,15 +15,18 @@ def test_the_reference_bits(isa, case):
     check_exact(isa, function, *inputs, launches=1)
 
 
-@pytest.mark.parametrize("isa", ["avx2", "vbmi"])
+@pytest.mark.parametrize("isa", ["avx2", "vbmi", *ARM])
 @pytest.mark.parametrize("case", ["rows of codes", "rows with scales", "rows of floats"])
 def test_tilings_that_a_record_may_name(isa, case):
     function, inputs = operands(**CASES[case])
-    for changes in ({"algorithm": "packed", "rows": 2, "blocks": 3}, {"rows": 7, "vectors": 1, "blocks": 2}):
+    packed = {"algorithm": "packed", "rows": 2, "blocks": 3}
+    if isa == "i8mm" and inputs[0].dtype == "int8":
+        packed["microkernel"] = "signed_dot"
+    for changes in (packed, {"rows": 7, "vectors": 1, "blocks": 2}):
         check_exact(isa, function, *inputs, choose=tiled(prefetch=True, **changes))
 
 
-@pytest.mark.parametrize("isa", ["avx2", "vbmi", "portable"])
+@pytest.mark.parametrize("isa", ["avx2", "vbmi", "portable", *ARM])
 @pytest.mark.parametrize("data", ["int8", "float32"])
 def test_open_rows_share_one_copy_of_the_weights(isa, data):
     codes, kernel = block_weights(np.random.default_rng(0), (200, 330), 32, zeros="whole")

@@ -5,6 +5,7 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from tests.harness import (
+    ARM,
     build_for,
     check_exact,
     each_isa,
@@ -76,14 +77,14 @@ def test_first_layer_reads_float_planes(isa):
     check_exact(isa, network, data, launches=1)
 
 
-@pytest.mark.parametrize("isa", ["vbmi", "avx2", "portable"])
+@pytest.mark.parametrize("isa", ["vbmi", "avx2", "portable", *ARM])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_three_dimensions(isa, groups):
     rng = np.random.default_rng(groups)
     check(isa, rng, *random_conv(rng, 4, 6, groups, axes=3, kernel=(3, 2, 2)))
 
 
-@pytest.mark.parametrize("isa", ["vbmi", "avx2"])
+@pytest.mark.parametrize("isa", ["vbmi", "avx2", *ARM])
 @pytest.mark.parametrize(("inputs", "groups"), [(3, 1), (20, 2), (20, 20)])
 def test_float_convolution(isa, inputs, groups):
     rng = np.random.default_rng(0)
@@ -112,7 +113,7 @@ def check_totals(isa, conv, data, weight):
     return next(launch.kernel for launch in built.lowered.launches if launch.multiply_adds)
 
 
-@pytest.mark.parametrize("isa", ["vbmi", "avx512", "avx_vnni", "avx2"])
+@pytest.mark.parametrize("isa", ["vbmi", "avx512", "avx_vnni", "avx2", "neon"])
 def test_winograd_is_exact(isa):
     rng = np.random.default_rng(0)
     assert "Winograd" in check_totals(isa, *plain_conv(rng, 2, 37, 83, (23, 26), dtype="int8"))
@@ -138,7 +139,7 @@ def test_winograd_up_to_the_largest_total_that_it_can_recover(inputs, kind):
     assert check_totals("avx2", conv, data, weight).startswith(kind)
 
 
-@pytest.mark.parametrize("isa", ["vbmi", "avx2"])
+@pytest.mark.parametrize("isa", ["vbmi", "avx2", *ARM])
 @pytest.mark.parametrize(("image", "stride"), [((7, 7), 1), ((14, 13), 2)])
 def test_small_images_skip_their_padding(isa, image, stride):
     rng = np.random.default_rng(0)

@@ -5,6 +5,7 @@ from tvm import relax
 from bridge.relay_ops import qnn, sizes
 from bridge.relay_ops.quantization import Quantization
 from tests.harness import (
+    ARM,
     artifact_of,
     check_exact,
     each_isa,
@@ -95,7 +96,7 @@ def test_every_tiling_gives_the_same_bits(tiling):
     check_exact("avx2", apply, data, choose=tiled(**fields))
 
 
-@pytest.mark.parametrize("isa", ["vbmi", "avx2"])
+@pytest.mark.parametrize("isa", ["vbmi", "avx2", *ARM])
 def test_tensors_larger_than_the_cache(isa):
     data, apply = layer(np.random.default_rng(5), 17_000, 64, 64)
     check_exact(isa, apply, data, launches=1)
@@ -118,7 +119,7 @@ def test_few_rows_read_several_panels_at_once(isa, rows):
     check_exact(isa, apply, data, launches=1)
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512_vnni"])
+@pytest.mark.parametrize("isa", ["avx2", "avx512_vnni", *ARM])
 def test_open_rows_stream_the_same_copy_of_the_weights(isa):
     weight = random_codes(np.random.default_rng(8), (301, 1011), "int8")
     mod = open_module(

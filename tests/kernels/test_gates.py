@@ -43,11 +43,12 @@ def is_shortened(mod):
     return any(step.kind == "bounded" for part in shortened for step in part.formula.steps)
 
 
+@pytest.mark.parametrize("isa", ["avx2", "neon"])
 @pytest.mark.parametrize("name", [*GATES, *OTHERS])
-def test_codes_are_all_but_unchanged(name):
+def test_codes_are_all_but_unchanged(name, isa):
     mod = module(lambda x: qnn.Quantize(OUTPUT)((GATES | OTHERS)[name](x)), X)
     assert is_shortened(mod) == (name in GATES)
-    apart = np.abs(run("avx2", mod, X).astype(int) - reference(mod, X))
+    apart = np.abs(run(isa, mod, X).astype(int) - reference(mod, X))
     assert apart[: None if name in GATES else -2].max() <= 1 and apart.mean() < 0.004
 
 

@@ -9,6 +9,7 @@ from bridge import pipeline
 from bridge.relay_ops import qnn, sizes
 from tests.halves import assert_same_bits, each_half, every_value, hard_floats, narrowed, table_module
 from tests.harness import (
+    ARM,
     build_for,
     check_exact,
     each_isa,
@@ -46,7 +47,7 @@ def test_casts_are_exact_in_numpy_and_in_plain_tvm(dtype):
 
 
 @each_half
-@pytest.mark.parametrize("isa", ["avx512_vnni", "avx2"])
+@pytest.mark.parametrize("isa", ["avx512_vnni", "avx2", *ARM])
 def test_casts_join_their_neighbours(isa, dtype):
     rng = np.random.default_rng(0)
     weights = qnn.constant(rng.integers(-4, 5, (37, 21)).astype("float32"))
@@ -63,7 +64,7 @@ def test_casts_join_their_neighbours(isa, dtype):
 
 
 @each_half
-@pytest.mark.parametrize("isa", ["avx512_vnni", "avx2", "portable"])
+@pytest.mark.parametrize("isa", ["avx512_vnni", "avx2", "portable", *ARM])
 def test_casts_along_an_open_axis(isa, dtype):
     def scaled(emit, x):
         return qnn.Narrow(dtype)(emit(op.multiply(emit(qnn.Widen(dtype)(x)), relax.const(1.1))))
@@ -75,7 +76,7 @@ def test_casts_along_an_open_axis(isa, dtype):
 
 
 @each_half
-@pytest.mark.parametrize("isa", ["avx2", "portable"])
+@pytest.mark.parametrize("isa", ["avx2", "portable", *ARM])
 def test_an_input_or_a_constant_is_returned_as_it_is(isa, dtype):
     x, constant = every_value(dtype)[:99], np.linspace(-3, 3, 7, dtype="float32")
     mod = pipeline.to_qnn(module(lambda x: (x, op.astype(qnn.constant(constant), dtype)), x))
@@ -83,7 +84,7 @@ def test_an_input_or_a_constant_is_returned_as_it_is(isa, dtype):
 
 
 @each_half
-@pytest.mark.parametrize("isa", ["avx512_vnni", "avx2", "portable"])
+@pytest.mark.parametrize("isa", ["avx512_vnni", "avx2", "portable", *ARM])
 def test_a_table_stays_at_16_bits(isa, dtype):
     mod, table, ids = table_module(dtype)
     built = build_for(isa, mod)

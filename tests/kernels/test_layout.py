@@ -80,7 +80,7 @@ def test_each_cpu_gets_its_own_instructions(cpu, instruction, absent):
 
 def test_other_cpus_are_told_that_they_get_the_portable_lowering():
     with pytest.warns(UserWarning, match="portable lowering"):
-        backend_for(parse_target("llvm -mtriple=aarch64-linux-gnu"))
+        backend_for(parse_target("llvm -mcpu=ivybridge"))
 
 
 def test_a_tensor_past_the_limit_is_refused():

@@ -10,7 +10,7 @@ from bridge import pipeline
 from bridge.relay_ops import qnn, sizes
 from bridge.relay_ops.quantization import Quantization
 from bridge.relay_ops.ranges import Range, take_ranges
-from tests.harness import each_isa, epilogue, random_codes, run
+from tests.harness import ARM, each_isa, epilogue, random_codes, run
 from tests.kernels.open_harness import check_sizes, open_module
 
 op, nn = relax.op, relax.op.nn
@@ -19,7 +19,7 @@ LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 33, 49, 64, 65, 130]
 PAIRS = [(1, 1), (1, 70), (67, 1), (3, 17), (16, 64), (9, 33), (35, 131)]
 IMAGES = [(1, 1, 1), (3, 1, 2), (2, 5, 1), (1, 2, 3), (2, 9, 13), (1, 23, 70), (5, 4, 4)]
 _CODES = Quantization.of(0.02, 120)
-both_widths = pytest.mark.parametrize("isa", ["avx512_vnni", "avx2"])
+both_widths = pytest.mark.parametrize("isa", ["avx512_vnni", "avx2", *ARM])
 
 
 def by_torch(function):
@@ -92,9 +92,8 @@ def test_convolution_with_an_open_batch_and_image(isa, name):
     window = (stride,) * 2, (pad,) * 4, (gap,) * 2
     network = convolution(np.random.default_rng(0), inputs, outputs, (size, size), *window, groups=groups)
     built = check_sizes(isa, open_module(network, ((A, inputs, B, C), "float32")), IMAGES)
-    assert isa == "portable" or any("Winograd" in each.kernel for each in built.lowered.launches) == (
-        name == "Winograd"
-    )
+    takes_winograd = name == "Winograd" and isa not in ("portable", "dotprod", "i8mm")
+    assert any("Winograd" in each.kernel for each in built.lowered.launches) == takes_winograd
 
 
 @both_widths
@@ -198,7 +197,7 @@ def test_dynamic_quantization_sees_no_element_beyond_the_tensor(isa):
     check_sizes(isa, open_module(network, ((A, B), "float32")), PAIRS)
 
 
-@both_widths
+@pytest.mark.parametrize("isa", ["avx512_vnni", "avx2", "neon"])
 def test_wide_winograd_gives_way_to_the_direct_kernel_on_small_images(isa):
     weights = np.random.default_rng(0).integers(-20, 21, (208, 208, 3, 3)).astype("int8")
     conv = qnn.Conv2d(60, np.array(0, "int32"), (1, 1), (1,) * 4, (1, 1), 1)

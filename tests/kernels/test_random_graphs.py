@@ -8,7 +8,7 @@ from tvm import relax
 
 from bridge.relay_ops import qnn
 from bridge.relay_ops.quantization import Quantization
-from tests.harness import module, random_codes, run, run_plainly
+from tests.harness import ARM, module, random_codes, run, run_plainly
 
 op, nn = relax.op, relax.op.nn
 GIVEN = Quantization.of(0.25, 128)
@@ -115,7 +115,7 @@ class Walk:
         return nn.max_pool2d(x, (3, 3), (1, 2), (1, 1))
 
 
-def check(seed):
+def check(seed, isa):
     rng = np.random.default_rng(seed)
     data = 12 * rng.standard_normal(rng.choice([1, 2, 3, 4, 6, 16, 17, 32], 4), "float32")
 
@@ -126,16 +126,22 @@ def check(seed):
         return qnn.Dequantize(GIVEN)(walk.values[-1]), walk.values[len(walk.values) // 2]
 
     mod = module(network, data)
-    for ours, plain in zip(run(["vbmi", "avx2"][seed % 2], mod, data), run_plainly(mod, data), strict=True):
+    for ours, plain in zip(run(isa, mod, data), run_plainly(mod, data), strict=True):
         np.testing.assert_array_equal(ours, plain, strict=True)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_sample(seed):
-    check(seed)
+    check(seed, ["vbmi", "avx2"][seed % 2])
+
+
+@pytest.mark.parametrize("isa", ARM)
+@pytest.mark.parametrize("seed", range(10))
+def test_a_sample_on_arm(seed, isa):
+    check(seed, isa)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10, 300))
 def test_many(seed):
-    check(seed)
+    check(seed, ["vbmi", "avx2", *ARM][seed % 5])

@@ -6,7 +6,7 @@ from tvm import relax
 
 from bridge import InputError
 from bridge.relay_ops import qnn
-from tests.harness import build_for, execute, loaded, module, random_codes
+from tests.harness import ARM, build_for, execute, loaded, module, random_codes
 
 op, nn = relax.op, relax.op.nn
 GAIN = np.linspace(-1, 2, 37, dtype="float32")
@@ -51,7 +51,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("isa", ["vbmi", "avx2"])
+@pytest.mark.parametrize("isa", ["vbmi", "avx2", *ARM])
 @pytest.mark.parametrize("name", CASES)
 def test_against_pytorch(isa, name):
     ours, theirs = CASES[name]
@@ -61,7 +61,7 @@ def test_against_pytorch(isa, name):
     np.testing.assert_allclose(execute(built, data), theirs(torch.tensor(data)), rtol=1e-5, atol=5e-5)
 
 
-@pytest.mark.parametrize("isa", ["vbmi", "avx2"])
+@pytest.mark.parametrize("isa", ["vbmi", "avx2", *ARM])
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_max_pool_on_codes(isa, dtype):
     data = random_codes(np.random.default_rng(0), (1, 70, 8, 9), dtype)
@@ -69,7 +69,7 @@ def test_max_pool_on_codes(isa, dtype):
     np.testing.assert_array_equal(execute(built, data), F.max_pool2d(torch.tensor(data).float(), 3, 2, 1))
 
 
-@pytest.mark.parametrize("isa", ["vbmi", "avx2", "portable"])
+@pytest.mark.parametrize("isa", ["vbmi", "avx2", "portable", *ARM])
 def test_take_checks_its_indices(isa):
     table, ids = np.random.default_rng(0).standard_normal((11, 70), "float32"), np.array([[10, 0], [3, 3]])
     model = loaded(build_for(isa, module(lambda i: op.take(qnn.constant(table), i, 0), ids)))

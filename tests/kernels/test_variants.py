@@ -9,7 +9,7 @@ from bridge.targets.cpu.backend import CpuBackend
 from bridge.targets.cpu.isa.x86 import AVX2
 from bridge.targets.spec import parse_target
 from bridge.targets.tuning.tasks import find_tasks
-from tests.harness import backend_of, build, epilogue, loaded, module, random_codes, reference
+from tests.harness import ARM, backend_of, build, epilogue, loaded, module, random_codes, reference
 
 
 def convolution(rng, image, outputs, kernel=(3, 3), strides=(1, 1), padding=(1,) * 4, dtype="uint8", zero=9):
@@ -34,7 +34,7 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512_vnni"])
+@pytest.mark.parametrize("isa", ["avx2", "avx512_vnni", *ARM])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_every_variant_gives_the_same_bits(name, isa):
     rng, backend = np.random.default_rng(0), backend_of(isa)
@@ -43,7 +43,7 @@ def test_every_variant_gives_the_same_bits(name, isa):
     mod = module(product if name == "dense" else lambda x: requantize(product(x)), data)
     (task,), _ = find_tasks(pipeline.plan(mod, backend))
     leaders = {tiling.variant: tiling for tiling in reversed(task.candidates())}
-    assert len(leaders) > 1 or (name, isa) == ("dense", "avx512_vnni")
+    assert len(leaders) > 1 or (name == "dense" and isa not in ("avx2", "i8mm"))
     for tiling in leaders.values():
         model = loaded(build(mod, backend, lambda space, tiling=tiling: tiling))
         for codes in (data, data // 8):  # Small codes take the paths that need no widening.

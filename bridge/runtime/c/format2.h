@@ -6,8 +6,10 @@
 #include <dlpack/dlpack.h>
 #include <stdint.h>
 
-// model.so is the ELF file, then the weights, then this.
+// model.so is the ELF file, then the weights, then this. An ELF file for a second architecture may come before the
+// weights. It ends in a footer too, whose offset is its own.
 #define FOOTER_MAGIC "tvmqnn02"
+#define SECOND_MAGIC "tvmqnn+1"
 typedef struct {
   int64_t weights_offset;
   char magic[8];

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ _MAX_CODE = 4 << 30
 """Bytes that are read into memory. In format 1, the weights are among them."""
 _PAGE = 4096
 _FOOTER, _MAGIC = struct.Struct("<q8s"), b"tvmqnn02"
+_SECOND_MAGIC = b"tvmqnn+1"
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,13 @@ class Artifact:
     """The whole of model.so's, as it was read."""
 
     @staticmethod
-    def of(manifest: Manifest, code: bytes, weights: Region) -> "Artifact":
-        artifact = Artifact(manifest, code + bytes(-len(code) % _PAGE), weights)
+    def of(manifest: Manifest, libraries: Sequence[bytes], weights: Region) -> "Artifact":
+        """There is a library for each of the manifest's architectures."""
+        code = _padded(libraries[0])
+        if len(libraries) > 1:
+            (second,), footer = libraries[1:], _FOOTER.pack(len(code), _SECOND_MAGIC)
+            code += _padded(second + bytes(_FOOTER.size))[: -_FOOTER.size] + footer
+        artifact = Artifact(manifest, code, weights)
         if artifact._library_size > _MAX_BYTES[LIBRARY]:
             raise ArtifactError(
                 f"The model takes {artifact._library_size:,} bytes, and an artifact holds at most "
@@ -41,13 +47,28 @@ class Artifact:
             )
         return artifact
 
-    def library_chunks(self) -> Iterator[bytes]:
-        """The whole of model.so. Raises at the end if the weights are no longer those that were read."""
+    def code_for(self, architecture: str) -> bytes:
+        """The ELF file for one of the manifest's architectures."""
+        if architecture == self.manifest.architecture:
+            return self.library
+        start, magic = _FOOTER.unpack(self.library[-_FOOTER.size :].rjust(_FOOTER.size))
+        if magic != _SECOND_MAGIC or not 0 < start < len(self.library):
+            raise ArtifactError(
+                f"The artifact has no code for {architecture}, though it says so. Compile it again."
+            )
+        # Its length stays, so that the weights can follow it as they are.
+        return self.library[start:] + bytes(start)
+
+    def library_chunks(self, architecture: str | None = None) -> Iterator[bytes]:
+        """The whole of model.so, or one that begins with another architecture's code.
+
+        Raises at the end if the weights are no longer those that were read.
+        """
         digest = hashlib.sha256()
-        for chunk in self._chunks():
+        for number, chunk in enumerate(self._chunks()):
             if self.checksum:
                 digest.update(chunk)
-            yield chunk
+            yield self.code_for(architecture) if architecture and not number else chunk
         if self.checksum not in (None, digest.hexdigest()):
             raise ArtifactError(
                 "The model's file has been written over since it was loaded, and the weights are read from there. "
@@ -102,6 +123,10 @@ class Artifact:
         if self.weights:
             yield from self.weights.chunks()
             yield _FOOTER.pack(len(self.library), _MAGIC)
+
+
+def _padded(code: bytes) -> bytes:
+    return code + bytes(-len(code) % _PAGE)
 
 
 def _checked(members: Mapping[str, Region]) -> Artifact:

@@ -43,6 +43,8 @@ class TargetBuild:
     target: str
     cpu_features: tuple[str, ...]
     launches: tuple[Launch, ...]
+    architecture: str = ""
+    """If a manifest leaves it out, `builds` gives it the manifest's own."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Manifest:
     """How the source took the flat inputs, in the notation of `bridge.runtime.signature`, if in another way."""
     format_version: int = 1
     alternatives: tuple[TargetBuild, ...] = ()
-    """The artifact's other targets, the best first."""
+    """The artifact's other targets, the best first. Those of one architecture are together."""
     conditions: tuple[str, ...] = ()
     """What the sizes of the open axes must meet, for people to read."""
     phases: int = 0
@@ -78,7 +80,21 @@ class Manifest:
 
     @property
     def builds(self) -> tuple[TargetBuild, ...]:
-        return TargetBuild(self.target, self.cpu_features, self.launches), *self.alternatives
+        own = TargetBuild(self.target, self.cpu_features, self.launches, self.architecture)
+        others = (
+            dataclasses.replace(each, architecture=each.architecture or self.architecture)
+            for each in self.alternatives
+        )
+        return own, *others
+
+    @property
+    def architectures(self) -> list[str]:
+        return list(dict.fromkeys(each.architecture for each in self.builds))
+
+    def only(self, architecture: str) -> "Manifest":
+        """With just the builds of one of the `architectures`, numbered as in their library."""
+        leader, *others = (each for each in self.builds if each.architecture == architecture)
+        return dataclasses.replace(self, alternatives=tuple(others), **vars(leader))
 
     def led_by(self, number: int) -> "Manifest":
         """With one of the `builds` as its own target."""

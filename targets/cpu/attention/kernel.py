@@ -46,6 +46,7 @@ class Attention:
         first, softmax, last = writer.group.chain
         assert first.anchor and last.anchor
         self.score_term, self.weight_term = softmax.operands[0], last.operands[0]
+        may_round = may_round and self.isa.has_fast_int16
         # A few queries would not repay the rounding of all the keys.
         may_round = may_round and last.is_rounded and typical(last.anchor.shape[-2]) > FEW_ROWS
         self.rounds_scoring, self.rounds_mixing = (
@@ -205,7 +206,7 @@ class Attention:
     def _stage_weights(self, row: Index, keys: KeyRange) -> None:
         mixing, width = self.mixing, self.isa.width
         norm, start = self.spread(self.norm(row)), self._staged(row)
-        if not keys.is_whole and mixing.dot.element == "uint8":  # Its sums and checks read whole rows.
+        if not keys.is_whole and mixing.dot.takes_bytes:  # Its sums and checks read whole rows.
             for first, count in self.code.pieces(mixing.rows.row_size, width):
                 (start + first).store(filled(0, "uint8", count))
         for span in keys.spans(self.batch, self.first + row):

@@ -9,10 +9,8 @@ from bridge.targets.cpu.product.lhs.matrix import MatrixRows
 from bridge.targets.cpu.product.microkernels.base import Int16Dot, Run
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.product.panels import ActivationPanels
-from bridge.targets.cpu.product.tiling import most_rows
 from bridge.targets.cpu.product.variants import variants_of
 from bridge.targets.cpu.vector.expressions import filled
-from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, least, round_up
@@ -35,7 +33,7 @@ class BlockProduct:
         assert isinstance(matmul, Matmul)
         self.writer, self.code, self.matmul, isa = writer, writer.code, matmul, writer.isa
         self.kind = Int16Dot if in_16_bits else variants_of(isa, product, left_term)[0][1]
-        self.dot = dot = Dot(isa, self.kind.element)
+        self.dot = dot = self.kind.dot_for(isa)
         left_shape, right_shape = (matmul.batches, matmul.m, matmul.k), (matmul.batches, matmul.k, matmul.n)
         if not has_result(left_term):
             left_term = over_batches(product, left_term, product.inputs[0].shape)
@@ -54,7 +52,7 @@ class BlockProduct:
         needed = ceil_div(typical(matmul.n), isa.lanes)
         self.vectors = ceil_div(needed, ceil_div(needed, 4 if isa.registers > 16 else 2))
         self.width = self.vectors * isa.lanes
-        tallest = most_rows(dot, self.vectors)
+        tallest = self.kind.most_rows(isa, self.vectors)
         self.height = next(each for each in _HEIGHTS if each <= min(tallest, typical(matmul.m)))
         self.pitch = 4 * round_up(matmul.n, self.width) + CACHE_LINE
         """Bytes of a row of `results`. The extra line keeps rows of a power of two from sharing a cache set."""
@@ -108,12 +106,12 @@ class BlockProduct:
         columns = [panel * self.width + number * lanes for number in range(vectors)]
         with code.loop(divide(count + (self.height - 1), self.height), "tile") as number:
             tile = self.rows.tile(0, 0, number, [number * self.height + i for i in range(self.height)])
-            accumulators = [
-                [code.register(kernel.initial(column, row_sum, 0)) for column in columns]
-                for row_sum in tile.sums or [None] * self.height
-            ]
+            sums = tile.sums or [None] * self.height
+            accumulators = kernel.begin_tile(
+                [[kernel.initial(at, each, 0) for at in columns] for each in sums]
+            )
             starts = [start + 4 * skipped for start in tile.starts]
             kernel.multiply(accumulators, Run(starts, words, weights, skipped, weights, 0))
-            for row, registers in zip(tile.rows, accumulators, strict=True):
-                for column, register in zip(columns, registers, strict=True):
-                    finish(self.results + (row * self.pitch + 4 * column), row, code.let(register.value))
+            for row, results in zip(tile.rows, kernel.end_tile(accumulators, self.height), strict=True):
+                for column, vector in zip(columns, results, strict=True):
+                    finish(self.results + (row * self.pitch + 4 * column), row, vector)

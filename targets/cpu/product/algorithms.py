@@ -21,7 +21,6 @@ from bridge.targets.cpu.product.tiles import TileKernel, TilePanels, TileRows
 from bridge.targets.cpu.product.tiling import Algorithm, ProductShape, Tiling, streams_of
 from bridge.targets.cpu.product.winograd import kernel as winograd
 from bridge.targets.cpu.product.winograd.filters import POSITIONS
-from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.writer import CpuWriter, reads_vectors
 from bridge.targets.kernel.code import ceil_div, round_up
@@ -69,7 +68,7 @@ def matrix_sizes(problem: Problem) -> tuple[Extent, Extent, Extent, Extent]:
 def shape_of(
     processor: Processor, problem: Problem, algorithm: Algorithm, microkernel: type[Microkernel]
 ) -> ProductShape:
-    dot = Dot(processor.isa, microkernel.element)
+    dot = microkernel.dot_for(processor.isa)
     shape = functools.partial(ProductShape, processor=processor, algorithm=algorithm, microkernel=microkernel)
     if isinstance(problem, BlockMatmul):
         words = ceil_div(problem.k, problem.block_size) * round_up(problem.block_size, GRANULE) // dot.k_step

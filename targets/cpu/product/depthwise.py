@@ -4,10 +4,12 @@ Channels lie along the lanes. The taps of one column of the window are interleav
 does up to four of them. Each column is read once, and added to the accumulators of all the outputs that see it.
 
 For a dot on 16 bits, a whole register of codes is widened by shuffles within its 128-bit blocks. That leaves the
-channels in another order, which the weights follow and the finished accumulators undo.
+channels in another order, which the weights follow and the finished accumulators undo. Where a
+multiply widens by itself, the taps are taken one at a time instead.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,20 +27,23 @@ from bridge.targets.cpu.product.operands import DotWeights, Operand, prepare_wei
 from bridge.targets.cpu.product.panels import load_weights, pack_words
 from bridge.targets.cpu.product.tiling import blocks_on_call, enough_blocks
 from bridge.targets.cpu.vector.chunks import Lanes, Vectors
-from bridge.targets.cpu.vector.expressions import cast, filled, interleave, kind_of, shuffle
-from bridge.targets.cpu.vector.isa import Dot
+from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, interleave, kind_of, part, shuffle
+from bridge.targets.cpu.vector.isa import Dot, LongMultiply
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, most, share
 from bridge.targets.kernel.writer import Span
 
 _BAND_SIZE = 2**16
+_BLOCK = 16
 
 
 def write_depthwise(writer: CpuWriter, product: Node) -> str:
-    isa, element = writer.isa, "uint8" if product.qnn else "float32"
+    isa, element = writer.isa, writer.isa.byte_element if product.qnn else "float32"
     is_exact = product.qnn is None or (isa.has_byte_dot and fits_int8(centered_weights(product)))
     weights = prepare_weights(product, Dot(isa, element if is_exact else "int16"))
+    if not is_exact and isinstance(isa, LongMultiply):
+        weights = replace(weights, dot=Dot(isa, "int32"))
     image = Operand(writer, writer.group.operands[0], input_zero_points(product), element)
     band = Band(image, Dot(isa, element), product.inputs[0].shape, geometry(product)[0])
     kernel = _Depthwise(band, weights)
@@ -61,6 +66,16 @@ def _unpack(code: Code, first: Expr, second: Expr) -> list[Expr]:
     ]
 
 
+def _weave(code: Code, rows: list[Expr]) -> list[Expr]:
+    """Interleave four blocks of bytes, in two rounds of shuffles that each take one instruction."""
+    pairs = [[bits_as("int16", half) for half in _unpack(code, *rows[at : at + 2])] for at in (0, 2)]
+    return [
+        code.let(interleave([part(each, start, 4) for each in halves]))
+        for halves in zip(*pairs, strict=True)
+        for start in (0, 4)
+    ]
+
+
 class _Depthwise:
     def __init__(self, band: Band, weights: DotWeights) -> None:
         self.band, self.dot, self.writer, self.code = band, weights.dot, band.writer, band.writer.code
@@ -76,7 +91,7 @@ class _Depthwise:
             whole = self.channels // isa.width * isa.width
             order[:whole] = order[:whole].reshape(-1, isa.width)[:, _block_order(isa.width)].reshape(-1)
         by_column = weights.values[order, 0].transpose(0, 2, 1)[None]
-        if self.dot.element == "int16":
+        if self.dot.element in ("int16", "int32"):
             by_column = by_column.astype("int16")  # They are few, and would be widened at every use.
         packed = pack_words(self.dot, by_column, isa.lanes)
         self.weights, self.dtype = self.writer.constant(packed), packed.dtype.name
@@ -181,6 +196,18 @@ class _Depthwise:
             pairs = [_unpack(code, *taps[i : i + 2]) for i in range(0, len(taps), 2)]
             for half, quarter in np.ndindex(2, 2):
                 yield [_unpack(code, pair[half], zeros)[quarter] for pair in pairs]
+            return
+        if dot.element == "int32":
+            # The band has room to read whole registers.
+            wide = [code.let(cast("int16", row.load("int8", dot.isa.width))) for row in rows]
+            for first in range(0, count, dot.isa.lanes):
+                yield [part(taps, first, dot.isa.lanes) for taps in wide]
+            return
+        if dot.takes_bytes and dot.isa.width == _BLOCK:
+            taps = [row.load(dot.element, _BLOCK) for row in rows]
+            taps += taps[-1:] * (-self.rows % dot.k_step)
+            woven = [_weave(code, taps[i : i + dot.k_step]) for i in range(0, len(taps), dot.k_step)]
+            yield from map(list, list(zip(*woven, strict=True))[: ceil_div(count, dot.isa.lanes)])
             return
         for first in range(0, count, dot.isa.lanes):
             starts = (row + first * band.dot.element_size for row in rows)

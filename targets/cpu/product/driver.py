@@ -197,10 +197,12 @@ class ProductKernel:
         """
         code, words = self.code, self.left.words
         columns = [task.column + start for start in range(0, task.columns, self.dot.isa.lanes)]
-        accumulators = [
-            [code.register(self.microkernel.initial(column, row_sum, tile.tap_set)) for column in columns]
-            for row_sum in tile.sums or [None] * len(tile.rows)
-        ]
+        accumulators = self.microkernel.begin_tile(
+            [
+                [self.microkernel.initial(column, row_sum, tile.tap_set) for column in columns]
+                for row_sum in tile.sums or [None] * len(tile.rows)
+            ]
+        )
         starts = [start + task.group * self.left.group_size for start in tile.starts]
         step = self.prefetch_step
         with contextlib.ExitStack() as loops:
@@ -219,4 +221,4 @@ class ProductKernel:
             self.microkernel.multiply(
                 accumulators, Run(rows, words, weights, run * words, ahead, step, self.streams, task.column)
             )
-        return [[code.let(accumulator.value) for accumulator in row] for row in accumulators]
+        return self.microkernel.end_tile(accumulators, len(tile.rows))

@@ -1,6 +1,7 @@
 """The right side of a product: panels of columns, each laid out in the order that a tile reads it.
 
-A panel is (word, vector, lane), where a word holds the dot's k of one column.
+A panel is (word, vector, lane), where a word holds the dot's k of one column. For a matrix multiply, each two
+words of a run are then mixed by `pair_words`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,11 +14,21 @@ from bridge.relay_ops.ir.products import zero_point_terms
 from bridge.relay_ops.sizes import Extent, Shape, divides, is_open
 from bridge.targets.cpu.product.lhs.matrix import stage_row
 from bridge.targets.cpu.product.operands import DotWeights, Operand
-from bridge.targets.cpu.vector.expressions import cast, deinterleave, filled, interleave, like, splat
+from bridge.targets.cpu.vector.expressions import (
+    bits_as,
+    cast,
+    deinterleave,
+    filled,
+    interleave,
+    kind_of,
+    like,
+    part,
+    splat,
+)
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, index, least, round_up
+from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, divide, index, least, round_up
 from bridge.targets.kernel.terms import is_gathered, permuted
 
 
@@ -28,7 +39,20 @@ def pack_words(dot: Dot, values: np.ndarray, width: int) -> np.ndarray:
     # NumPy moves a word as one element several times as fast.
     words = np.ascontiguousarray(padded).view(f"u{dot.k_step * padded.itemsize}")
     words = words.reshape(groups, ceil_div(columns, width), width, -1, 1).transpose(0, 1, 3, 2, 4)
-    return np.ascontiguousarray(words).view(padded.dtype)
+    packed = np.ascontiguousarray(words)
+    if dot.pairs_words:
+        runs = packed.reshape(-1, ceil_div(length, dot.k_step), width // dot.isa.lanes, dot.isa.lanes)
+        first, second = runs[:, :-1:2], runs[:, 1::2]
+        mixed = np.stack([first, second], -1).reshape(*first.shape[:-1], 2, dot.isa.lanes)
+        first[...], second[...] = mixed[..., 0, :], mixed[..., 1, :]
+    return packed.view(padded.dtype)
+
+
+def pair_words(code: Code, first: Expr, second: Expr) -> list[Expr]:
+    """Two words of a vector of columns, as both words of half of the columns, and both words of the others."""
+    rows = [bits_as("int32", each) for each in (first, second)]
+    half = kind_of(rows[0])[1] // 2
+    return [code.let(interleave([part(row, start, half) for row in rows])) for start in (0, half)]
 
 
 def load_weights(dot: Dot, start: Pointer, dtype: str) -> Expr:
@@ -68,7 +92,7 @@ class ConstantPanels(Panels):
         self.vector_size = self.dot.isa.lanes * self.dot.k_step * runs.itemsize
         self.tap_sets = tap_sets or [weights]
         self.terms = None
-        if self.dot.element == "uint8":
+        if self.dot.takes_bytes:
             self.terms = np.array(
                 [zero_point_terms(part.centered, left.zero_point) for part in self.tap_sets]
             )
@@ -95,7 +119,7 @@ class ActivationPanels(Panels):
         self.right, self.dot, self.shape = right, dot, shape
         self.dtype, self.vector_size = right.element, dot.isa.width
         self.words = ceil_div(shape[1], dot.k_step)
-        self.has_terms = dot.element == "uint8"
+        self.has_terms = dot.takes_bytes
         zeros = [-left.zero_point, left.zero_point * right.zero_point]
         self.factors = self.writer.constant(np.array(zeros).astype("int32"))
         by_column = permuted(right.term, shape, (0, 2, 1)) if is_gathered(right.term) else None
@@ -123,6 +147,8 @@ class ActivationPanels(Panels):
             self._transpose_columns(batch)
         if self.has_terms:
             self._sum_columns()
+        if self.dot.pairs_words:
+            self._pair_words()
 
     def initial(self, column: Index, row_sum: Expr | None, tap_set: Index) -> Expr:
         lanes = self.dot.isa.lanes
@@ -182,10 +208,26 @@ class ActivationPanels(Panels):
                     with code.when(index(word + i) < self.words) if may_overhang else nullcontext():
                         (target + (word + i) * (self.vectors * self.vector_size)).store(vector)
 
+    def _pair_words(self) -> None:
+        code, lanes, size = self.writer.code, self.dot.isa.lanes, self.vectors * self.vector_size
+        with (
+            code.loop(ceil_div(self.shape[2], self.vectors * lanes), "panel") as panel,
+            code.loop(self.words // 2, "pair") as pair,
+        ):
+            start = (self.start + (panel * self.words + 2 * pair) * size).pinned()
+            for offset in range(0, size, self.vector_size):
+                places = (start + offset, start + (size + offset))
+                words = [place.load("int32", lanes) for place in places]
+                for place, vector in zip(places, pair_words(code, *words), strict=True):
+                    place.store(vector)
+
     def _sum_columns(self) -> None:
         code, isa = self.writer.code, self.dot.isa
         by_sum, constant = (splat((self.factors + offset).load("int32"), isa.lanes) for offset in (0, 4))
-        ones, depth = filled(1, "uint8", isa.width), splat(index(self.shape[1]).astype("int32"), isa.lanes)
+        ones, depth = (
+            filled(1, self.dot.element, isa.width),
+            splat(index(self.shape[1]).astype("int32"), isa.lanes),
+        )
         with code.loop(ceil_div(self.shape[2], self.vectors * isa.lanes), "panel") as panel:
             accumulators = [code.register(filled(0, "int32", isa.lanes)) for _ in range(self.vectors)]
             with code.loop(self.words, "word") as word:

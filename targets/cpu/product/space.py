@@ -47,7 +47,7 @@ class CpuSearchSpace(SearchSpace[Tiling]):
         """If some calls are better served by another tiling: which ones, and that tiling."""
         shape = self.shape_for(tiling)
         if shape.algorithm is Algorithm.UNPACKED and is_open(shape.rows):
-            packed = self.shapes[Algorithm.PACKED.value, tiling.microkernel]
+            packed = next(shape for shape in self.shapes.values() if shape.algorithm is Algorithm.PACKED)
             return index(shape.rows) <= FEW_ROWS, replace(
                 default_tiling(packed), blocks=ceil_div(typical(shape.rows), FEW_ROWS)
             )

@@ -9,10 +9,10 @@ from bridge.targets.cpu.product.algorithms import as_matrix, matrix_sizes
 from bridge.targets.cpu.product.lhs.matrix import MatrixRows
 from bridge.targets.cpu.product.operands import Operand
 from bridge.targets.cpu.vector.chunks import Vectors
-from bridge.targets.cpu.vector.expressions import cast, filled, shuffle, splat, widen
+from bridge.targets.cpu.vector.expressions import cast, filled, splat, sum_each, widen
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import Code, Expr, ceil_div, divide, least
+from bridge.targets.kernel.code import Expr, ceil_div, divide, least
 from bridge.targets.kernel.problems import BlockMatmul, Matmul, problem_of
 from bridge.targets.kernel.terms import Term
 from bridge.targets.kernel.writer import Span
@@ -80,8 +80,8 @@ def _write_outer(writer: CpuWriter, product: Node, term: Term, weights: np.ndarr
 def _write_column(writer: CpuWriter, product: Node, term: Term, weights: np.ndarray) -> str:
     """K lies along the lanes. The sums of a vector's worth of rows are then added across, all at once."""
     code, isa, count = writer.code, writer.isa, product.size
-    is_bytes = isa.has_byte_dot and product.inputs[0].dtype != "int16" and fits_int8(weights)
-    dot = Dot(isa, "float32" if not product.qnn else "uint8" if is_bytes else "int16")
+    is_bytes = isa.has_exact_bytes and product.inputs[0].dtype != "int16" and fits_int8(weights)
+    dot = Dot(isa, "float32" if not product.qnn else isa.byte_element if is_bytes else "int16")
     left = Operand(writer, term, input_zero_point(product), dot.element)
     rows = MatrixRows(left, dot, (1, count, weights.shape[1]), None, must_copy=False)
     padded = np.pad(weights[0], (0, -weights.shape[1] % (isa.lanes * dot.k_step)))
@@ -105,20 +105,8 @@ def _write_column(writer: CpuWriter, product: Node, term: Term, weights: np.ndar
                     for total, row in zip(totals, starts, strict=True):
                         vector = widen((row + 4 * word).load(dot.accumulator, words), isa.lanes)
                         total.set(dot.accumulate(total.value, vector, right))
-                across = _sum_each(code, [code.let(total.value) for total in totals])
+                across = sum_each(code, [code.let(total.value) for total in totals])
                 (sums + number * isa.width).store(across + splat(start.load(dot.accumulator), isa.lanes))
             for span in writer.span((count,), (), block, isa.width):
                 writer.emit(span, writer.staged(sums + 4 * (span.position[0] - first), dot.accumulator, span))
     return f"one column in {dot.element}"
-
-
-def _sum_each(code: Code, vectors: list[Expr]) -> Expr:
-    """Lane i of the result is the sum of vector i's lanes."""
-    lanes = len(vectors)
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [
-            code.let(shuffle(pair, range(0, 2 * lanes, 2)) + shuffle(pair, range(1, 2 * lanes, 2)))
-            for pair in pairs
-        ]
-    return vectors[0]

@@ -10,8 +10,6 @@ from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.kernel.code import Expr, Index, ceil_div, index, least, round_up
 
-_MOST_ROWS = 12
-"""Each row of a tile needs an address, and there are 16 general registers."""
 _LARGEST_BLOCK = 2**18
 """Bytes. Beyond this a block saves little of the weights' traffic."""
 _L1_BLOCK = 2**14
@@ -65,7 +63,10 @@ class ProductShape:
 
     @property
     def dot(self) -> Dot:
-        return Dot(self.processor.isa, self.microkernel.element)
+        return self.microkernel.dot_for(self.processor.isa)
+
+    def most_rows(self, vectors: int) -> int:
+        return self.microkernel.most_rows(self.processor.isa, vectors)
 
     @property
     def vectors(self) -> Extent:
@@ -126,7 +127,7 @@ def default_tiling(shape: ProductShape) -> Tiling:
         return _around_tile(shape, shape.microkernel.tile_rows, min(round_up(shape.vectors, 2), usual))
     if shape.algorithm is Algorithm.PACKED:
         # Each vector is a stream, and registers also hold a packed word of each.
-        rows = min(shape.rows, FEW_ROWS if shape.dot.isa.registers > 16 else 2)
+        rows = min(shape.rows, FEW_ROWS if shape.dot.isa.registers > 16 else 2, shape.most_rows(usual))
         return _around_tile(shape, rows, min(shape.vectors, STREAMS if rows == 1 else usual))
     if shape.algorithm is Algorithm.UNPACKED and shape.dot.element == "float32":
         widest = max(usual, 3)  # Fewer loads for each multiply, with every register in use.
@@ -135,15 +136,16 @@ def default_tiling(shape: ProductShape) -> Tiling:
     else:
         widest = shape.microkernel.widest_tile(usual, shape.words, shape.vectors, packs_rhs)
     vectors = ceil_div(shape.vectors, ceil_div(shape.vectors, widest))
-    most = max(shape.microkernel.default_rows(most_rows(shape.dot, vectors)), 1)
-    return _around_tile(shape, most if has_open_rows else _tile_rows(shape.rows, most), vectors)
+    most = max(shape.microkernel.default_rows(shape.most_rows(vectors)), 1)
+    rows = most if has_open_rows else _tile_rows(shape.rows, most, shape.microkernel.row_granule)
+    return _around_tile(shape, rows, vectors)
 
 
 def candidates(shape: ProductShape) -> list[Tiling]:
     """The default first, then the others, nearest to it first."""
     default, found, shape = default_tiling(shape), [], shape.typical
     for vectors in range(1, min(shape.vectors, 8 if shape.rows <= 3 or shape.words <= 8 else 6) + 1):
-        most = min(most_rows(shape.dot, vectors), shape.rows)
+        most = min(shape.most_rows(vectors), shape.rows)
         heights = range(max(most * 2 // 3, 1), most + 1)
         if shape.microkernel.tile_rows:
             heights = range(default.rows, default.rows + (vectors % 2 == 0))
@@ -172,7 +174,8 @@ def streams_of(shape: ProductShape, tiling: Tiling) -> int:
     is_alone = tiling.rows == (1 if is_open(shape.rows) else shape.rows) and tiling.rows <= FEW_ROWS
     if not (is_alone and shape.may_stream):
         return 1
-    return min(max((shape.dot.isa.registers - 4) // (tiling.rows * tiling.vectors), 1), STREAMS)
+    accumulators = shape.microkernel.accumulators(tiling.rows, tiling.vectors)
+    return min(max((shape.dot.isa.registers - 4) // accumulators, 1), STREAMS)
 
 
 def enough_blocks(fewest: int, most: int, others: int, cores: int) -> int:
@@ -193,12 +196,7 @@ def blocks_on_call(count: Extent, longest: Index, others: Extent, cores: int) ->
     return least(round_up(ceil_div(index(count), longest), multiple), count)
 
 
-def most_rows(dot: Dot, vectors: int) -> int:
-    """Registers hold the accumulators, one row of weights and one spread activation."""
-    return max(min((dot.isa.registers - vectors - 1 - dot.temporaries) // vectors, _MOST_ROWS), 1)
-
-
-def _tile_rows(count: int, most: int) -> int:
+def _tile_rows(count: int, most: int, granule: int) -> int:
     """The tallest tile that leaves no sliver for the last one, which would wait on its loads."""
     if count <= most:
         return count
@@ -207,7 +205,7 @@ def _tile_rows(count: int, most: int) -> int:
         whole, rest = divmod(count, rows)
         return whole * (rows + 0.15) + (max(rest, most * 0.6) + 0.15 if rest else 0)
 
-    return min(range(most, most * 2 // 3, -1), key=cost)
+    return min(range(most, most * 2 // 3, -granule), key=cost)
 
 
 def _around_tile(shape: ProductShape, rows: int, vectors: int) -> Tiling:

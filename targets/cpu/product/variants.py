@@ -17,10 +17,12 @@ from bridge.targets.cpu.product.microkernels.base import (
     FloatDot,
     Int16Dot,
     Microkernel,
-    NibbleSums,
     TileDot,
 )
 from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs, GuardedBytes, may_have_small_pairs
+from bridge.targets.cpu.product.microkernels.exact import for_bytes
+from bridge.targets.cpu.product.microkernels.long_bytes import pairs_fit
+from bridge.targets.cpu.product.microkernels.nibble_sums import NibbleSums
 from bridge.targets.cpu.product.microkernels.short_sums import FEWEST_USES, SHORT_SUMS, mostly_fit
 from bridge.targets.cpu.product.microkernels.signed_sums import SignedSums, lies_around_zero
 from bridge.targets.cpu.product.microkernels.split_weights import SplitWeights, share_in_excess
@@ -70,13 +72,15 @@ def variants_of(isa: Isa, product: Node, lhs: Term) -> list[Variant]:
 
 
 def _block_variants(isa: Isa, problem: BlockMatmul) -> list[Variant]:
-    microkernel: type[Microkernel] = ByteDot
+    options: list[type[Microkernel]] = [NibbleSums if problem.bits == 4 else Int16Dot]
     if problem.dtypes[0] == "float32":
-        microkernel = FloatDot
-    elif not isa.has_byte_dot:
-        microkernel = NibbleSums if problem.bits == 4 else Int16Dot
-    default = Algorithm.PACKED if typical(problem.m) <= FEW_ROWS else Algorithm.UNPACKED
-    return [(each, microkernel) for each in _with_first([Algorithm.PACKED, Algorithm.UNPACKED], default)]
+        options = [FloatDot]
+    elif isa.has_exact_bytes:
+        options = for_bytes(isa, "int8", problem.bits == 4)
+    # Weights are paired for a matrix multiply only on their way to scratch memory.
+    packed = Algorithm.PACKED, next(each for each in options if not each.dot_for(isa).pairs_words)
+    unpacked = Algorithm.UNPACKED, options[0]
+    return [packed, unpacked] if typical(problem.m) <= FEW_ROWS else [unpacked, packed]
 
 
 def _with_first(options: list[Option], first: Option) -> list[Option]:
@@ -97,7 +101,9 @@ def _convolution_algorithms(
     if conv.groups == 1 and _skips_much_padding(conv):
         default = Algorithm.BORDERS
     zero_point = input_zero_point(product) + 128 * (conv.dtypes[0] == "int8")
-    if product.qnn and winograd.fits_window(conv) and winograd.is_exact(weights, zero_point):
+    # Its products are in 16 bits, and a quarter as many.
+    may_gain = isa.has_fast_int16 or not isa.has_byte_dot
+    if product.qnn and may_gain and winograd.fits_window(conv) and winograd.is_exact(weights, zero_point):
         algorithms += _WINOGRADS
         default = _usual_winograd(isa, conv) or default
     return _with_first(algorithms, default)
@@ -123,7 +129,7 @@ def _usual_winograd(isa: Isa, conv: Convolution) -> Algorithm | None:
         return None
     if patches >= _FEWEST_FOR_STORED:
         return Algorithm.WINOGRAD
-    return Algorithm.FRESH_WINOGRAD if patches >= _FEWEST_FOR_FRESH and not isa.has_byte_dot else None
+    return Algorithm.FRESH_WINOGRAD if patches >= _FEWEST_FOR_FRESH and not isa.has_exact_bytes else None
 
 
 def too_small_for_winograd(processor: Processor, conv: Convolution) -> Expr | None:
@@ -150,8 +156,9 @@ def _microkernels(
             and weights[0].size >= _SHORTEST_TILE_DEPTH
         )
         return [TileDot, ByteDot] if fills_tiles else [ByteDot, TileDot]
-    if isa.has_byte_dot:
-        return [ByteDot]
+    if isa.has_exact_bytes:
+        may_pair = not isa.has_byte_dot and weights is not None and fits_int8(weights) and pairs_fit(weights)
+        return for_bytes(isa, product.inputs[0].dtype, may_pair)
     return _without_byte_dot(isa, product, weights is not None, sums_rows)
 
 

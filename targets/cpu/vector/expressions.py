@@ -153,9 +153,23 @@ def deinterleave(code: Code, vectors: Sequence[Expr]) -> list[Expr]:
     return vectors
 
 
+def sum_each(code: Code, vectors: Sequence[Expr]) -> Expr:
+    """Lane i of the result is the sum of vector i's lanes."""
+    lanes = len(vectors)
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [
+            code.let(shuffle(pair, range(0, 2 * lanes, 2)) + shuffle(pair, range(1, 2 * lanes, 2)))
+            for pair in pairs
+        ]
+    return vectors[0]
+
+
 def sums_of(code: Code, vectors: Sequence[Expr]) -> Expr:
     """The sum of each of eight vectors, as one of eight lanes."""
     vectors = list(vectors)
+    if kind_of(vectors[0])[1] == 4:
+        return concat([sum_each(code, vectors[start : start + 4]) for start in (0, 4)])
     while (lanes := kind_of(vectors[0])[1] // 2) >= 8:
         vectors = [code.let(part(vector, 0, lanes) + part(vector, lanes, lanes)) for vector in vectors]
     within, across = (0, 2, 8, 10, 4, 6, 12, 14), (0, 1, 2, 3, 8, 9, 10, 11)

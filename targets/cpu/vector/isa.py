@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from bridge.relay_ops.dtypes import size_of
-from bridge.targets.cpu.vector.expressions import bits_as, cast, fenced, fma, like
+from bridge.targets.cpu.vector.expressions import bits_as, cast, fenced, fma, like, splat
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Code, Expr
 
@@ -27,11 +28,25 @@ class Isa(ABC):
     """Whether byte lookups are so cheap that four of them beat a gather of floats."""
     has_tiles: bool = False
     """Whether it has `Tiles`."""
+    has_matrix_dot: bool = False
+    """Whether it has `matrix_dot`, and a `dot` on bytes for activations of either sign."""
+
+    byte_element: ClassVar[str] = "uint8"
+    """The activations that its `dot` on bytes takes."""
+    words_per_load: ClassVar[int] = 1
+    """How many words of a row `spread_word` reads at once."""
+    has_fast_int16: ClassVar[bool] = True
+    """Whether it multiplies 16-bit integers twice as fast as floats, and so half as fast as any `dot` on bytes."""
 
     @property
     def width(self) -> int:
         """Bytes in a register, and so the elements that elementwise code takes at a time."""
         return 4 * self.lanes
+
+    @property
+    def has_exact_bytes(self) -> bool:
+        """Whether its `dot` on bytes never saturates."""
+        return self.has_byte_dot or isinstance(self, LongMultiply)
 
     @abstractmethod
     def dot(self, element: str, accumulator: Expr, activations: Expr, weights: Expr) -> Expr:
@@ -57,6 +72,10 @@ class Isa(ABC):
     def look_up(self, table: Pointer, keys: Expr, count: int) -> Expr:
         """The entries for the first `count` bytes of a register."""
 
+    def spread_word(self, start: Pointer, dtype: str, word: int, count: int) -> Expr:
+        """One of the `count` words at `start`, in every lane."""
+        return splat((start + 4 * word).load(dtype), self.lanes)
+
     def nibbles_to_floats(self, words: Expr, number: int, first: int) -> Expr:
         """One nibble of each uint32, plus `first`.
 
@@ -76,6 +95,26 @@ class Isa(ABC):
 
     def tiles(self, code: Code) -> Tiles:
         raise NotImplementedError
+
+    def matrix_dot(self, element: str, accumulator: Expr, activations: Expr, weights: Expr) -> Expr:
+        """Each operand is two runs of eight bytes. Lane 2i + j gains the dot product of run i and run j."""
+        raise NotImplementedError
+
+
+class LongMultiply(ABC):
+    """An instruction set whose products are twice as wide as their factors."""
+
+    @abstractmethod
+    def multiply_long(self, a: Expr, b: Expr) -> Expr:
+        """Half a register each of int8 or of int16. Adding the result to something costs nothing more."""
+
+    @abstractmethod
+    def add_pairs_long(self, values: Expr) -> Expr:
+        """The sums of neighbouring int16, as int32. The same holds for adding it."""
+
+    @abstractmethod
+    def add_pairs(self, first: Expr, second: Expr) -> Expr:
+        """The sums of neighbouring int32 in one register, and then in another."""
 
 
 class Tiles(ABC):
@@ -106,12 +145,21 @@ class Tiles(ABC):
 class Dot:
     """A multiply-add on 32-bit words: each lane of the accumulator gains the dot product of a word of each operand.
 
-    "uint8" takes unsigned activations and signed weights as they are, and leaves zero points to the caller.
-    "int16" takes codes less their zero points, and is exact on every CPU.
+    "uint8" and "int8" take such activations and signed weights as they are, and leave zero points to the caller.
+    "int16" takes codes less their zero points, and is exact on every CPU. "int32" takes one int16 for each lane,
+    and needs a `LongMultiply`.
     """
 
     isa: Isa
     element: str
+    pairs_words: bool = False
+    """Whether the weights are packed for `matrix_dot`."""
+    has_unsigned_weights: bool = False
+    """Whether they are the "uint8", and the activations signed."""
+
+    @property
+    def takes_bytes(self) -> bool:
+        return self.element_size == 1
 
     @property
     def element_size(self) -> int:
@@ -131,6 +179,11 @@ class Dot:
         return 0 if self.element == "float32" else self.isa.dot_temporaries(self.element)
 
     def accumulate(self, accumulator: Expr, activations: Expr, weights: Expr) -> Expr:
+        if self.element == "int32":
+            assert isinstance(self.isa, LongMultiply)
+            return accumulator + self.isa.multiply_long(activations, weights)
+        if self.has_unsigned_weights:
+            activations, weights = weights, activations
         lhs, rhs = bits_as(self.element, activations), bits_as(self.element, weights)
         if self.element == "float32":
             return fma(lhs, rhs, accumulator)

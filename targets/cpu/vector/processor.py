@@ -16,6 +16,9 @@ _L2_KIB = {
     **dict.fromkeys(("bdver4", "znver1", "znver2", "znver3", "icelake-client", "rocketlake"), 512),
     **dict.fromkeys(("icelake-server", "tigerlake", "alderlake"), 1280),
     **dict.fromkeys(("sapphirerapids", "emeraldrapids", "graniterapids", "raptorlake", "meteorlake"), 2048),
+    **dict.fromkeys(("cortex-a53", "cortex-a55", "cortex-a57", "cortex-a72", "cortex-a73"), 256),
+    **dict.fromkeys(("cortex-a76", "cortex-a77", "cortex-a78"), 512),
+    **dict.fromkeys(("neoverse-v2", "neoverse-v3", "ampere1", "ampere1a", "ampere1b"), 2048),
 }
 """For each core, by LLVM's name for the CPU. Only speed depends on it."""
 

@@ -16,7 +16,7 @@ from bridge.targets.cpu.vector.formulas import lower_formula
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer, byte_buffer
 from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.tables import stored_form
-from bridge.targets.kernel.code import Code, Expr, Index, divide, index, least, most, round_up
+from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, divide, index, least, most, round_up
 from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Apply, Load, Term, is_gathered, loads, walk
@@ -217,8 +217,8 @@ class CpuWriter(KernelWriter[Code, Pointer]):
             (_, runs, gap), start = line.weave, self.address(load, span).pinned()
             return lambda first, count: interleave(
                 [
-                    (start + (first // runs + run * gap) * size).load(dtype, count // runs)
-                    for run in range(runs)
+                    (start + (at // runs + at % runs * gap) * size).load(dtype, ceil_div(count, runs))
+                    for at in range(first, first + min(runs, count))
                 ]
             )
         if is_spaced(line) and span.count > 1:

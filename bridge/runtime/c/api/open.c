@@ -31,11 +31,25 @@ static bool copy_code(const Archive* archive, int to) {
   return true;
 }
 
+static bool is_foreign(const Archive* archive) {
+  Elf64_Ehdr elf;
+  return pread(archive->file, &elf, sizeof elf, archive->code.offset) == sizeof elf && elf.e_machine != MACHINE;
+}
+
+static void take_second_architecture(Archive* archive) {
+  Footer footer;
+  Span* code = &archive->code;
+  if (pread(archive->file, &footer, sizeof footer, code->offset + code->size - sizeof footer) == sizeof footer &&
+      !memcmp(footer.magic, SECOND_MAGIC, sizeof footer.magic) && footer.weights_offset > 0 &&
+      footer.weights_offset < code->size) {
+    *code = (Span){code->offset + footer.weights_offset, code->size - footer.weights_offset};
+  }
+}
+
 static BridgeStatus load_code(BridgeModel* model) {
   static atomic_uint loads;  // The dynamic loader would answer an old path with the old library.
-  Elf64_Ehdr elf;
-  if (pread(model->archive.file, &elf, sizeof elf, model->archive.code.offset) == sizeof elf &&
-      elf.e_machine != MACHINE) {
+  if (is_foreign(&model->archive)) take_second_architecture(&model->archive);
+  if (is_foreign(&model->archive)) {
     return bridge_fail(BRIDGE_TARGET_ERROR,
                        "The model was compiled for another architecture. Compile it for this one.");
   }

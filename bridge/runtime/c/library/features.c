@@ -80,9 +80,10 @@ static const struct Feature {
   const char* name;
   unsigned word, bit;
 } FEATURES[] = {
-    {"lse", AT_HWCAP, 8},      {"fullfp16", AT_HWCAP, 10}, {"rdm", AT_HWCAP, 12},     {"sha3", AT_HWCAP, 17},
-    {"dotprod", AT_HWCAP, 20}, {"sve", AT_HWCAP, 22},      {"fp16fml", AT_HWCAP, 23}, {"sve2", AT_HWCAP2, 1},
-    {"i8mm", AT_HWCAP2, 13},   {"bf16", AT_HWCAP2, 14},
+    {"lse", AT_HWCAP, 8},   {"fullfp16", AT_HWCAP, 10},    {"rdm", AT_HWCAP, 12},     {"complxnum", AT_HWCAP, 14},
+    {"sha3", AT_HWCAP, 17}, {"dotprod", AT_HWCAP, 20},     {"sve", AT_HWCAP, 22},     {"fp16fml", AT_HWCAP, 23},
+    {"sve2", AT_HWCAP2, 1}, {"sve-bitperm", AT_HWCAP2, 4}, {"fptoint", AT_HWCAP2, 8}, {"i8mm", AT_HWCAP2, 13},
+    {"bf16", AT_HWCAP2, 14},
 };
 
 static bool is_present(const struct Feature* feature) { return getauxval(feature->word) >> feature->bit & 1; }

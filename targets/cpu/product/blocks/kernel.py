@@ -9,17 +9,17 @@ the epilogue, from the totals
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import is_open
-from bridge.targets.cpu.isa.x86 import X86
 from bridge.targets.cpu.product.blocks.rows import BlockRows
 from bridge.targets.cpu.product.blocks.weights import GRANULE, BlockWeights
 from bridge.targets.cpu.product.driver import PanelTask, ProductKernel
-from bridge.targets.cpu.product.microkernels.base import Accumulators, NibbleSums
+from bridge.targets.cpu.product.microkernels.nibble_sums import NibbleSums
+from bridge.targets.cpu.product.panels import pair_words
 from bridge.targets.cpu.product.tiling import READ_AHEAD, Algorithm, ProductShape, Tiling
-from bridge.targets.cpu.vector.expressions import bits_as, cast, fenced, filled, fma, like, splat
+from bridge.targets.cpu.vector.expressions import cast, filled, fma, splat
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
@@ -120,8 +120,11 @@ class _BlockKernel(ProductKernel):
     def _unpack(self, segment: Index, block: Index) -> None:
         weights = self._from_packed(self._records(segment, block))
         with self.code.loop(self.right.granules, "granule") as granule:
-            for word in range(self.granule_words):
-                for vector, value in enumerate(weights(granule, word)):
+            words: Iterable[Sequence[Expr]] = (weights(granule, word) for word in range(self.granule_words))
+            if self.dot.pairs_words:
+                words = zip(*(pair_words(self.code, *pair) for pair in zip(*words, strict=True)), strict=True)
+            for word, vectors in enumerate(words):
+                for vector, value in enumerate(vectors):
                     self._unpacked(block, granule, word, vector).store(value)
 
     def _add_block(self, segment: Index, block: Index, row: Index, height: int) -> None:
@@ -133,27 +136,27 @@ class _BlockKernel(ProductKernel):
             return [place.load(self.dot.accumulator, lanes) for place in places]
 
         weights = from_scratch if self.unpacks else self._from_packed(records)
-        accumulators = [
-            [code.register(each) for each in self._initial(number, row + i, records)] for i in range(height)
-        ]
+        accumulators = self.microkernel.begin_tile(
+            [self._initial(number, row + i, records) for i in range(height)]
+        )
         start = left.start(segment, row, block).pinned()
         for first, count in code.pieces(self.right.granules, self.piece, "granule"):
-            sums = self._short_sums(accumulators)
             if self.tiling.prefetch:
                 self._prefetch(number, row, divide(first, self.piece))
-            for granule in (first + i for i in range(count)):
-                for word in range(self.granule_words):
-                    at = start + 4 * (granule * self.granule_words + word)
-                    self._add_word(sums or accumulators, at, weights(granule, word))
-            self._widen(accumulators, sums)
+
+            def of_piece(word: int, first: Index = first) -> list[Expr]:
+                return weights(first + word // self.granule_words, word % self.granule_words)
+
+            rows = [start + (4 * first * self.granule_words + i * left.pitch) for i in range(height)]
+            self.microkernel.add_words(accumulators, rows, count * self.granule_words, of_piece)
         scales = [self.right.scales(record) for record in records]
-        for i, registers in enumerate(accumulators):
+        for i, sums in enumerate(self.microkernel.end_tile(accumulators, height)):
             own = splat(left.scale(number, row + i).load("float32"), lanes) if left.scales else None
-            for register, scale, total in zip(
-                registers, scales, self._totals(row + i + block * self.drift), strict=True
+            for vector, scale, total in zip(
+                sums, scales, self._totals(row + i + block * self.drift), strict=True
             ):
                 by = scale if own is None else own * scale
-                total.store(fma(cast("float32", register.value), by, total.load("float32", lanes)))
+                total.store(fma(cast("float32", vector), by, total.load("float32", lanes)))
 
     def _initial(self, block: Index, row: Index, records: list[Pointer]) -> list[Expr]:
         """sum(a * (w - z)) = sum(a * w) - z * sum(a)."""
@@ -166,36 +169,6 @@ class _BlockKernel(ProductKernel):
             term if each is None else Dot(self.isa, "int16").accumulate(blank, term, blank - each)
             for each in zeros
         ]
-
-    def _add_word(self, accumulators: Accumulators, start: Pointer, weights: list[Expr]) -> None:
-        """The weights are the unsigned side of a dot on bytes."""
-        for i, row in enumerate(accumulators):
-            word = (start + i * self.left.pitch).load(self.dot.accumulator)
-            spread = self.code.let(splat(word, self.isa.lanes))
-            for accumulator, vector in zip(row, weights, strict=True):
-                if self.shape.microkernel.sum_length:
-                    pairs = self._x86.call(
-                        "multiply_byte_pairs", bits_as("uint8", vector), bits_as("int8", spread)
-                    )
-                    accumulator.set(fenced(accumulator.value + pairs))
-                else:
-                    accumulator.set(self.dot.accumulate(accumulator.value, vector, spread))
-
-    @property
-    def _x86(self) -> X86:
-        assert isinstance(self.isa, X86)
-        return self.isa
-
-    def _short_sums(self, accumulators: Accumulators) -> Accumulators:
-        blank, is_short = filled(0, "int16", 2 * self.isa.lanes), self.shape.microkernel.sum_length
-        return [[self.code.register(blank) for _ in row] for row in accumulators if is_short]
-
-    def _widen(self, accumulators: Accumulators, sums: Accumulators) -> None:
-        for wide_row, short_row in zip(accumulators, sums, strict=False):
-            for wide, short in zip(wide_row, short_row, strict=True):
-                wide.set(
-                    wide.value + self._x86.call("multiply_word_pairs", short.value, like(short.value, 1))
-                )
 
     def _prefetch(self, block: Index, row: Index, piece: Index) -> None:
         """Tiles that read the scratch share the fetching of the next panel. Others fetch ahead of themselves."""

@@ -5,6 +5,8 @@ block: its codes, its scales, and its zero points if they differ. The runs are d
 tile reads several streams, and the next panel continues them.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from bridge.relay_ops import qnn
@@ -13,7 +15,7 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import fits_nibbles
 from bridge.targets.cpu.product.panels import Panels
 from bridge.targets.cpu.product.tiling import STREAMS
-from bridge.targets.cpu.vector.expressions import cast, like
+from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, like
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
@@ -26,11 +28,12 @@ _STAGGER = 5 * CACHE_LINE
 
 
 class BlockWeights(Panels):
-    """A stored code is the source's, less `offset`: unsigned for a dot on bytes, and otherwise signed if a byte."""
+    """A stored code is the source's, less `offset`. A nibble is unsigned, and so is a byte for a dot on "uint8"."""
 
     def __init__(self, writer: CpuWriter, product: Node, dot: Dot) -> None:
         assert isinstance(product.qnn, qnn.BlockDense)
-        self.writer, self.code, self.dot, self.lanes = writer, writer.code, dot, dot.isa.lanes
+        self.writer, self.code, self.lanes = writer, writer.code, dot.isa.lanes
+        self.dot = replace(dot, has_unsigned_weights=dot.element == "uint8")
         self._codes, kernel = product.inputs[1].data, product.qnn.kernel
         self.block_size, self.blocks = product.qnn.block_size, kernel.scale.shape[1]
         self.is_narrow = kernel.bits <= 4
@@ -86,9 +89,11 @@ class BlockWeights(Panels):
         code, dot = self.code, self.dot
         if self.is_narrow:
             raw = granule.load("uint32", self.lanes)
+            if dot.element == "int8" and number:  # A shift of bytes needs no mask.
+                return code.let(bits_as("uint8", raw) >> filled(4, "uint8", dot.isa.width))
             if dot.element != "float32":
                 raw = raw >> like(raw, 4 * number) if number else raw
-                return code.let(raw & like(raw, 0x0F0F0F0F if dot.element == "uint8" else 0x000F000F))
+                return code.let(raw & like(raw, 0x0F0F0F0F if dot.takes_bytes else 0x000F000F))
             values = dot.isa.nibbles_to_floats(raw, number, self._first)
         else:
             count = self.lanes * dot.k_step

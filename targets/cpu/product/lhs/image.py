@@ -124,7 +124,7 @@ class Band:
             chunks = [
                 self.operand.read(span.at(shape, image, y, at, start), planes) for at in range(channels)
             ]
-            is_bytes = self.dot.element == "uint8"
+            is_bytes = self.dot.takes_bytes
             registers = [[chunk.packed()] if is_bytes else chunk.vectors() for chunk in chunks]
             counts = [count] if is_bytes else chunks[0].lanes.counts
             for number, (used, *rows) in enumerate(zip(counts, *registers, strict=True)):

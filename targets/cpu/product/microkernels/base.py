@@ -1,7 +1,7 @@
 """What the product's driver needs of a microkernel, with the plain form: one dot for each word of K."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,16 +9,19 @@ import numpy as np
 
 from bridge.targets.cpu.product.lhs.base import Lhs
 from bridge.targets.cpu.product.panels import Panels, load_weights
-from bridge.targets.cpu.vector.expressions import splat
-from bridge.targets.cpu.vector.isa import Dot, Tiles
+from bridge.targets.cpu.vector.isa import Dot, Isa, Tiles
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
-from bridge.targets.kernel.code import Expr, Index, Register
+from bridge.targets.kernel.code import Expr, Index, Register, round_up
 
 _SHORT_RUN = 8
 """A run of up to this many words is unrolled whole."""
+_MOST_ROWS = 12
+"""Each row of a tile needs an address, and x86 has 16 general registers."""
 
 Accumulators = list[list[Register]]
-"""A register tile, by row and vector."""
+"""A register tile: by row and vector, unless its microkernel has an order of its own."""
+Weights = Callable[[int], list[Expr]]
+"""Gives a word of the right side, for each of a tile's vectors."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,29 @@ class Microkernel:
     """K is padded to a multiple of this many words."""
     tile_rows: ClassVar[int] = 0
     """The height of its tile, if vector registers do not set it."""
+    row_granule: ClassVar[int] = 1
+    """A tile takes as long as one whose height is the next multiple of this."""
+
+    @classmethod
+    def dot_for(cls, isa: Isa) -> Dot:
+        return Dot(isa, cls.element)
+
+    @classmethod
+    def accumulators(cls, rows: int, vectors: int) -> int:
+        return round_up(rows, cls.row_granule) * vectors
+
+    @classmethod
+    def registers(cls, isa: Isa, rows: int, vectors: int) -> int:
+        """Those of a tile: its accumulators, one word of weights, and the activations at hand."""
+        activations = rows if isa.words_per_load > 1 else 1
+        return cls.accumulators(rows, vectors) + vectors + activations + cls.dot_for(isa).temporaries
+
+    @classmethod
+    def most_rows(cls, isa: Isa, vectors: int) -> int:
+        fitting = (
+            rows for rows in range(_MOST_ROWS, 1, -1) if cls.registers(isa, rows, vectors) <= isa.registers
+        )
+        return next(fitting, 1)
 
     @classmethod
     def widest_tile(cls, usual: int, words: int, vectors: int, packs_rhs: bool) -> int:
@@ -96,11 +122,23 @@ class Microkernel:
         """What a vector of accumulators starts from."""
         return self.rhs.initial(column, row_sum, tap_set)
 
+    def begin_tile(self, initial: Sequence[Sequence[Expr]]) -> Accumulators:
+        """`initial` is by row and vector."""
+        return [[self.code.register(vector) for vector in row] for row in initial]
+
+    def end_tile(self, accumulators: Accumulators, rows: int) -> list[list[Expr]]:
+        """The sums, by row and vector."""
+        return [[self.code.let(register.value) for register in row] for row in accumulators]
+
+    def vectors_in(self, accumulators: Accumulators) -> int:
+        return len(accumulators[0])
+
     def multiply(self, accumulators: Accumulators, run: Run) -> None:
         is_short = isinstance(run.words, int) and run.words <= _SHORT_RUN
-        for first, count in self.pieces(run, run.words if is_short else self.unroll):
-            for word in range(count):
-                self.add_word(accumulators, run, first + word)
+        for first, count in self.pieces(
+            run, run.words if is_short else self.unroll * self.isa.words_per_load
+        ):
+            self.add_piece(accumulators, run, first, count)
 
     def pieces(self, run: Run, length: int) -> Iterator[tuple[Index, int]]:
         """Loop over a run, `length` words at a time."""
@@ -111,14 +149,23 @@ class Microkernel:
     def prefetch(self, run: Run, first: Index, count: int) -> None:
         step = run.prefetch_step
         lines = (
-            range(0, count * step, CACHE_LINE) if isinstance(step, int) else [i * step for i in range(count)]
+            range(0, count * step, CACHE_LINE)
+            if isinstance(step, int)
+            else [i * step for i in range(0, count, self.isa.words_per_load)]
         )
         for stream, line in itertools.product(range(run.streams), lines):
             (run.upcoming + (stream * self._panel_size + first * step + line)).prefetch()
 
-    def add_word(self, accumulators: Accumulators, run: Run, word: Index) -> None:
-        weights = self.load_weights(run, word, len(accumulators[0]))
-        self.outer_product(self.dot, accumulators, [row + 4 * word for row in run.rows], weights)
+    def add_piece(self, accumulators: Accumulators, run: Run, first: Index, count: int = 1) -> None:
+        rows, vectors = [row + 4 * first for row in run.rows], self.vectors_in(accumulators)
+        self.add_words(accumulators, rows, count, lambda word: self.load_weights(run, first + word, vectors))
+
+    def add_words(
+        self, accumulators: Accumulators, rows: list[Pointer], count: int, weights: Weights
+    ) -> None:
+        """The straight code for `count` words of each row."""
+        for word in range(count):
+            self.outer_product(self.dot, accumulators, rows, weights(word), word, count)
 
     def load_weights(self, run: Run, word: Index, vectors: int) -> list[Expr]:
         start = run.weights + word * self.word_size
@@ -129,11 +176,17 @@ class Microkernel:
         ]
 
     def outer_product(
-        self, dot: Dot, accumulators: Accumulators, words: list[Pointer], weights: list[Expr]
+        self,
+        dot: Dot,
+        accumulators: Accumulators,
+        rows: list[Pointer],
+        weights: list[Expr],
+        word: int = 0,
+        count: int = 1,
     ) -> None:
-        """Broadcast one word of each row, and add its dot with each vector of weights."""
-        for row, word in zip(accumulators, words, strict=True):
-            spread = self.code.let(splat(word.load(dot.accumulator), dot.isa.lanes))
+        """Broadcast one of `count` words of each row, and add its dot with each vector of weights."""
+        for row, start in zip(accumulators, rows, strict=True):
+            spread = self.code.let(dot.isa.spread_word(start, dot.accumulator, word, count))
             for accumulator, vector in zip(row, weights, strict=True):
                 accumulator.set(dot.accumulate(accumulator.value, spread, vector))
 
@@ -148,8 +201,14 @@ class ByteDot(Microkernel):
     name, element = "byte_dot", "uint8"
 
 
+class SignedDot(Microkernel):
+    """The same where both sides are signed. Unsigned codes move by 128, with their zero point, as they are staged."""
+
+    name, element = "signed_dot", "int8"
+
+
 class Int16Dot(Microkernel):
-    """Exact for any codes on any CPU, at half the rate of bytes."""
+    """Exact for any codes on any CPU, at half the rate of bytes or less."""
 
     name, element = "int16_dot", "int16"
 
@@ -162,9 +221,3 @@ class TileDot(Microkernel):
     @classmethod
     def fewest_tiles(cls, rows: int) -> int:
         return 4
-
-
-class NibbleSums(Microkernel):
-    """Products with 4-bit weights are so small that eight words of them add up in 16 bits, with no byte dot."""
-
-    name, element, sum_length = "nibble_sums", "uint8", 8

@@ -146,7 +146,7 @@ class BytePairs(GuardedBytes):
                 with code.as_long_as(tirx.NE(pending.value, index(0))):
                     word = code.let(first + intrinsic("int64", "cttz", pending.value, tirx.const(True)))
                     pending.set(pending.value & (pending.value - 1))
-                    self.add_word(accumulators, second_plane, word)
+                    self.add_piece(accumulators, second_plane, word)
 
     def _multiply_widened(self, accumulators: Accumulators, run: Run) -> None:
         """Each plane of 16-bit codes meets the half of the weights that a multiply by (1, 0) or (0, 1) picks."""

@@ -198,7 +198,7 @@ class ShortSums(GuardedBytes):
                 for accumulator in column:
                     accumulator.set(accumulator.value + term)
             with code.loop(self.writer.opaque_count(self.sum_length), "word") as word:
-                self.add_word(accumulators, run, start + word)
+                self.add_piece(accumulators, run, start + word)
 
     def _count(self, words: Index) -> Expr:
         return index(words) >> (self.sum_length.bit_length() - 1)
