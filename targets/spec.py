@@ -68,7 +68,7 @@ def parse_target(target: TargetLike, overrides: Mapping[str, str] = {}) -> Targe
 def parse_targets(
     targets: TargetLike | Sequence[TargetLike], overrides: Mapping[str, str] = {}
 ) -> list[Target]:
-    """One target, or the several CPUs, of any architecture, or cards that one artifact is to run on. Each comes once."""
+    """One target, or the several CPUs or cards that one artifact is to run on. Each comes once."""
     given = targets if isinstance(targets, list | tuple) else [targets]
     if not 1 <= len(given) <= MAX_TARGETS:
         raise TargetError(f"An artifact takes from 1 to {MAX_TARGETS} targets, not {len(given)}.")
@@ -106,10 +106,11 @@ def required_features(target: Target) -> list[str]:
 
 
 def describe(target: Target) -> str:
-    """The target as `parse_target` reads it."""
-    words = [target.kind.name]
+    """The target as `parse_target` reads it. That of a named Arm CPU is the same on any machine."""
+    words, is_named = [target.kind.name], target.attrs.get("mcpu", "generic") != "generic"
+    implied = [codegen.llvm_get_system_triple(), *["aarch64-linux-gnu"] * is_named]
     for name, kind in _OPTIONS[target.kind.name].items():
-        if name in target.attrs and target.attrs[name] != codegen.llvm_get_system_triple():
+        if name in target.attrs and target.attrs[name] not in implied:
             value = target.attrs[name]
             words.append(f"-{name}={','.join(value) if kind is list else value}")
     return " ".join(words)

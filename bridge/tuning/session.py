@@ -98,7 +98,7 @@ def tunable_backend(target: Target) -> Backend:
     if not backend.is_tunable:
         raise TargetError(
             f'"{spec.describe(target)}" gets the portable lowering, which has nothing to tune. '
-            "Tuning needs x86-64 with AVX2 and FMA, or CUDA."
+            "Tuning needs x86-64 with AVX2 and FMA, AArch64 or CUDA."
         )
     return backend
 
@@ -112,6 +112,8 @@ def _check_measurable(target: Target, pool: Pool | None) -> None:
     elif target.kind.name == "cuda" and not tvm.cuda().exist:
         lack = "libcudart.so.13 on its library path" if host.first_card() else "CUDA card or driver"
         raise TargetError(f"Tuning runs the kernels, and this machine has no {lack}. {remedy}")
+    elif (architecture := spec.architecture(target.host or target)) != host.architecture():
+        raise TargetError(f"Tuning runs the kernels, and this machine has no {architecture} CPU. {remedy}")
     elif missing := set(spec.required_features(target.host or target)) - host.features():
         raise TargetError(
             f"Tuning runs the kernels, and this CPU has no {', '.join(sorted(missing))}. {remedy}"

@@ -20,9 +20,9 @@ from bridge.relay_ops.ir.products import fits_int8
 from bridge.relay_ops.qnn.recurrence import QUANTIZE_STATE
 from bridge.relay_ops.sizes import is_open
 from bridge.targets.cpu.product.lhs.base import Lhs
-from bridge.targets.cpu.product.microkernels.base import ByteDot, FloatDot, Int16Dot, Microkernel, Run
-from bridge.targets.cpu.product.microkernels.exact import for_bytes
-from bridge.targets.cpu.product.microkernels.long_bytes import pairs_fit
+from bridge.targets.cpu.product.microkernels.base import ByteDot, FloatDot, Microkernel, Run
+from bridge.targets.cpu.product.microkernels.exact import for_bytes, for_int16
+from bridge.targets.cpu.product.microkernels.long_products import pairs_fit
 from bridge.targets.cpu.product.operands import DotWeights, Operand
 from bridge.targets.cpu.product.panels import ConstantPanels
 from bridge.targets.cpu.vector.chunks import Chunk, Uniform, Words
@@ -61,7 +61,7 @@ class _Recurrence(Lhs):
         self.kind: type[Microkernel] = FloatDot
         if self.is_quantized:
             self.weights = self.weights.astype("int8" if fits_int8(self.weights) else "int16")
-            self.kind = Int16Dot
+            self.kind = for_int16(self.isa)
             if self.weights.dtype == "int8" and self.isa.has_exact_bytes:
                 self.kind = for_bytes(self.isa, "uint8", pairs_fit(self.weights))[0]
             elif self.weights.dtype == "int8" and self.op.high <= _SMALL_CODES:

@@ -77,8 +77,7 @@ def test_the_helpers_that_targets_share_suit_the_oldest(tmp_path):
     [
         ([], "from 1 to 16 targets, not 0"),
         ([AVX2] * 17, "not 17"),
-        ([AVX2, "cuda -arch=sm_90"], "CPUs of one architecture"),
-        ([AVX2, "llvm -mtriple=aarch64-linux-gnu"], "not aarch64 and x86_64"),
+        ([AVX2, "cuda -arch=sm_90"], "must all be CPUs"),
         ([[AVX2]], "A target is a string"),
     ],
 )

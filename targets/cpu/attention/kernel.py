@@ -46,7 +46,7 @@ class Attention:
         first, softmax, last = writer.group.chain
         assert first.anchor and last.anchor
         self.score_term, self.weight_term = softmax.operands[0], last.operands[0]
-        may_round = may_round and self.isa.has_fast_int16
+        may_round = may_round and not self.isa.has_long_multiply
         # A few queries would not repay the rounding of all the keys.
         may_round = may_round and last.is_rounded and typical(last.anchor.shape[-2]) > FEW_ROWS
         self.rounds_scoring, self.rounds_mixing = (

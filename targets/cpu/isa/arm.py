@@ -18,7 +18,7 @@ from bridge.targets.cpu.vector.expressions import (
     splat,
     widen,
 )
-from bridge.targets.cpu.vector.isa import Isa, LongMultiply
+from bridge.targets.cpu.vector.isa import Isa
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Code, Expr
 
@@ -29,25 +29,21 @@ def _neon(result: str, instruction: str, *operands: Expr) -> Expr:
     return intrinsic(result, f"aarch64.neon.{instruction}", *operands)
 
 
-class Arm(LongMultiply, Isa):
+class Arm(Isa):
     byte_element = "int8"
     words_per_load = 4
-    has_fast_int16 = False
+    has_long_multiply = True
 
     def dot(self, element: str, accumulator: Expr, activations: Expr, weights: Expr) -> Expr:
-        if element == "int16":
-            for half in (0, 1):
-                accumulator += self.multiply_long(*(part(x, half, 8, 2) for x in (activations, weights)))
-            return accumulator
-        if self.has_byte_dot:
-            return _neon(
-                "int32x4", "sdot" if element == "int8" else "usdot", accumulator, activations, weights
-            )
-        halves = (self.multiply_long(part(activations, at, 8), part(weights, at, 8)) for at in (0, 8))
-        return accumulator + self.add_pairs(*(self.add_pairs_long(half) for half in halves))
+        if element == "uint8":
+            return _neon("int32x4", "usdot", accumulator, activations, weights)
+        if element == "int8" and self.has_byte_dot:  # Only the last operand can be a lane of a register.
+            return _neon("int32x4", "sdot", accumulator, weights, activations)
+        halves = (self.in_32_bits(self.multiply_half(activations, weights, half)) for half in (0, 1))
+        return accumulator + self.add_pairs(*halves)
 
     def dot_temporaries(self, element: str) -> int:
-        return 4 if element == "int16" else 0
+        return 0 if self.has_byte_dot and element != "int16" else 2
 
     def matrix_dot(self, element: str, accumulator: Expr, activations: Expr, weights: Expr) -> Expr:
         return _neon("int32x4", "smmla" if element == "int8" else "usmmla", accumulator, activations, weights)
@@ -55,10 +51,16 @@ class Arm(LongMultiply, Isa):
     def multiply_long(self, a: Expr, b: Expr) -> Expr:
         return _neon(_TWICE_AS_WIDE[kind_of(a)[0]], "smull", a, b)
 
-    def add_pairs_long(self, values: Expr) -> Expr:
-        return _neon("int32x4", "saddlp", values)
+    def multiply_half(self, a: Expr, b: Expr, half: int) -> Expr:
+        count = kind_of(a)[1] // 2
+        return self.multiply_long(part(a, half * count, count), part(b, half * count, count))
+
+    def in_32_bits(self, products: Expr) -> Expr:
+        """Neighbouring int16 are added. One instruction does that and adds the result to an accumulator."""
+        return _neon("int32x4", "saddlp", products) if kind_of(products)[0] == "int16" else products
 
     def add_pairs(self, first: Expr, second: Expr) -> Expr:
+        """The sums of neighbouring lanes in one register, and then in another."""
         return _neon("int32x4", "addp", first, second)
 
     def spread_word(self, start: Pointer, dtype: str, word: int, count: int) -> Expr:

@@ -28,7 +28,7 @@ from bridge.targets.cpu.product.panels import load_weights, pack_words
 from bridge.targets.cpu.product.tiling import blocks_on_call, enough_blocks
 from bridge.targets.cpu.vector.chunks import Lanes, Vectors
 from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, interleave, kind_of, part, shuffle
-from bridge.targets.cpu.vector.isa import Dot, LongMultiply
+from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
 from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, most, share
@@ -42,7 +42,7 @@ def write_depthwise(writer: CpuWriter, product: Node) -> str:
     isa, element = writer.isa, writer.isa.byte_element if product.qnn else "float32"
     is_exact = product.qnn is None or (isa.has_byte_dot and fits_int8(centered_weights(product)))
     weights = prepare_weights(product, Dot(isa, element if is_exact else "int16"))
-    if not is_exact and isinstance(isa, LongMultiply):
+    if not is_exact and isa.has_long_multiply:
         weights = replace(weights, dot=Dot(isa, "int32"))
     image = Operand(writer, writer.group.operands[0], input_zero_points(product), element)
     band = Band(image, Dot(isa, element), product.inputs[0].shape, geometry(product)[0])

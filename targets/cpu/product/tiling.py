@@ -15,6 +15,7 @@ _LARGEST_BLOCK = 2**18
 _L1_BLOCK = 2**14
 _FEWEST_UNPACKED_ROWS = 128
 """In a block, if there are as many. Unpacking costs as much as six rows."""
+_TALLEST_WITH_TOTALS = 5
 STREAMS = 4
 """One core reads memory up to half as fast again in this many streams as in one."""
 READ_AHEAD = 512
@@ -78,6 +79,15 @@ class ProductShape:
         return not self.microkernel.tile_rows and self.algorithm not in (Algorithm.PACKED, Algorithm.UNPACKED)
 
     @property
+    def holds_totals(self) -> bool:
+        """Whether a product in blocks keeps its totals in registers, beside the accumulators of a narrow tile.
+
+        That pays where one load of a row feeds many multiplies, and a store takes as long as one.
+        """
+        isa, has_blocks = self.dot.isa, self.algorithm in (Algorithm.PACKED, Algorithm.UNPACKED)
+        return has_blocks and isa.has_byte_dot and isa.words_per_load > 1
+
+    @property
     def weight_size(self) -> Extent:
         """In bytes, as the dot takes them."""
         return self.groups * self.vectors * self.words * self.dot.isa.width
@@ -125,6 +135,12 @@ def default_tiling(shape: ProductShape) -> Tiling:
     usual, packs_rhs = 4 if shape.dot.isa.registers > 16 else 2, shape.algorithm is Algorithm.MATMUL
     if shape.microkernel.tile_rows:
         return _around_tile(shape, shape.microkernel.tile_rows, min(round_up(shape.vectors, 2), usual))
+    if shape.holds_totals:
+        vectors = min(shape.vectors, STREAMS if shape.rows == 1 else 2)
+        tallest = FEW_ROWS if shape.algorithm is Algorithm.PACKED else _TALLEST_WITH_TOTALS
+        return _around_tile(
+            shape, min(shape.rows, tallest - tallest % shape.microkernel.row_granule), vectors
+        )
     if shape.algorithm is Algorithm.PACKED:
         # Each vector is a stream, and registers also hold a packed word of each.
         rows = min(shape.rows, FEW_ROWS if shape.dot.isa.registers > 16 else 2, shape.most_rows(usual))

@@ -20,8 +20,8 @@ from bridge.targets.cpu.product.microkernels.base import (
     TileDot,
 )
 from bridge.targets.cpu.product.microkernels.byte_pairs import BytePairs, GuardedBytes, may_have_small_pairs
-from bridge.targets.cpu.product.microkernels.exact import for_bytes
-from bridge.targets.cpu.product.microkernels.long_bytes import pairs_fit
+from bridge.targets.cpu.product.microkernels.exact import for_bytes, for_int16
+from bridge.targets.cpu.product.microkernels.long_products import pairs_fit
 from bridge.targets.cpu.product.microkernels.nibble_sums import NibbleSums
 from bridge.targets.cpu.product.microkernels.short_sums import FEWEST_USES, SHORT_SUMS, mostly_fit
 from bridge.targets.cpu.product.microkernels.signed_sums import SignedSums, lies_around_zero
@@ -67,7 +67,7 @@ def variants_of(isa: Isa, product: Node, lhs: Term) -> list[Variant]:
     return [
         (algorithm, microkernel)
         for algorithm in algorithms
-        for microkernel in ([Int16Dot] if algorithm in _WINOGRADS else microkernels)
+        for microkernel in ([for_int16(isa)] if algorithm in _WINOGRADS else microkernels)
     ]
 
 
@@ -102,7 +102,7 @@ def _convolution_algorithms(
         default = Algorithm.BORDERS
     zero_point = input_zero_point(product) + 128 * (conv.dtypes[0] == "int8")
     # Its products are in 16 bits, and a quarter as many.
-    may_gain = isa.has_fast_int16 or not isa.has_byte_dot
+    may_gain = not (isa.has_long_multiply and isa.has_byte_dot)
     if product.qnn and may_gain and winograd.fits_window(conv) and winograd.is_exact(weights, zero_point):
         algorithms += _WINOGRADS
         default = _usual_winograd(isa, conv) or default
@@ -147,7 +147,7 @@ def _microkernels(
     if product.qnn is None:
         return [FloatDot]
     if product.inputs[0].dtype == "int16" or not _weights_are_bytes(product, weights, sums_rows):
-        return [Int16Dot]
+        return [for_int16(isa)]
     if isa.has_tiles and sums_rows and weights is not None and fits_int8(weights):
         rows = typical(product.size) // len(weights)
         fills_tiles = (

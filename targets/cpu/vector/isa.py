@@ -35,8 +35,8 @@ class Isa(ABC):
     """The activations that its `dot` on bytes takes."""
     words_per_load: ClassVar[int] = 1
     """How many words of a row `spread_word` reads at once."""
-    has_fast_int16: ClassVar[bool] = True
-    """Whether it multiplies 16-bit integers twice as fast as floats, and so half as fast as any `dot` on bytes."""
+    has_long_multiply: ClassVar[bool] = False
+    """Whether it has `multiply_long` in place of a dot on 16 bits. Those are then no faster than floats."""
 
     @property
     def width(self) -> int:
@@ -46,7 +46,7 @@ class Isa(ABC):
     @property
     def has_exact_bytes(self) -> bool:
         """Whether its `dot` on bytes never saturates."""
-        return self.has_byte_dot or isinstance(self, LongMultiply)
+        return self.has_byte_dot or self.has_long_multiply
 
     @abstractmethod
     def dot(self, element: str, accumulator: Expr, activations: Expr, weights: Expr) -> Expr:
@@ -100,21 +100,9 @@ class Isa(ABC):
         """Each operand is two runs of eight bytes. Lane 2i + j gains the dot product of run i and run j."""
         raise NotImplementedError
 
-
-class LongMultiply(ABC):
-    """An instruction set whose products are twice as wide as their factors."""
-
-    @abstractmethod
     def multiply_long(self, a: Expr, b: Expr) -> Expr:
-        """Half a register each of int8 or of int16. Adding the result to something costs nothing more."""
-
-    @abstractmethod
-    def add_pairs_long(self, values: Expr) -> Expr:
-        """The sums of neighbouring int16, as int32. The same holds for adding it."""
-
-    @abstractmethod
-    def add_pairs(self, first: Expr, second: Expr) -> Expr:
-        """The sums of neighbouring int32 in one register, and then in another."""
+        """Half a register each of int8 or of int16, to products twice as wide. Adding those costs nothing more."""
+        raise NotImplementedError
 
 
 class Tiles(ABC):
@@ -147,7 +135,7 @@ class Dot:
 
     "uint8" and "int8" take such activations and signed weights as they are, and leave zero points to the caller.
     "int16" takes codes less their zero points, and is exact on every CPU. "int32" takes one int16 for each lane,
-    and needs a `LongMultiply`.
+    and needs `multiply_long`.
     """
 
     isa: Isa
@@ -180,7 +168,6 @@ class Dot:
 
     def accumulate(self, accumulator: Expr, activations: Expr, weights: Expr) -> Expr:
         if self.element == "int32":
-            assert isinstance(self.isa, LongMultiply)
             return accumulator + self.isa.multiply_long(activations, weights)
         if self.has_unsigned_weights:
             activations, weights = weights, activations

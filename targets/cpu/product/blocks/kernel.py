@@ -4,35 +4,57 @@ for each segment of K:
     unpack the panel's weights for it, if enough tiles will read them
     for each tile, and each block of the segment:
         accumulators = activations x weights
-        totals += accumulators x scales, in memory
+        totals += accumulators x scales, in memory or in registers
 the epilogue, from the totals
 """
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import is_open
 from bridge.targets.cpu.product.blocks.rows import BlockRows
 from bridge.targets.cpu.product.blocks.weights import GRANULE, BlockWeights
 from bridge.targets.cpu.product.driver import PanelTask, ProductKernel
+from bridge.targets.cpu.product.microkernels.base import Values
 from bridge.targets.cpu.product.microkernels.nibble_sums import NibbleSums
 from bridge.targets.cpu.product.panels import pair_words
 from bridge.targets.cpu.product.tiling import READ_AHEAD, Algorithm, ProductShape, Tiling
-from bridge.targets.cpu.vector.expressions import cast, filled, fma, splat
+from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, fma, like, splat
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
-from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, least
+from bridge.targets.kernel.code import Expr, Index, Register, ceil_div, divide, least
 from bridge.targets.kernel.writer import Span
 
 _SEGMENT_SIZE = 2**14
 """Bytes of unpacked weights, which leave most of the first cache to the rows."""
 _UNROLLED_WORDS = NibbleSums.sum_length
+_BIAS = np.float32(1.5 * 2**23)
+"""A sum that starts from its bits is that much more as a float. Taking it off is quicker than a conversion."""
+_LONGEST_BIASED = 2**22 // 128**2
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A vector of totals in memory, which is used as a `Register` is."""
+
+    place: Pointer
+    lanes: int
+
+    @property
+    def value(self) -> Expr:
+        return self.place.load("float32", self.lanes)
+
+    def set(self, value: Expr) -> None:
+        self.place.store(value)
 
 
 def write_blocks(writer: CpuWriter, product: Node, shape: ProductShape, tiling: Tiling) -> None:
-    weights = BlockWeights(writer, product, shape.dot)
+    weights = BlockWeights(writer, product, shape.dot, may_center=shape.algorithm is Algorithm.UNPACKED)
     block_size = shape.words // weights.blocks * tiling.vectors * shape.dot.isa.width
     segment = min(max(_SEGMENT_SIZE // block_size, 1), weights.blocks)
     rows = BlockRows(writer, weights, shape.rows, product.inputs[0].shape[1], segment)
@@ -53,7 +75,9 @@ class _BlockKernel(ProductKernel):
         self.piece = _UNROLLED_WORDS // self.granule_words
         """The granules in each turn of the innermost loop."""
         self.pieces = ceil_div(self.right.granules, self.piece)
-        # Were this known to be zero, LLVM would hold the totals in registers, and spill the accumulators.
+        fits_bias = self.right.is_centered and self.right.block_size <= _LONGEST_BIASED
+        self.is_biased = self.shape.holds_totals and self.unpacks and self.dot.takes_bytes and fits_bias
+        # Were this known to be zero, LLVM would hold what it moves in registers, and spill the accumulators.
         self.drift = self.code.let(self.writer.opaque_count(1) - 1) if self.unpacks else 0
 
     def write_task(self, task: PanelTask) -> None:
@@ -79,8 +103,7 @@ class _BlockKernel(ProductKernel):
                 with code.loop(blocks, "block") as block:
                     self._unpack(segment, block)
             for row, height in self._tiles(count):
-                with code.loop(blocks, "block") as block:
-                    self._add_block(segment, block, row, height)
+                self._add_segment(segment, blocks, row, height)
         whole = (self.shape.rows, self.shape.columns)
         with code.loop(count, "row") as row:
             self.writer.prefetch_epilogue(Span(whole, (first + row + 4, task.column), task.columns))
@@ -111,7 +134,7 @@ class _BlockKernel(ProductKernel):
     def _from_packed(self, records: list[Pointer]) -> Callable[[Index, int], list[Expr]]:
         """Gives a word of a granule, for each vector."""
         right = self.right
-        zeros = [right.zero_points(each) if self.dot.element == "float32" else None for each in records]
+        zeros = [right.zero_points(each) if right.is_centered else None for each in records]
         return lambda granule, word: [
             right.word(record + granule * right.granule_size, word, zero)
             for record, zero in zip(records, zeros, strict=True)
@@ -127,7 +150,35 @@ class _BlockKernel(ProductKernel):
                 for vector, value in enumerate(vectors):
                     self._unpacked(block, granule, word, vector).store(value)
 
-    def _add_block(self, segment: Index, block: Index, row: Index, height: int) -> None:
+    def _add_segment(self, segment: Index, blocks: Index, row: Index, height: int) -> None:
+        def stored(moved: Index) -> list[list[_Stored]]:
+            return [
+                [_Stored(at, self.isa.lanes) for at in self._totals(row + i + moved)] for i in range(height)
+            ]
+
+        code, kernel = self.code, self.microkernel
+        if not self.shape.holds_totals:
+            with code.loop(blocks, "block") as block:
+                self._add_block(segment, block, row, height, stored(block * self.drift))
+            return
+        before = kernel.arranged([[each.value for each in line] for line in stored(0)])
+        held = [list(map(code.register, line)) for line in before]
+        with code.loop(blocks, "block") as block:
+            self._add_block(segment, block, row, height, held)
+        after = kernel.restored([[code.let(each.value) for each in line] for line in held], height)
+        for total, vector in zip(itertools.chain(*stored(0)), itertools.chain(*after), strict=True):
+            total.set(vector)
+
+    def _add_block(
+        self,
+        segment: Index,
+        block: Index,
+        row: Index,
+        height: int,
+        totals: Sequence[Sequence[Register | _Stored]],
+    ) -> None:
+        """The totals are in the microkernel's order."""
+        kernel = self.microkernel
         code, left, lanes = self.code, self.left, self.isa.lanes
         number, records = code.let(segment * left.segment + block), self._records(segment, block)
 
@@ -136,9 +187,8 @@ class _BlockKernel(ProductKernel):
             return [place.load(self.dot.accumulator, lanes) for place in places]
 
         weights = from_scratch if self.unpacks else self._from_packed(records)
-        accumulators = self.microkernel.begin_tile(
-            [self._initial(number, row + i, records) for i in range(height)]
-        )
+        initial = kernel.arranged([self._initial(number, row + i, records) for i in range(height)])
+        accumulators = kernel.accumulators_from(self._biases(initial, block) if self.is_biased else initial)
         start = left.start(segment, row, block).pinned()
         for first, count in code.pieces(self.right.granules, self.piece, "granule"):
             if self.tiling.prefetch:
@@ -148,15 +198,27 @@ class _BlockKernel(ProductKernel):
                 return weights(first + word // self.granule_words, word % self.granule_words)
 
             rows = [start + (4 * first * self.granule_words + i * left.pitch) for i in range(height)]
-            self.microkernel.add_words(accumulators, rows, count * self.granule_words, of_piece)
+            kernel.add_words(accumulators, rows, count * self.granule_words, of_piece)
         scales = [self.right.scales(record) for record in records]
-        for i, sums in enumerate(self.microkernel.end_tile(accumulators, height)):
-            own = splat(left.scale(number, row + i).load("float32"), lanes) if left.scales else None
-            for vector, scale, total in zip(
-                sums, scales, self._totals(row + i + block * self.drift), strict=True
-            ):
-                by = scale if own is None else own * scale
-                total.store(fma(cast("float32", vector), by, total.load("float32", lanes)))
+        owns = [
+            splat(left.scale(number, row + i).load("float32"), lanes) for i in range(height) if left.scales
+        ]
+        factors = kernel.arranged([[own * scale for scale in scales] for own in owns] or [scales] * height)
+        for lines in zip(kernel.sums_in(accumulators), factors, totals, strict=True):
+            for sums, by, total in zip(*lines, strict=True):
+                real = (
+                    bits_as("float32", sums) - like(by, float(_BIAS))
+                    if self.is_biased
+                    else cast("float32", sums)
+                )
+                total.set(fma(real, by, total.value))
+
+    def _biases(self, tile: Values, block: Index) -> Values:
+        """Each is loaded by itself, since a copy would take a multiply's turn."""
+        lanes, count = self.isa.lanes, len(tile[0])
+        start = self.writer.constant(np.full(len(tile) * count * lanes, _BIAS)) + block * self.drift
+        places = ([start + 4 * lanes * (row * count + i) for i in range(count)] for row in range(len(tile)))
+        return [[place.load("int32", lanes) for place in line] for line in places]
 
     def _initial(self, block: Index, row: Index, records: list[Pointer]) -> list[Expr]:
         """sum(a * (w - z)) = sum(a * w) - z * sum(a)."""

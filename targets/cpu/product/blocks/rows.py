@@ -30,7 +30,7 @@ class BlockRows(ConsecutiveRows):
         self.words = weights.granules * GRANULE // self.dot.k_step
         self.block_size = 4 * self.words
         self.pitch = segment * self.block_size
-        self.has_sums = self.dot.element != "float32" and weights.zero_point != 0
+        self.has_sums = not weights.is_centered
 
     def reserve(self, rows: int) -> None:
         self.capacity, segments = rows, ceil_div(self.weights.blocks, self.segment)

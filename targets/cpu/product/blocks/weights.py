@@ -15,7 +15,7 @@ from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.ir.products import fits_nibbles
 from bridge.targets.cpu.product.panels import Panels
 from bridge.targets.cpu.product.tiling import STREAMS
-from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, like
+from bridge.targets.cpu.vector.expressions import bits_as, cast, like
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
@@ -30,7 +30,7 @@ _STAGGER = 5 * CACHE_LINE
 class BlockWeights(Panels):
     """A stored code is the source's, less `offset`. A nibble is unsigned, and so is a byte for a dot on "uint8"."""
 
-    def __init__(self, writer: CpuWriter, product: Node, dot: Dot) -> None:
+    def __init__(self, writer: CpuWriter, product: Node, dot: Dot, may_center: bool) -> None:
         assert isinstance(product.qnn, qnn.BlockDense)
         self.writer, self.code, self.lanes = writer, writer.code, dot.isa.lanes
         self.dot = replace(dot, has_unsigned_weights=dot.element == "uint8")
@@ -52,6 +52,10 @@ class BlockWeights(Panels):
             self._zeros = _narrowest(zeros - self.offset, ("uint8", "int8", "int16")) if is_whole else zeros
         # A fractional zero point is taken off the source's own code, so that it rounds as the reference does.
         self._first = -(self.zero_point or 0) if is_whole else self.offset
+        reach = np.abs(kernel.zero_point - self.offset).max() + 15
+        self.is_centered = dot.element == "float32" or self.zero_point == 0
+        """Whether `word` takes the zero points off."""
+        self.is_centered |= may_center and self.is_narrow and dot.element == "int8" and bool(reach <= 127)
         self.granules = round_up(self.block_size, GRANULE) // GRANULE
         self.granule_size = self.lanes * GRANULE // (2 if self.is_narrow else 1)
         self._codes_size = self.granules * self.granule_size
@@ -85,12 +89,20 @@ class BlockWeights(Panels):
         return self.code.let(cast(self.dot.accumulator, whole))
 
     def word(self, granule: Pointer, number: int, zero_points: Expr | None) -> Expr:
-        """One vector of the dot's words. Floats come less their zero points, and integers as they are stored."""
+        """One vector of the dot's words: as they are stored, or less their zero points if it `is_centered`."""
         code, dot = self.code, self.dot
         if self.is_narrow:
             raw = granule.load("uint32", self.lanes)
-            if dot.element == "int8" and number:  # A shift of bytes needs no mask.
-                return code.let(bits_as("uint8", raw) >> filled(4, "uint8", dot.isa.width))
+            if dot.element == "int8":  # A shift of bytes needs no mask.
+                pairs = bits_as("uint8", raw)
+                nibbles = pairs >> like(pairs, 4) if number else pairs & like(pairs, 15)
+                if zero_points is not None:
+                    nibbles -= bits_as(
+                        "uint8", (zero_points & like(zero_points, 255)) * like(zero_points, 0x01010101)
+                    )
+                elif self.is_centered:
+                    nibbles += like(pairs, self._first % 256)
+                return code.let(nibbles)
             if dot.element != "float32":
                 raw = raw >> like(raw, 4 * number) if number else raw
                 return code.let(raw & like(raw, 0x0F0F0F0F if dot.takes_bytes else 0x000F000F))

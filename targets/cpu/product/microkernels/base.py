@@ -1,7 +1,7 @@
 """What the product's driver needs of a microkernel, with the plain form: one dot for each word of K."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -20,6 +20,7 @@ _MOST_ROWS = 12
 
 Accumulators = list[list[Register]]
 """A register tile: by row and vector, unless its microkernel has an order of its own."""
+Values = list[list[Expr]]
 Weights = Callable[[int], list[Expr]]
 """Gives a word of the right side, for each of a tile's vectors."""
 
@@ -66,6 +67,11 @@ class Microkernel:
     @classmethod
     def dot_for(cls, isa: Isa) -> Dot:
         return Dot(isa, cls.element)
+
+    @classmethod
+    def words_in_step(cls, isa: Isa) -> int:
+        """A turn of the innermost loop takes `unroll` steps."""
+        return isa.words_per_load
 
     @classmethod
     def accumulators(cls, rows: int, vectors: int) -> int:
@@ -122,12 +128,25 @@ class Microkernel:
         """What a vector of accumulators starts from."""
         return self.rhs.initial(column, row_sum, tap_set)
 
-    def begin_tile(self, initial: Sequence[Sequence[Expr]]) -> Accumulators:
+    def begin_tile(self, initial: Values) -> Accumulators:
         """`initial` is by row and vector."""
-        return [[self.code.register(vector) for vector in row] for row in initial]
+        return self.accumulators_from(self.arranged(initial))
 
-    def end_tile(self, accumulators: Accumulators, rows: int) -> list[list[Expr]]:
+    def end_tile(self, accumulators: Accumulators, rows: int) -> Values:
         """The sums, by row and vector."""
+        return self.restored(self.sums_in(accumulators), rows)
+
+    def arranged(self, tile: Values) -> Values:
+        """A value for each result of a tile, in the order of the lanes in which this adds them up."""
+        return tile
+
+    def restored(self, arranged: Values, rows: int) -> Values:
+        return arranged
+
+    def accumulators_from(self, arranged: Values) -> Accumulators:
+        return [[self.code.register(vector) for vector in row] for row in arranged]
+
+    def sums_in(self, accumulators: Accumulators) -> Values:
         return [[self.code.let(register.value) for register in row] for row in accumulators]
 
     def vectors_in(self, accumulators: Accumulators) -> int:
@@ -136,7 +155,7 @@ class Microkernel:
     def multiply(self, accumulators: Accumulators, run: Run) -> None:
         is_short = isinstance(run.words, int) and run.words <= _SHORT_RUN
         for first, count in self.pieces(
-            run, run.words if is_short else self.unroll * self.isa.words_per_load
+            run, run.words if is_short else self.unroll * self.words_in_step(self.isa)
         ):
             self.add_piece(accumulators, run, first, count)
 

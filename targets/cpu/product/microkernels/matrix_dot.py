@@ -4,10 +4,10 @@ The panels have their words in pairs for it, as `pair_words` leaves them. Rows a
 they can lie anywhere, as the windows of an image do.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from bridge.targets.cpu.product.microkernels.base import Accumulators, Microkernel, Run, Weights
+from bridge.targets.cpu.product.microkernels.base import Accumulators, Microkernel, Run, Values, Weights
 from bridge.targets.cpu.product.panels import pair_words
 from bridge.targets.cpu.vector.expressions import bits_as, like, shuffle, widen
 from bridge.targets.cpu.vector.isa import Dot, Isa
@@ -35,16 +35,13 @@ class MatrixDot(Microkernel):
     def registers(cls, isa: Isa, rows: int, vectors: int) -> int:
         return cls.accumulators(rows, vectors + 1) + 6
 
-    def begin_tile(self, initial: Sequence[Sequence[Expr]]) -> Accumulators:
-        pairs = (zip(initial[at], initial[at : at + 2][-1], strict=True) for at in range(0, len(initial), 2))
-        return [
-            [self.code.register(half) for vectors in pair for half in _crossed(self.code, *vectors)]
-            for pair in pairs
-        ]
+    def arranged(self, tile: Values) -> Values:
+        pairs = (zip(tile[at], tile[at : at + 2][-1], strict=True) for at in range(0, len(tile), 2))
+        return [[half for vectors in pair for half in _crossed(self.code, *vectors)] for pair in pairs]
 
-    def end_tile(self, accumulators: Accumulators, rows: int) -> list[list[Expr]]:
-        found = list[list[Expr]]()
-        for pair in super().end_tile(accumulators, rows):
+    def restored(self, arranged: Values, rows: int) -> Values:
+        found: Values = []
+        for pair in arranged:
             vectors = (_crossed(self.code, *pair[at : at + 2]) for at in range(0, len(pair), 2))
             found += map(list, zip(*vectors, strict=True))
         return found[:rows]
