@@ -18,7 +18,7 @@ from bridge.targets.cpu.vector.expressions import (
     splat,
     widen,
 )
-from bridge.targets.cpu.vector.isa import Isa
+from bridge.targets.cpu.vector.isa import Isa, Nan
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Code, Expr
 
@@ -32,6 +32,8 @@ def _neon(result: str, instruction: str, *operands: Expr) -> Expr:
 class Arm(Isa):
     byte_element = "int8"
     words_per_load = 4
+    folds_loads = False
+    rounding_saturates = True
     has_long_multiply = True
 
     def dot(self, element: str, accumulator: Expr, activations: Expr, weights: Expr) -> Expr:
@@ -62,6 +64,9 @@ class Arm(Isa):
     def add_pairs(self, first: Expr, second: Expr) -> Expr:
         """The sums of neighbouring lanes in one register, and then in another."""
         return _neon("int32x4", "addp", first, second)
+
+    def extreme(self, kind: str, first: Expr, second: Expr, nan: Nan) -> Expr:
+        return intrinsic(str(first.ty), kind.lower() + ("num" if nan == "neither" else "imum"), first, second)
 
     def spread_word(self, start: Pointer, dtype: str, word: int, count: int) -> Expr:
         """The multiplies can take any lane of a register, so one load serves four words."""

@@ -52,7 +52,7 @@ def _write(writer: CpuWriter, pooling: Pooling) -> None:
                 for register, value in zip(
                     registers, [chunk.packed()] if is_bytes else chunk.vectors(), strict=True
                 ):
-                    register.set(reduction.combine(value, register.value))
+                    register.set(reduction.combine(isa, value, register.value))
             values = [code.let(register.value) for register in registers]
             if kind == "mean":
                 divisor = splat(cast("float32", math.prod(window[2] for window in windows)), isa.lanes)

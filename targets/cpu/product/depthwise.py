@@ -27,7 +27,16 @@ from bridge.targets.cpu.product.operands import DotWeights, Operand, prepare_wei
 from bridge.targets.cpu.product.panels import load_weights, pack_words
 from bridge.targets.cpu.product.tiling import blocks_on_call, enough_blocks
 from bridge.targets.cpu.vector.chunks import Lanes, Vectors
-from bridge.targets.cpu.vector.expressions import bits_as, cast, filled, interleave, kind_of, part, shuffle
+from bridge.targets.cpu.vector.expressions import (
+    bits_as,
+    cast,
+    fenced,
+    filled,
+    interleave,
+    kind_of,
+    part,
+    shuffle,
+)
 from bridge.targets.cpu.vector.isa import Dot
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.writer import CpuWriter
@@ -115,6 +124,8 @@ class _Depthwise:
             blocks = enough_blocks(ceil_div(lines, longest), lines, 1, cores)
         vectors = lines * band.output[1] * ceil_div(self.channels, self.dot.isa.lanes)
         with writer.threads(vectors * (self.words * self.columns + 6)):
+            # Were this known to be zero, LLVM would load the weights once, and spill them and the accumulators.
+            self._drift = 0 if self.dot.isa.folds_loads else code.let(writer.opaque_count(1) - 1)
             self.block_lines = code.let(ceil_div(lines, blocks))
             band.allocate(self.block_lines)
             with writer.tasks(blocks) as (block,):
@@ -146,12 +157,14 @@ class _Depthwise:
                         pending[later] = self._add(pending[later], words, first, column - later * stride)
             return accumulators
 
+        self._moved: Index = 0
         begun = [[self._initial(first)] * ceil_div(shared, stride) for first in channels]
         carried = [
             [code.register(accumulator) for accumulator in accumulators]
             for accumulators in add_columns(begun, 0, range(shared))
         ]
         with code.loop(band.output[1], "x") as x:
+            self._moved = 0 if self.dot.isa.folds_loads else code.let(x * self._drift)
             self._prefetch(line + self.block_lines, x, channel, count)
             accumulators = [
                 [*(code.let(register.value) for register in registers), self._initial(first)]
@@ -184,7 +197,7 @@ class _Depthwise:
         lanes = self.dot.isa.lanes
         if self.terms is None:
             return filled(0, self.dot.accumulator, lanes)
-        return (self.terms + 4 * channel).load("int32", lanes)
+        return (self.terms + (4 * channel + self._moved)).load("int32", lanes)
 
     def _column(self, top: Pointer, count: int) -> Iterator[list[Expr]]:
         """The words of one column of the window, for each vector of these channels."""
@@ -199,9 +212,13 @@ class _Depthwise:
             return
         if dot.element == "int32":
             # The band has room to read whole registers.
-            wide = [code.let(cast("int16", row.load("int8", dot.isa.width))) for row in rows]
+            half, loaded = dot.isa.width // 2, [row.load("int8", dot.isa.width) for row in rows]
             for first in range(0, count, dot.isa.lanes):
-                yield [part(taps, first, dot.isa.lanes) for taps in wide]
+                if (
+                    first % half == 0
+                ):  # Without the fence, LLVM widens each vector's four bytes by themselves.
+                    wide = [code.let(fenced(cast("int16", part(taps, first, half)))) for taps in loaded]
+                yield [part(taps, first % half, dot.isa.lanes) for taps in wide]
             return
         if dot.takes_bytes and dot.isa.width == _BLOCK:
             taps = [row.load(dot.element, _BLOCK) for row in rows]
@@ -218,7 +235,7 @@ class _Depthwise:
 
     def _add(self, accumulator: Expr, words: list[Expr], channel: Index, column: int) -> Expr:
         dot, size = self.dot, self.vector_size
-        weights = self.weights + channel * (self.columns * self.words * size // dot.isa.lanes)
+        weights = self.weights + channel * (self.columns * self.words * size // dot.isa.lanes) + self._moved
         for number, word in enumerate(words, column * self.words):
             accumulator = self.code.let(
                 dot.accumulate(accumulator, word, load_weights(dot, weights + number * size, self.dtype))

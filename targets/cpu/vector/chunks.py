@@ -4,6 +4,7 @@ Codes are cheapest to store, clamp and look up as packed bytes, and to do arithm
 A chunk converts only when asked, so that a chain of ops pays for no form that it does not use.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tvm import tirx
 
 from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.quantization import BYTE_DTYPES
+from bridge.targets.cpu.vector.code import VectorCode
 from bridge.targets.cpu.vector.expressions import (
     bits_as,
     cast,
@@ -25,7 +27,7 @@ from bridge.targets.cpu.vector.expressions import (
 )
 from bridge.targets.cpu.vector.isa import Isa
 from bridge.targets.cpu.vector.memory import Pointer
-from bridge.targets.kernel.code import Code, Expr, ceil_div
+from bridge.targets.kernel.code import Expr, ceil_div
 from bridge.targets.kernel.writer import Tail
 
 
@@ -33,7 +35,7 @@ from bridge.targets.kernel.writer import Tail
 class Lanes:
     """What all chunks at one position have in common."""
 
-    code: Code
+    code: VectorCode
     isa: Isa
     count: int
     tail: Tail | None = None
@@ -51,7 +53,7 @@ class Lanes:
     def map(self, function: Callable[..., Expr], *operands: list[Expr]) -> list[Expr]:
         return [self.code.let(function(*vectors)) for vectors in zip(*operands, strict=True)]
 
-    def at_once(self, function: Callable[[Code, Expr], Expr], vectors: list[Expr]) -> list[Expr]:
+    def at_once(self, function: Callable[[VectorCode, Expr], Expr], vectors: list[Expr]) -> list[Expr]:
         result = self.code.let(function(self.code, self.code.let(concat(vectors))))
         return [self.code.let(part(result, i * self.isa.lanes, self.isa.lanes)) for i in range(len(vectors))]
 
@@ -63,6 +65,8 @@ class Chunk:
     """On the magnitude of floats, as `Step.bound` has it, but through all the ops before."""
     least = 0.0
     """A lower bound on it, for dividing by constants."""
+    with_nans: list[Expr] | None = None
+    """Its vectors before their NaNs were made zeros, if they were."""
 
     def __init__(self, lanes: Lanes, dtype: str) -> None:
         self.lanes, self.dtype = lanes, dtype
@@ -179,15 +183,15 @@ class Rounded(Chunk):
 
     centers_to_negative_zero = True
 
-    def __init__(
-        self, lanes: Lanes, dtype: str, steps: list[Expr], bounds: CodeRange, fits_int32: bool
-    ) -> None:
+    def __init__(self, lanes: Lanes, dtype: str, steps: Chunk, bounds: CodeRange, fits_int32: bool) -> None:
         super().__init__(lanes, dtype)
-        self.steps, self.bounds, self.fits_int32 = steps, bounds, fits_int32
+        self.steps, self.bounds, self.fits_int32 = steps.vectors(), bounds, fits_int32
+        self._unguarded = steps.with_nans or self.steps
 
     def _clipped(self) -> list[Expr]:
         low, high = self.bounds.low.vectors(), self.bounds.high.vectors()
-        return self.lanes.map(lambda x, a, b: tirx.Min(tirx.Max(x, a), b), self.steps, low, high)
+        extreme = functools.partial(self.isa.extreme, nan="neither")
+        return self.lanes.map(lambda x, a, b: extreme("Min", extreme("Max", x, a), b), self.steps, low, high)
 
     def ints(self) -> list[Expr]:
         return self.lanes.map(
@@ -208,11 +212,9 @@ class Rounded(Chunk):
         zero, isa = self.bounds.zero, self.isa
         if not isinstance(zero, Uniform):
             return isa.narrow(self.code, self.ints(), tirx.const(0, "int16"), self.dtype)
-        steps = (
-            self.steps
-            if self.fits_int32
-            else self.lanes.map(tirx.Min, self.steps, self.bounds.high.vectors())
-        )
+        steps = self._unguarded if isa.rounding_saturates else self.steps
+        if not (self.fits_int32 or isa.rounding_saturates):
+            steps = self.lanes.map(tirx.Min, steps, self.bounds.high.vectors())
         ints = self.lanes.map(isa.round_to_int32, steps)
         codes, limits = (
             isa.narrow(self.code, ints, cast("int16", zero.scalar), self.dtype),

@@ -12,6 +12,7 @@ from bridge.relay_ops.scalar import step_in_tir
 from bridge.targets.cpu.vector.chunks import Chunk, CodeRange, Lanes, Rounded, Uniform, Vectors
 from bridge.targets.cpu.vector.expressions import bits_as, cast, concat, fenced, fma, library_call, like, part
 from bridge.targets.cpu.vector.functions import FUNCTIONS
+from bridge.targets.cpu.vector.isa import Nan
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.cpu.vector.tables import look_up
 from bridge.targets.kernel.code import Expr
@@ -41,10 +42,15 @@ def lower_formula(
                 return Vectors(lanes, step.dtype, vectors(value))
             case "nan_to_zero", [tested, value] if _is_number(tested):
                 return Vectors(lanes, step.dtype, vectors(value))
-            case "Min" | "Max", [a, b] if step.dtype == "float32" and (_is_number(a) or _is_number(b)):
-                # LLVM's gives the second operand if either is NaN.
-                ordered = (a, b) if _is_number(a) else (b, a)
-                return Vectors(lanes, step.dtype, lanes.map(getattr(tirx, step.kind), *map(vectors, ordered)))
+            case "nan_to_zero", [tested, value]:
+                guarded = Vectors(lanes, step.dtype, lanes.map(_zero_if_nan, vectors(tested), vectors(value)))
+                guarded.with_nans = vectors(value)
+                return guarded
+            case "Min" | "Max", [a, b] if step.dtype == "float32":  # PyTorch and ONNX give NaN if either is.
+                ordered = (b, a) if _is_number(b) and not _is_number(a) else (a, b)
+                nan: Nan = "second" if _is_number(ordered[0]) else "either"
+                extreme = functools.partial(lanes.isa.extreme, step.kind, nan=nan)
+                return Vectors(lanes, step.dtype, lanes.map(extreme, *map(vectors, ordered)))
             case kind, [argument] if kind in FUNCTIONS and step.dtype == "float32":
                 # As one wide vector, the parts' long chains of steps overlap.
                 return Vectors(lanes, step.dtype, lanes.at_once(FUNCTIONS[kind], vectors(argument)))
@@ -65,7 +71,7 @@ def lower_formula(
                 return Rounded(
                     lanes,
                     step.dtype,
-                    vectors(real),
+                    real,
                     bounds,
                     real.bound < 2**30 or step.sources[0].is_below(2**30),
                 )
@@ -88,6 +94,10 @@ def _is_number(chunk: Chunk) -> bool:
     return chunk.bound < FLOAT32_MAX
 
 
+def _zero_if_nan(tested: Expr, value: Expr) -> Expr:
+    return tirx.Select(tirx.isnan(tested), like(value, 0), value)
+
+
 def _on_vectors(lanes: Lanes, step: Step, *values: Expr) -> Expr:
     match step.kind, values:
         case "Cast", [value]:
@@ -98,8 +108,6 @@ def _on_vectors(lanes: Lanes, step: Step, *values: Expr) -> Expr:
             return fma(a, b, c)
         case "fence", [value]:
             return fenced(value)
-        case "nan_to_zero", [tested, value]:
-            return tirx.Select(tirx.isnan(tested), like(value, 0), value)
         case "Min" | "Max", [a, b] if step.dtype.startswith("float"):
             # LLVM's gives the second operand if either is NaN. PyTorch and ONNX give NaN.
             return tirx.Select(tirx.isnan(a), a, getattr(tirx, step.kind)(a, b))

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
+from bridge.targets.cpu.vector.code import VectorCode
 from bridge.targets.cpu.vector.expressions import (
     any_set,
     bits_as,
@@ -54,9 +55,13 @@ def _scaled_power(code: Code, shifted: Expr, r: Expr) -> Expr:
     return code.let(twice * bits_as("float32", bits_as("int32", shifted) << 23))
 
 
-def exp(code: Code, x: Expr) -> Expr:
+def _not_too_low(code: VectorCode, x: Expr) -> Expr:
+    return code.isa.extreme("Max", like(x, -87.3), x, "second")
+
+
+def exp(code: VectorCode, x: Expr) -> Expr:
     """Results below 2e-38 are zero."""
-    x = code.let(tirx.Min(like(x, 88.8), tirx.Max(like(x, -87.3), x)))  # In this order, NaN passes.
+    x = code.let(code.isa.extreme("Min", like(x, 88.8), _not_too_low(code, x), "second"))
     shifted = code.let(fma(x, like(x, 1 / math.log(2)), like(x, _ROUNDER)))
     n = code.let(shifted - like(x, _ROUNDER))
     coarse = 0.693359375  # So few bits of log(2) that its product with n is exact.
@@ -64,9 +69,9 @@ def exp(code: Code, x: Expr) -> Expr:
     return _scaled_power(code, shifted, r)
 
 
-def exp_of_negative(code: Code, x: Expr) -> Expr:
+def exp_of_negative(code: VectorCode, x: Expr) -> Expr:
     """For a softmax. Its small results need no finer log(2), and it has no large ones."""
-    x = code.let(tirx.Max(like(x, -87.3), x))
+    x = code.let(_not_too_low(code, x))
     shifted = code.let(fma(x, like(x, 1 / math.log(2)), like(x, _ROUNDER)))
     return _scaled_power(code, shifted, code.let(fma(shifted - like(x, _ROUNDER), like(x, -math.log(2)), x)))
 
@@ -89,7 +94,7 @@ def log(code: Code, x: Expr) -> Expr:
     return tirx.Select(usual, fma(exponent, like(x, math.log(2)), series), unusual)
 
 
-def sigmoid(code: Code, x: Expr) -> Expr:
+def sigmoid(code: VectorCode, x: Expr) -> Expr:
     return like(x, 1) / (exp(code, like(x, 0) - x) + 1.0)
 
 
@@ -97,7 +102,7 @@ def _tanh_ratio(square: float) -> float:
     return math.tanh(math.sqrt(square)) / math.sqrt(square)
 
 
-def tanh(code: Code, x: Expr) -> Expr:
+def tanh(code: VectorCode, x: Expr) -> Expr:
     size = code.let(unary("fabs", x))
     near_zero = x * _horner(code, code.let(x * x), _fit(_tanh_ratio, 0.0, 0.25, 4))
     elsewhere = like(x, 1) - like(x, 2) / (exp(code, size + size) + 1.0)
@@ -200,7 +205,7 @@ def _instruction(name: str, code: Code, x: Expr) -> Expr:
     return unary(name, x)
 
 
-FUNCTIONS: dict[str, Callable[[Code, Expr], Expr]] = {
+FUNCTIONS: dict[str, Callable[[VectorCode, Expr], Expr]] = {
     "exp": exp,
     "log": log,
     "sigmoid": sigmoid,

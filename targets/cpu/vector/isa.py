@@ -6,14 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
+from tvm import tirx
 
 from bridge.relay_ops.dtypes import size_of
 from bridge.targets.cpu.vector.expressions import bits_as, cast, fenced, fma, like, splat
 from bridge.targets.cpu.vector.memory import Pointer
 from bridge.targets.kernel.code import Code, Expr
+
+Nan = Literal["second", "either", "neither"]
+"""Which of two floats may be NaN, and then gives NaN. With "neither", the first may be, and is passed over."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class Isa(ABC):
     """The activations that its `dot` on bytes takes."""
     words_per_load: ClassVar[int] = 1
     """How many words of a row `spread_word` reads at once."""
+    folds_loads: ClassVar[bool] = True
+    """Whether a multiply can take an operand from memory."""
+    rounding_saturates: ClassVar[bool] = False
+    """Whether `round_to_int32` takes any float: NaN gives 0, and a value above the range its largest."""
     has_long_multiply: ClassVar[bool] = False
     """Whether it has `multiply_long` in place of a dot on 16 bits. Those are then no faster than floats."""
 
@@ -71,6 +79,11 @@ class Isa(ABC):
     @abstractmethod
     def look_up(self, table: Pointer, keys: Expr, count: int) -> Expr:
         """The entries for the first `count` bytes of a register."""
+
+    def extreme(self, kind: str, first: Expr, second: Expr, nan: Nan) -> Expr:
+        """The "Max" or the "Min" of two floats. Of two zeros it may be either."""
+        chosen = getattr(tirx, kind)(first, second)  # LLVM's gives the second if either is NaN.
+        return tirx.Select(tirx.isnan(first), first, chosen) if nan == "either" else chosen
 
     def spread_word(self, start: Pointer, dtype: str, word: int, count: int) -> Expr:
         """One of the `count` words at `start`, in every lane."""

@@ -1,22 +1,30 @@
 """Combine vectors into one, and a vector's lanes into a scalar."""
 
+import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
 
 from bridge.targets.cpu.vector.chunks import Lanes
+from bridge.targets.cpu.vector.code import VectorCode
 from bridge.targets.cpu.vector.expressions import filled, first_lanes, kind_of, like, part, shuffle
-from bridge.targets.kernel.code import Code, Expr
+from bridge.targets.cpu.vector.isa import Isa, Nan
+from bridge.targets.kernel.code import Expr
 
 
 @dataclass(frozen=True)
 class Reduction:
-    combine: Callable[[Expr, Expr], Expr]
-    """Takes the new value, then the running one."""
+    kind: str
+    """One of "Add", "Max" and "Min"."""
     identity: float
+    nan: Nan = "either"
+
+    def combine(self, isa: Isa, new: Expr, running: Expr) -> Expr:
+        if self.kind != "Add" and kind_of(new)[0] == "float32":
+            return isa.extreme(self.kind, new, running, self.nan)
+        return getattr(tirx, self.kind)(new, running)
 
     def start(self, dtype: str, lanes: int) -> Expr:
         if dtype == "float32" or not self.identity:
@@ -25,27 +33,20 @@ class Reduction:
         return filled(int(limits.max if self.identity > 0 else limits.min), dtype, lanes)
 
 
-def _keeping_nan(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    def combine(new: Expr, running: Expr) -> Expr:
-        chosen = choose(new, running)  # Gives `running` if either is NaN.
-        return tirx.Select(tirx.isnan(new), new, chosen) if kind_of(new)[0] == "float32" else chosen
-
-    return combine
-
-
-SUM = Reduction(tirx.Add, 0.0)
-MAX = Reduction(_keeping_nan(tirx.Max), -math.inf)
-MIN = Reduction(_keeping_nan(tirx.Min), math.inf)
-MAX_OF_NUMBERS = Reduction(tirx.Max, -math.inf)
-MIN_OF_NUMBERS = Reduction(tirx.Min, math.inf)
+SUM = Reduction("Add", 0.0)
+MAX = Reduction("Max", -math.inf)
+MIN = Reduction("Min", math.inf)
+MAX_OF_NUMBERS = Reduction("Max", -math.inf, "neither")
+MIN_OF_NUMBERS = Reduction("Min", math.inf, "neither")
 BY_NAME = {"sum": SUM, "mean": SUM, "max": MAX, "min": MIN}
 
 
 class Running:
     """A reduction of float32 chunks that is under way."""
 
-    def __init__(self, code: Code, reduction: Reduction, lanes: int, has_tail: bool) -> None:
+    def __init__(self, code: VectorCode, reduction: Reduction, lanes: int, has_tail: bool) -> None:
         self.code, self.reduction, self.lanes = code, reduction, lanes
+        self._combine = functools.partial(reduction.combine, code.isa)
         self._register = code.register(reduction.start("float32", lanes))
         self._pairs = [code.register(reduction.start("float32", lanes)) for _ in range(2 * has_tail)]
         """Of a tail's vectors. They make the tree that a fixed length gets, so a sum has the same bits."""
@@ -57,7 +58,7 @@ class Running:
                 tirx.Select(first_lanes(live, self.lanes), vector, like(vector, self.reduction.identity))
             )
             for pair, is_own in zip(self._pairs, (number < 2, number >= 2), strict=True):
-                pair.set(tirx.Select(is_own, self.reduction.combine(vector, pair.value), pair.value))
+                pair.set(tirx.Select(is_own, self._combine(vector, pair.value), pair.value))
             return
         used = lanes.counts[-1]
         if used < self.lanes:
@@ -67,16 +68,16 @@ class Running:
             )
             vectors = [*vectors[:-1], self.code.let(masked)]
         while len(vectors) > 1:  # As a tree, so that only one step waits for the running value.
-            vectors = [*vectors[2:], self.code.let(self.reduction.combine(*vectors[:2]))]
-        self._register.set(self.reduction.combine(vectors[0], self._register.value))
+            vectors = [*vectors[2:], self.code.let(self._combine(*vectors[:2]))]
+        self._register.set(self._combine(vectors[0], self._register.value))
 
     def scalar(self) -> Expr:
         value, lanes = self.code.let(self._register.value), self.lanes
         if self._pairs:
-            tail = self.code.let(self.reduction.combine(*(self.code.let(pair.value) for pair in self._pairs)))
-            value = self.code.let(self.reduction.combine(tail, value))
+            tail = self.code.let(self._combine(*(self.code.let(pair.value) for pair in self._pairs)))
+            value = self.code.let(self._combine(tail, value))
         while lanes > 1:
             lanes //= 2
             halves = [self.code.let(part(value, start, lanes)) for start in (0, lanes)]
-            value = self.code.let(self.reduction.combine(*halves))
+            value = self.code.let(self._combine(*halves))
         return value

@@ -11,12 +11,13 @@ from bridge.relay_ops.dtypes import size_of
 from bridge.relay_ops.ir.graph import Node
 from bridge.relay_ops.sizes import Extent, Shape, divides, gcd, is_open, typical
 from bridge.targets.cpu.vector.chunks import Chunk, Lanes, Stored, Uniform
+from bridge.targets.cpu.vector.code import VectorCode
 from bridge.targets.cpu.vector.expressions import concat, interleave, part, splat
 from bridge.targets.cpu.vector.formulas import lower_formula
 from bridge.targets.cpu.vector.memory import CACHE_LINE, Pointer, byte_buffer
 from bridge.targets.cpu.vector.processor import Processor
 from bridge.targets.cpu.vector.tables import stored_form
-from bridge.targets.kernel.code import Code, Expr, Index, ceil_div, divide, index, least, most, round_up
+from bridge.targets.kernel.code import Expr, Index, ceil_div, divide, index, least, most, round_up
 from bridge.targets.kernel.group import Group
 from bridge.targets.kernel.strided import Layout
 from bridge.targets.kernel.terms import Apply, Load, Term, is_gathered, loads, walk
@@ -44,12 +45,12 @@ def reads_vectors(term: Term, shape: Shape) -> bool:
     return all(axes is not None and not is_open(shape[-1]) and is_woven(axes[-1]) for axes in splits)
 
 
-class CpuWriter(KernelWriter[Code, Pointer]):
+class CpuWriter(KernelWriter[VectorCode, Pointer]):
     alignment = 1  # A caller's array is read where it lies.
     cache_line = CACHE_LINE
 
     def __init__(self, processor: Processor, group: Group) -> None:
-        super().__init__(group, Code())
+        super().__init__(group, VectorCode(processor.isa))
         self.processor, self.isa = processor, processor.isa
         self._tables: dict[int, Pointer] = {}
         self._threaded = False
