@@ -75,6 +75,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if unknown := set(args.names) - {*REAL, *OWN, *EXTRA}:
         parser.error(f"no workload is named {unknown.pop()!r}: choose from {', '.join(REAL | OWN | EXTRA)}")
+    if args.avx2 and host.architecture() != "x86_64":
+        parser.error("--avx2 needs an x86 machine")
     args.names = args.names or [*REAL, *OWN]
     if args.batch != 1 and set(args.names) & set(REAL):
         parser.error(f"--batch is for {', '.join(OWN | EXTRA)}; name some of those")

@@ -1,5 +1,6 @@
 """One quantized model, checked and timed in every engine that runs it."""
 
+import contextlib
 import functools
 import statistics
 import subprocess
@@ -14,6 +15,7 @@ import onnx
 import torch
 
 import bridge
+from benchmarks import workloads
 from benchmarks.onnx_files import onnx_feed
 from benchmarks.sources import Sources
 from bridge import peers
@@ -47,6 +49,10 @@ def _openvino_compiles(path: Path) -> bool:
     """Some files end the process, so a child tries first."""
     trial = "import sys, openvino; openvino.Core().compile_model(sys.argv[1], 'CPU')"
     return subprocess.run([sys.executable, "-c", trial, path], capture_output=True).returncode == 0
+
+
+def _fastest(calls: Sequence[Call]) -> Call:
+    return min(calls, key=lambda call: statistics.median(timing.sample(call, 0.1, at_least=3)))
 
 
 class Contest:
@@ -98,7 +104,11 @@ class Contest:
         if name == "inductor":
             return self._inductor(threads)
         model = self.sources.fx if name == "torch-int8" else self.sources.model
-        return peers.pytorch_call(peers.frozen(model, self.inputs), self.inputs, threads)
+        call = peers.pytorch_call(peers.frozen(model, self.inputs), self.inputs, threads)
+        if name == "torch-int8" and torch.backends.quantized.engine == "qnnpack":
+            with contextlib.suppress(RuntimeError):  # It lacks some ops.
+                return _fastest([call, self._by_onednn(threads)])
+        return call
 
     def ours(self, threads: int) -> Call:
         """A call of the compiled model, once its output has met the whole-network bound."""
@@ -143,6 +153,17 @@ class Contest:
             "compile_seconds": self.compile_seconds,
         }
 
+    def _by_onednn(self, threads: int) -> Call:
+        """PyTorch's other engine on Arm. A layer keeps the engine that packed it."""
+        torch.backends.quantized.engine = "onednn"
+        try:
+            model = workloads.best_pytorch_int8(
+                self.sources.name, self.sources.model, self.sources.calibration[0]
+            )
+        finally:
+            torch.backends.quantized.engine = "qnnpack"
+        return peers.pytorch_call(peers.frozen(model, self.inputs), self.inputs, threads)
+
     def _inductor(self, threads: int) -> Call:
         """Its code is written for a number of threads, so each gets a compile of its own."""
         torch.compiler.reset()
@@ -167,4 +188,4 @@ class Contest:
                 for hints in ({"INFERENCE_PRECISION_HINT": "f32"}, {})
             )
             calls += [exact, default] if self.error(default) <= BOUND * self.error(exact) else [exact]
-        return min(calls, key=lambda call: statistics.median(timing.sample(call, 0.1, at_least=3)))
+        return _fastest(calls)

@@ -31,7 +31,11 @@ _PREFETCH_DISTANCE = 2048
 
 
 def dot_loop(isa: Isa) -> tirx.PrimFunc:
-    code, buffer, dot = Code(), byte_buffer(isa.width * (_ACCUMULATORS + 2), "memory"), Dot(isa, "uint8")
+    code, buffer, dot = (
+        Code(),
+        byte_buffer(isa.width * (_ACCUMULATORS + 2), "memory"),
+        Dot(isa, isa.byte_element),
+    )
     places = [Pointer(code, buffer, isa.width * i) for i in range(_ACCUMULATORS + 2)]
     left, right, *starts = (place.load("int32", isa.lanes) for place in places)
     accumulators = [code.register(start) for start in starts]
@@ -90,7 +94,7 @@ def main() -> None:
     if isa is not None and isa.has_tiles:  # The peak here is that of vectors.
         target = parse_target("llvm -mcpu=native -mattr=-amx-tile,-amx-int8")
     if isa is None or not isa.has_byte_dot:
-        raise SystemExit("This CPU has no VNNI instructions to measure.")
+        raise SystemExit("This CPU has no dot on bytes to measure.")
     loop = tvm.compile(dot_loop(isa), target, tir_pipeline=TIR_PIPELINE).jit()["main"]
     memory = rng.integers(0, 256, isa.width * (_ACCUMULATORS + 2), "uint8")
     layer, data = bridge.compile(dense_layer(rng), target), rng.integers(0, 256, (ROWS, DEPTH), "uint8")

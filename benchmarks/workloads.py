@@ -12,7 +12,9 @@ from torch.ao.quantization import quantize_fx
 
 from benchmarks import networks
 from benchmarks.onnx_files import by_onnxruntime, export, onnx_feed
+from bridge.frontend.pytorch.loading import choose_working_engine
 
+choose_working_engine()
 Inputs = tuple[Tensor, ...]
 PRODUCTS = ["Conv", "Gemm", "MatMul"]
 _IMAGE = [(1, 3, 224, 224)]

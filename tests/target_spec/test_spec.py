@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from bridge.relay_ops.errors import TargetError
 from bridge.targets import host
+from bridge.targets.cpu.isa import arm, isa_of
 from bridge.targets.spec import architecture, cpu_features, describe, parse_target, required_features
 
 pytestmark = pytest.mark.skipif(host.architecture() != "x86_64", reason="names x86 CPUs")
@@ -50,6 +51,48 @@ def test_the_strings_of_tvm_0_19():
     assert describe(arm) == "llvm -mattr=+neon -mtriple=aarch64-linux-gnu"
     assert str(parse_target("cuda -arch=sm_80, llvm")) == str(parse_target("cuda -arch=sm_80"))
     assert parse_target("llvm -mcpu=haswell,cuda -arch=sm_80").host.attrs["mcpu"] == "haswell"
+
+
+@pytest.mark.parametrize(
+    ("target", "isa"),
+    [
+        ("llvm -device=arm_cpu -mattr=+neon", arm.NEON),
+        (
+            "llvm -keys=arm_cpu,cpu -device=arm_cpu -model=rk3399 -mtriple=aarch64-linux-gnu -mattr=+neon",
+            arm.NEON,
+        ),
+        (
+            "llvm -device=arm_cpu -model=bcm2711 -mtriple=aarch64-linux-gnu -mattr=+neon -mcpu=cortex-a72",
+            arm.NEON,
+        ),
+        ("llvm --device=arm_cpu --mtriple=aarch64-linux-gnu -mattr=+v8.2a,+dotprod", arm.DOT_PRODUCT),
+        ("llvm -device=arm_cpu -mtriple=aarch64-none-linux-gnu -mattr=+v8.2a,+i8mm -num-cores=4", arm.I8MM),
+        ("llvm -mcpu=cortex-a76", arm.DOT_PRODUCT),
+        ("llvm -mcpu=neoverse-v2", arm.I8MM),
+        ("llvm -mcpu=neoverse-v1 -mattr=-i8mm", arm.DOT_PRODUCT),
+    ],
+)
+def test_arm_targets_get_their_kernels(target, isa):
+    parsed = parse_target(target)
+    assert isa_of(parsed) == isa == isa_of(parse_target(describe(parsed)))
+
+
+def test_arm_features_that_a_loader_cannot_check_are_off():
+    features = cpu_features(parse_target("llvm -mcpu=c1-ultra"))
+    assert "i8mm" in features and not features & {"mops", "sme", "sme2"}
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("llvm -device=arm_cpu -model=bcm2837 -mtriple=armv7l-linux-gnueabihf -mattr=+neon", "64-bit Linux"),
+        ("llvm -mcpu=cortex-a72 -mattr=-neon", "with NEON"),
+        ("llvm -mcpu=haswell -mattr=+neon", "no aarch64 CPU named 'haswell'"),
+    ],
+)
+def test_arm_targets_that_are_refused(target, message):
+    with pytest.raises(TargetError, match=message):
+        parse_target(target)
 
 
 def test_overrides_replace_options():

@@ -16,6 +16,7 @@ from torch import nn
 
 from bridge.frontend import IMPORTING
 from bridge.relay_ops.errors import InputError, UnsupportedModelError
+from bridge.targets import host
 
 _HOW_TO_SAVE = (
     "Save the whole quantized model with "
@@ -93,9 +94,16 @@ def _format_of(name: str, content: bytes) -> str:
     raise UnsupportedModelError(f"{name} {what}. {_HOW_TO_SAVE}")
 
 
+def choose_working_engine() -> None:
+    """PyTorch's wheels for Arm start with x86's engine for quantized layers, which cannot even make one there."""
+    if host.architecture() == "aarch64" and torch.backends.quantized.engine in ("x86", "fbgemm"):
+        torch.backends.quantized.engine = "qnnpack"
+
+
 def _load_script(content: bytes) -> nn.Module:
     from torch.jit._serialization import load  # Newer versions have no torch.jit.load.
 
+    choose_working_engine()
     # PyTorch warns once that quantized tensors are deprecated. From the loader, no filter would catch it.
     torch.quantize_per_tensor(torch.zeros(1), 1.0, 0, torch.quint8)
     try:
