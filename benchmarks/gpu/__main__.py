@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import lzma
 import math
 import os
 import subprocess
@@ -25,6 +26,8 @@ from bridge.runtime.formats.manifest import TensorSpec
 
 NAMES = ("linear3d", "siren", "scores", "encoder", "resnet18", "resnet50", "mobilenet_v2")
 MAX_BYTES = 60 * 2**20
+_XZ = {"id": lzma.FILTER_LZMA2, "preset": 4, "dict_size": 2**28}
+"""Artifacts that lie far apart share much, so the dictionary holds them all."""
 _ROOT = Path(__file__).parents[2]
 _PROJECT = [
     "benchmarks/*.py",
@@ -95,9 +98,11 @@ def pack(
                 {"name": name, "file": artifact.name, **case}
             )
         (folder / "cases.json").write_text(json.dumps(packed))
-        # Every artifact holds the same runtime, which xz stores once.
         with replacing(path) as file:
-            with tarfile.open(fileobj=file, mode="w:xz") as archive:
+            with (
+                lzma.open(file, "w", filters=[_XZ]) as packing,
+                tarfile.open(fileobj=packing, mode="w") as archive,
+            ):
                 for source in (each for pattern in _PROJECT for each in _ROOT.glob(pattern)):
                     archive.add(source.resolve(), source.relative_to(_ROOT))
                 archive.add(

@@ -101,7 +101,7 @@ def test_a_repeated_target(tvmc):
         line.split()[-1] for line in tvmc("inspect module.tar").out.splitlines() if line.startswith("target")
     ]
     assert targets == ["-mcpu=cascadelake", "-mcpu=haswell"]
-    assert "one architecture" in tvmc("compile model.pt2 --target llvm --target 'cuda -arch=sm_90'", 4)
+    assert "must all be CPUs" in tvmc("compile model.pt2 --target llvm --target 'cuda -arch=sm_90'", 4)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -20,7 +20,7 @@ ROWS = torch.tensor(
 IMAGE = torch.randn(1, 4, 7, 8, generator=torch.Generator().manual_seed(0))
 
 
-def assert_all_agree(functions, x):
+def assert_all_agree(functions, x, in_float64=()):
     """`functions` maps names to functions of `x`. One quantized output makes the model acceptable."""
 
     def forward(_, x):
@@ -29,7 +29,8 @@ def assert_all_agree(functions, x):
 
     model, wrong = Fn(forward), []
     found = bridge.compile(bridge.from_pytorch_quantized(model, torch.zeros_like(x)))(x)
-    for name, expected in model(x).items():
+    exact = {name: [functions[name](x.double()).float()] for name in in_float64}
+    for name, expected in (model(x) | exact).items():
         try:
             torch.testing.assert_close(found[name], expected, rtol=1e-4, atol=1e-5, equal_nan=True)
         except AssertionError:
@@ -50,7 +51,8 @@ def test_functions_of_special_values():
 def test_arithmetic_of_special_values():
     names = "fmod remainder floor_divide pow maximum minimum fmax fmin atan2 hypot logaddexp"
     functions = {name: lambda x, name=name: getattr(torch, name)(x[:, None], x) for name in names.split()}
-    assert_all_agree(functions, SPECIAL[SPECIAL.abs() != 1e-30])
+    # Where a quotient overflows float32, PyTorch's vector code gives NaN for the remainder.
+    assert_all_agree(functions, SPECIAL[SPECIAL.abs() != 1e-30], in_float64=("fmod", "remainder"))
 
 
 def test_extremes_of_rows():
