@@ -12,7 +12,7 @@ from torch.ao.quantization import quantize_fx
 
 from benchmarks import networks
 from benchmarks.onnx_files import by_onnxruntime, export, onnx_feed
-from bridge.frontend.pytorch.loading import choose_working_engine
+from bridge.peers import choose_working_engine
 
 choose_working_engine()
 Inputs = tuple[Tensor, ...]

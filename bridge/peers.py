@@ -8,6 +8,15 @@ from typing import Any
 
 from bridge.relay_ops.errors import InputError
 from bridge.runtime.arrays import plain_torch, to_numpy, to_torch
+from bridge.targets import host
+
+
+def choose_working_engine() -> None:
+    """PyTorch's wheels for Arm start with x86's engine for quantized layers, which cannot even make one there."""
+    import torch
+
+    if host.architecture() == "aarch64" and torch.backends.quantized.engine in ("x86", "fbgemm"):
+        torch.backends.quantized.engine = "qnnpack"
 
 
 def pytorch_call(model: Any, inputs: Sequence[Any], threads: int) -> Callable[[], Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.gpu import cases, products, refit, steps
+from benchmarks.gpu import cases, products, refit
 from benchmarks.gpu.__main__ import NAMES, pack
 from bridge.targets import host
 from bridge.targets.cuda.product.costs import CARDS, Card, cycles
@@ -34,6 +34,18 @@ def prepare():
 
 if __name__ == "__main__":
     sys.exit(check.main(Path("cases"), sys.argv[1:], prepare))
+"""
+_PYTORCHS_SIDE = """
+import sys
+from pathlib import Path
+sys.modules.update(tvm=None)
+import numpy as np
+from benchmarks.gpu import steps
+assert Path(steps.bridge.__file__).is_relative_to(Path.cwd())
+
+inputs = [np.ones((2, 49, 32), "float32")] * 2
+half, (bare,) = (call() for call in steps.peers({"name": "scores", "products": [(3, 20, 9)]}, inputs, "cpu"))
+print(*half.shape, *bare.shape)
 """
 
 
@@ -145,10 +157,9 @@ def test_a_refit_finds_the_best_tilings_of_a_card_that_is_not_as_was_thought():
     )
 
 
-def test_pytorchs_side_runs():
-    inputs = [np.ones((2, 49, 32), "float32")] * 2
-    half, bare = (call() for call in steps.peers({"name": "scores", "products": [(3, 20, 9)]}, inputs, "cpu"))
-    assert half.shape == (2, 49, 49) and [each.shape for each in bare] == [(24, 24)]
+def test_pytorchs_side_runs_from_the_packed_files(unpacked):
+    done = python(unpacked, "-c", _PYTORCHS_SIDE)
+    assert done.stdout == "2 49 49 24 24\n", done.stderr
 
 
 @pytest.mark.gpu

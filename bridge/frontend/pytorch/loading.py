@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from bridge.frontend import IMPORTING
+from bridge.peers import choose_working_engine
 from bridge.relay_ops.errors import InputError, UnsupportedModelError
-from bridge.targets import host
 
 _HOW_TO_SAVE = (
     "Save the whole quantized model with "
@@ -92,12 +92,6 @@ def _format_of(name: str, content: bytes) -> str:
         )
     what = "is not a PyTorch model" if content else "is empty"
     raise UnsupportedModelError(f"{name} {what}. {_HOW_TO_SAVE}")
-
-
-def choose_working_engine() -> None:
-    """PyTorch's wheels for Arm start with x86's engine for quantized layers, which cannot even make one there."""
-    if host.architecture() == "aarch64" and torch.backends.quantized.engine in ("x86", "fbgemm"):
-        torch.backends.quantized.engine = "qnnpack"
 
 
 def _load_script(content: bytes) -> nn.Module:
