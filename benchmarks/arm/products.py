@@ -33,11 +33,13 @@ def _first_layer() -> products.Product:
 PRODUCTS: dict[str, Callable[[], products.Product]] = {
     "dense 128x384x1536": lambda: products.dense(128, 384, 1536),
     "dense 900x256x256": lambda: products.dense(900, 256, 256),
+    "dense 3x384x1536": lambda: products.dense(3, 384, 1536),
     "matmul 4x128x256x128": lambda: _matmul(128, 256),
     "convolution 3x3 on 56x56x64": lambda: products.convolution(1, 56, 64),
     "convolution 3x3 on 7x7x512": lambda: products.convolution(1, 7, 512),
     "convolution 7x7 on 224x224x3": _first_layer,
     "floats 128x384x384": lambda: products.floats(128, 384, 384),
+    "floats 3x384x1536": lambda: products.floats(3, 384, 1536),
     "4 bits 128x576x1536": lambda: products.nibbles(128, 576, 1536),
     "4 bits 1x576x1536": lambda: products.nibbles(1, 576, 1536),
 }

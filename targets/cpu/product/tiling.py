@@ -190,8 +190,10 @@ def streams_of(shape: ProductShape, tiling: Tiling) -> int:
     is_alone = tiling.rows == (1 if is_open(shape.rows) else shape.rows) and tiling.rows <= FEW_ROWS
     if not (is_alone and shape.may_stream):
         return 1
-    accumulators = shape.microkernel.accumulators(tiling.rows, tiling.vectors)
-    return min(max((shape.dot.isa.registers - 4) // accumulators, 1), STREAMS)
+    isa, held = shape.dot.isa, shape.microkernel.accumulators(tiling.rows, tiling.vectors)
+    if isa.words_per_load > 1 and tiling.rows > shape.microkernel.row_granule:
+        held += tiling.vectors  # A word of weights waits in registers for the other rows.
+    return min(max((isa.registers - 4) // held, 1), STREAMS)
 
 
 def enough_blocks(fewest: int, most: int, others: int, cores: int) -> int:
